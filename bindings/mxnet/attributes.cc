@@ -1,0 +1,98 @@
+#include "attributes.h"
+
+#include <charconv>
+#include <locale>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace roikit::mxnet {
+namespace {
+
+std::string_view trim(std::string_view text) {
+  const size_t first = text.find_first_not_of(" \t\r\n");
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1);
+}
+
+std::optional<int64_t> parse_integer(std::string_view text) {
+  text = trim(text);
+  // Models saved from Python 2 hold long integers such as `7L`.
+  if (!text.empty() && text.back() == 'L') text.remove_suffix(1);
+  int64_t value = 0;
+  const char* end = text.data() + text.size();
+  const auto result = std::from_chars(text.data(), end, value);
+  if (result.ec != std::errc() || result.ptr != end) return std::nullopt;
+  return value;
+}
+
+std::optional<double> parse_real(std::string_view text) {
+  std::istringstream stream{std::string(text)};
+  stream.imbue(std::locale::classic());  // The host's locale may write a decimal comma.
+  double value = 0;
+  if (!(stream >> value) || !stream.eof()) return std::nullopt;
+  return value;
+}
+
+std::optional<bool> parse_flag(std::string_view text) {
+  if (text == "True" || text == "true" || text == "1") return true;
+  if (text == "False" || text == "false" || text == "0") return false;
+  return std::nullopt;
+}
+
+std::optional<std::array<int64_t, 2>> parse_pair(std::string_view text) {
+  if (const auto both = parse_integer(text)) return std::array<int64_t, 2>{*both, *both};
+  if (text.size() < 2) return std::nullopt;
+  const char open = text.front(), close = text.back();
+  if (!(open == '(' && close == ')') && !(open == '[' && close == ']')) return std::nullopt;
+  text = trim(text.substr(1, text.size() - 2));
+  if (!text.empty() && text.back() == ',') text.remove_suffix(1);
+  const size_t comma = text.find(',');
+  if (comma == std::string_view::npos) return std::nullopt;
+  const auto first = parse_integer(text.substr(0, comma));
+  const auto second = parse_integer(text.substr(comma + 1));
+  if (!first || !second) return std::nullopt;
+  return std::array<int64_t, 2>{*first, *second};
+}
+
+}  // namespace
+
+template <class T>
+bool Attributes::read(std::string_view key, T& value, std::optional<T> (*parse)(std::string_view),
+                      const char* expected) const {
+  for (int i = 0; i < count_; ++i) {
+    if (key != keys_[i]) continue;
+    const std::string_view text = trim(values_[i]);
+    if (text == "None") return false;
+    const std::optional<T> parsed = parse(text);
+    if (!parsed) {
+      throw std::invalid_argument(std::string(key) + ": expected " + expected + ", got '" +
+                                  values_[i] + "'");
+    }
+    value = *parsed;
+    return true;
+  }
+  return false;
+}
+
+bool Attributes::get(std::string_view key, int64_t& value) const {
+  return read(key, value, parse_integer, "an integer");
+}
+
+bool Attributes::get(std::string_view key, double& value) const {
+  return read(key, value, parse_real, "a finite number");
+}
+
+bool Attributes::get(std::string_view key, bool& value) const {
+  return read(key, value, parse_flag, "True or False");
+}
+
+bool Attributes::get(std::string_view key, std::array<int64_t, 2>& value) const {
+  return read(key, value, parse_pair, "an integer or a pair such as (7, 7)");
+}
+
+void Attributes::missing(std::string_view key) {
+  throw std::invalid_argument(std::string(key) + ": this attribute is required");
+}
+
+}  // namespace roikit::mxnet

@@ -1,0 +1,49 @@
+// MXNet hands over operator attributes as the text that Python printed. This reads them back.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace roikit::mxnet {
+
+// A view of one node's attributes. Each getter leaves `value` as it is and returns false when the
+// attribute is absent or `None`, and throws std::invalid_argument when its text is malformed.
+// Keys that nobody asks for are ignored, since those of `mx.AttrScope` arrive here too.
+class Attributes {
+ public:
+  Attributes(const char* const* keys, const char* const* values, int count)
+      : keys_(keys), values_(values), count_(count) {}
+
+  bool get(std::string_view key, int64_t& value) const;
+  bool get(std::string_view key, double& value) const;
+  bool get(std::string_view key, bool& value) const;
+  // `(7, 7)`, `[7, 7]`, or `7` for both.
+  bool get(std::string_view key, std::array<int64_t, 2>& value) const;
+
+  template <class T>
+  T required(std::string_view key) const {
+    T value{};
+    if (!get(key, value)) missing(key);
+    return value;
+  }
+
+  template <class T>
+  T optional(std::string_view key, T fallback) const {
+    get(key, fallback);
+    return fallback;
+  }
+
+ private:
+  template <class T>
+  bool read(std::string_view key, T& value, std::optional<T> (*parse)(std::string_view),
+            const char* expected) const;
+  [[noreturn]] static void missing(std::string_view key);
+
+  const char* const* keys_;
+  const char* const* values_;
+  int count_;
+};
+
+}  // namespace roikit::mxnet

@@ -1,0 +1,232 @@
+// MXNet's extension protocol, version 11 (MXNet 1.9 and 2.0), for stateless dense operators.
+//
+// Only C types cross, so no MXNet header is needed. MXNet never calls the "function pointers" that
+// it gets from `_opRegGet`; it hands them back to the `_opCall*` entry points. So they are opaque
+// handles here, each the address of a table entry.
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "operators.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+using namespace roikit::mxnet;
+
+namespace {
+
+constexpr int kProtocolVersion = 11;
+constexpr unsigned kUnknownDimension = std::numeric_limits<unsigned>::max();
+constexpr int kUnknownType = -1, kFloat32 = 0, kFloat64 = 1;
+
+struct DType {
+  int mxnet;
+  uint8_t code, bits;
+};
+constexpr DType kDTypes[] = {
+    {kFloat32, ROIKIT_FLOAT, 32}, {kFloat64, ROIKIT_FLOAT, 64}, {2, ROIKIT_FLOAT, 16},
+    {3, ROIKIT_UINT, 8},          {4, ROIKIT_INT, 32},          {5, ROIKIT_INT, 8},
+    {6, ROIKIT_INT, 64},          {12, ROIKIT_BFLOAT, 16},
+};
+
+struct Kernel {
+  const Operator* op;
+  bool backward;
+};
+
+// One handle for each context, in arrays that must outlive `_opRegGet`.
+constexpr int kNumContexts = 2;
+const char* contexts[kNumContexts] = {"cpu", "gpu"};
+struct Registration {
+  Kernel forward, backward;
+  const Kernel* forward_handles[kNumContexts];
+  const Kernel* backward_handles[kNumContexts];
+};
+
+// MXNet reads messages on the calling thread, straight after each call.
+thread_local char message[1024];
+
+// Runs `body`; the protocol's result is 1 for success. No exception reaches MXNet.
+template <class Body>
+int guarded(const Operator& op, Body body) noexcept {
+  message[0] = '\0';
+  try {
+    body();
+    return 1;
+  } catch (const std::exception& error) {
+    std::snprintf(message, sizeof message, "%s: %s", op.name, error.what());
+    return 0;
+  }
+}
+
+// MXNet releases these through `_opCallFree`.
+template <class T>
+T* allocate(size_t count) {
+  void* memory = std::calloc(std::max<size_t>(count, 1), sizeof(T));
+  if (!memory) throw std::bad_alloc();
+  return static_cast<T*>(memory);
+}
+
+void hand_over(const std::vector<Shape>& shapes, unsigned*** dimensions, int** ranks) {
+  *dimensions = allocate<unsigned*>(shapes.size());
+  *ranks = allocate<int>(shapes.size());
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    (*ranks)[i] = static_cast<int>(shapes[i].size());
+    (*dimensions)[i] = allocate<unsigned>(shapes[i].size());
+    std::copy(shapes[i].begin(), shapes[i].end(), (*dimensions)[i]);
+  }
+}
+
+std::vector<roikit_tensor> tensors(const int64_t** shapes, const int* ranks, void** data,
+                                   const int* types, const char** devices, const int* device_ids,
+                                   int count) {
+  std::vector<roikit_tensor> result(count);
+  for (int i = 0; i < count; ++i) {
+    const DType* dtype = std::find_if(std::begin(kDTypes), std::end(kDTypes),
+                                      [&](const DType& d) { return d.mxnet == types[i]; });
+    if (dtype == std::end(kDTypes)) {
+      throw std::invalid_argument("array " + std::to_string(i) + " has MXNet's dtype number " +
+                                  std::to_string(types[i]) + ", which is not supported");
+    }
+    const bool gpu = std::strcmp(devices[i], "gpu") == 0;
+    roikit_tensor& tensor = result[i];
+    tensor.data = data[i];
+    tensor.device_type = gpu ? ROIKIT_CUDA : ROIKIT_CPU;
+    tensor.device_id = gpu ? device_ids[i] : 0;  // Every cpu(i) is the same memory.
+    tensor.ndim = ranks[i];
+    tensor.dtype_code = dtype->code;
+    tensor.dtype_bits = dtype->bits;
+    tensor.dtype_lanes = 1;
+    tensor.shape = shapes[i];
+  }
+  return result;
+}
+
+}  // namespace
+
+EXPORT int initialize(int /*mxnet_version*/) { return 1; }
+EXPORT int _opVersion() { return kProtocolVersion; }
+EXPORT int _msgSize() { return message[0] != '\0'; }
+EXPORT void _msgGet(int, const char** text) { *text = message; }
+EXPORT void _opCallFree(void* memory) { std::free(memory); }
+EXPORT int _opRegSize() { return static_cast<int>(operators().size()); }
+
+EXPORT void _opRegGet(int index, const char** name, int* is_subgraph,
+                      const char*** forward_contexts, const Kernel*** forward, int* num_forward,
+                      const char*** backward_contexts, const Kernel*** backward, int* num_backward,
+                      const char*** state_contexts, void*** state, int* num_state,
+                      const Operator** parse, const Operator** infer_type, void** infer_storage,
+                      const Operator** infer_shape, void** mutate) {
+  static std::vector<Registration> registrations(operators().size());
+  const Operator* op = &operators()[index];
+  Registration& r = registrations[index];
+  r = {{op, false}, {op, true}, {&r.forward, &r.forward}, {&r.backward, &r.backward}};
+  *name = op->name;
+  *parse = *infer_type = *infer_shape = op;
+  *forward_contexts = *backward_contexts = contexts;
+  *num_forward = *num_backward = kNumContexts;
+  *forward = r.forward_handles;
+  *backward = r.backward_handles;
+  *is_subgraph = *num_state = 0;
+  *state_contexts = nullptr;
+  *state = nullptr;
+  *infer_storage = *mutate = nullptr;  // MXNet then admits dense arrays only.
+}
+
+EXPORT int _opCallParseAttrs(const Operator* op, const char* const* keys, const char* const* values,
+                             int count, int* num_inputs, int* num_outputs) {
+  return guarded(*op, [&] {
+    *num_inputs = op->count_inputs({keys, values, count});
+    *num_outputs = 1;
+  });
+}
+
+// MXNet widens what comes back without its sign, so an unknown dimension cannot be returned as it
+// came. It goes back as 0, which is how MXNet shows an unknown one to users.
+EXPORT int _opCallInferShape(const Operator* op, const char* const* keys, const char* const* values,
+                             int count, unsigned** input_shapes, int* input_ranks, int num_inputs,
+                             unsigned*** new_input_shapes, int** new_input_ranks,
+                             unsigned*** output_shapes, int** output_ranks, int /*num_outputs*/) {
+  return guarded(*op, [&] {
+    std::vector<Shape> inputs(num_inputs);
+    for (int i = 0; i < num_inputs; ++i) {
+      for (int axis = 0; axis < input_ranks[i]; ++axis) {
+        const unsigned size = input_shapes[i][axis];
+        inputs[i].push_back(size == kUnknownDimension ? 0 : size);
+      }
+    }
+    const Shape output = op->output_shape({keys, values, count}, inputs);
+    hand_over(inputs, new_input_shapes, new_input_ranks);
+    hand_over({output}, output_shapes, output_ranks);
+  });
+}
+
+EXPORT int _opCallInferType(const Operator* op, const char* const*, const char* const*, int,
+                            int* input_types, int num_inputs, int* output_types, int) {
+  return guarded(*op, [&] {
+    const int features = output_types[0] = input_types[0];
+    if (features == kUnknownType) return;
+    // Coordinates never default to a half.
+    std::replace(input_types + 1, input_types + num_inputs, kUnknownType,
+                 features == kFloat64 ? kFloat64 : kFloat32);
+  });
+}
+
+// The arguments after the stream describe sparse arrays and random states, and are not read.
+EXPORT int _opCallFCompute(const Kernel* kernel, const char* const* keys, const char* const* values,
+                           int count, const int64_t** in_shapes, int* in_ranks, void** in_data,
+                           int* in_types, size_t*, const char** in_devices, int* in_device_ids,
+                           int num_in, const int64_t** out_shapes, int* out_ranks, void** out_data,
+                           int* out_types, size_t*, const char** out_devices, int* out_device_ids,
+                           int num_out, void* /*cpu_malloc*/, void* /*cpu_allocator*/,
+                           void* /*gpu_malloc*/, void* /*gpu_allocator*/, void* stream, void*, void*,
+                           int*, int*, void**, void**, void**, void**, int64_t*, int64_t*, int64_t*,
+                           int64_t*, void*, void*) {
+  return guarded(*kernel->op, [&] {
+    const auto in =
+        tensors(in_shapes, in_ranks, in_data, in_types, in_devices, in_device_ids, num_in);
+    const auto out =
+        tensors(out_shapes, out_ranks, out_data, out_types, out_devices, out_device_ids, num_out);
+    roikit_options options;
+    roikit_options_init(&options, sizeof options);
+    options.stream = stream;
+    const Attributes attributes(keys, values, count);
+    if (kernel->backward) {
+      // The output's gradient, the inputs, then the output.
+      kernel->op->backward(attributes, {&in[1], &in.back(), &in[0], out.data(), &options});
+    } else {
+      kernel->op->forward(attributes, {in.data(), out.data(), nullptr, nullptr, &options});
+    }
+  });
+}
+
+// No partitioners and no graph passes.
+EXPORT int _partRegSize() { return 0; }
+EXPORT int _passRegSize() { return 0; }
+
+// MXNet looks these up on loading, but calls them only for features that are not registered above.
+#define NEVER_CALLED(name) \
+  EXPORT int name() { return 0; }
+NEVER_CALLED(_opCallInferSType)
+NEVER_CALLED(_opCallMutateInputs)
+NEVER_CALLED(_opCallCreateOpState)
+NEVER_CALLED(_opCallDestroyOpState)
+NEVER_CALLED(_opCallFStatefulCompute)
+NEVER_CALLED(_partRegGetCount)
+NEVER_CALLED(_partRegGet)
+NEVER_CALLED(_partCallSupportedOps)
+NEVER_CALLED(_partCallCreateSelector)
+NEVER_CALLED(_partCallSelect)
+NEVER_CALLED(_partCallSelectInput)
+NEVER_CALLED(_partCallSelectOutput)
+NEVER_CALLED(_partCallFilter)
+NEVER_CALLED(_partCallReset)
+NEVER_CALLED(_partCallReviewSubgraph)
+NEVER_CALLED(_passRegGet)
+NEVER_CALLED(_passCallGraphPass)

@@ -1,0 +1,47 @@
+#include <stdexcept>
+#include <string>
+
+#include "attributes.h"
+#include "check.h"
+
+using Pair = std::array<int64_t, 2>;
+
+template <class T>
+static T parse(const char* text) {
+  const char* keys[] = {"ctx_group", "key"};
+  const char* values[] = {"not ours", text};
+  return roikit::mxnet::Attributes(keys, values, 2).required<T>("key");
+}
+
+template <class T>
+static bool refused(const char* text) {
+  try {
+    parse<T>(text);
+  } catch (const std::invalid_argument& error) {
+    return std::string(error.what()).rfind("key: ", 0) == 0;
+  }
+  return false;
+}
+
+int main() {
+  for (const char* text : {"(7, 3)", "[7,3]", " ( 7 , 3 , ) ", "(7L, 3L)"}) {
+    CHECK((parse<Pair>(text) == Pair{7, 3}));
+  }
+  CHECK((parse<Pair>("7") == Pair{7, 7}));
+  for (const char* text : {"", "(", "()", "(,)", "(7,)", "(7, 7]", "(1, 2, 3)", "(7.5, 7)", "None"}) {
+    CHECK(refused<Pair>(text));
+  }
+
+  CHECK(parse<int64_t>("-1") == -1);
+  for (const char* text : {"", "L", "2x", "1.5", "99999999999999999999"}) {
+    CHECK(refused<int64_t>(text));
+  }
+
+  CHECK(parse<double>("6.25e-02") == 0.0625 && parse<double>("1") == 1);
+  for (const char* text : {"", "0,5", "1 2", "nan", "inf", "1e999"}) CHECK(refused<double>(text));
+
+  CHECK(parse<bool>("True") && parse<bool>("1") && !parse<bool>("false"));
+  CHECK(refused<bool>("yes"));
+
+  CHECK(roikit::mxnet::Attributes(nullptr, nullptr, 0).optional<int64_t>("key", 3) == 3);
+}
