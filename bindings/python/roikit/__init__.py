@@ -1,0 +1,31 @@
+"""Fast, deterministic ROIAlign for NumPy and DLPack arrays.
+
+Host modules, such as `roikit.mxnet`, are imported on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+from ._library import get_include, get_library, get_num_threads, info, set_num_threads, version
+from ._roi_align import roi_align, roi_align_backward
+
+__all__ = [
+    "get_include",
+    "get_library",
+    "get_num_threads",
+    "info",
+    "roi_align",
+    "roi_align_backward",
+    "set_num_threads",
+]
+__version__ = version()
+
+_HOSTS = ("mxnet",)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _HOSTS:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,96 @@
+"""The loaded C library: its location, its errors and its settings."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from ._arguments import integer
+from ._ffi import ffi
+
+_PACKAGE = os.path.dirname(os.path.abspath(__file__))
+
+
+def bundled(name: str) -> str:
+    """The path of one of the shared libraries in the package."""
+    return os.path.join(_PACKAGE, "lib", name)
+
+
+def get_library() -> str:
+    """The path of the shared C library."""
+    return bundled("libroikit.dylib" if sys.platform == "darwin" else "libroikit.so")
+
+
+def get_include() -> str:
+    """The folder that holds `roikit.h`."""
+    return os.path.join(_PACKAGE, "include")
+
+
+lib = ffi.dlopen(get_library())
+
+_EXCEPTIONS = {
+    lib.ROIKIT_INVALID_ARGUMENT: ValueError,
+    lib.ROIKIT_INVALID_TYPE: TypeError,
+    lib.ROIKIT_UNSUPPORTED: ValueError,  # Beyond a stated limit, or on a device this build lacks.
+    lib.ROIKIT_OUT_OF_MEMORY: MemoryError,
+}
+
+
+def _text(pointer: Any) -> str:
+    return str(ffi.string(pointer), "utf-8", "replace")
+
+
+def check(status: int) -> None:
+    """Raise the exception for a status that the library just returned on this thread."""
+    if status:
+        raise _EXCEPTIONS.get(status, RuntimeError)(_text(lib.roikit_last_error()))
+
+
+def new_struct(name: str) -> Any:
+    """One of the header's sized structs, such as `roikit_options`, holding its defaults."""
+    struct = ffi.new(name + " *")
+    getattr(lib, name + "_init")(struct, ffi.sizeof(name))
+    return struct
+
+
+def options(stream: int = 0, num_threads: int = 0) -> Any:
+    """The options of one call."""
+    if not (stream or num_threads):
+        return ffi.NULL
+    struct = new_struct("roikit_options")
+    struct.stream = ffi.cast("void *", stream)
+    struct.num_threads = num_threads
+    return struct
+
+
+def request(accumulate: bool) -> int:
+    """The `req` of an output."""
+    return int(lib.ROIKIT_ADD if accumulate else lib.ROIKIT_WRITE)
+
+
+def version() -> str:
+    return _text(lib.roikit_version())
+
+
+def set_num_threads(n: int) -> None:
+    """Limit every later call in this process to `n` threads; 0 restores the default."""
+    check(lib.roikit_set_num_threads(integer(n, "n")))
+
+
+def get_num_threads() -> int:
+    """The most threads that a call may use."""
+    return int(lib.roikit_get_num_threads())
+
+
+def info() -> dict[str, Any]:
+    """The `version`, the `isa` in use, the number of `threads` and the state of the `gpu`."""
+    isa = lib.roikit_isa()
+    if not isa:
+        check(lib.ROIKIT_INVALID_ARGUMENT)
+    return {
+        "version": version(),
+        "isa": _text(isa),
+        "threads": get_num_threads(),
+        "gpu": _text(lib.roikit_gpu_state()),
+    }

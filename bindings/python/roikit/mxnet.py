@@ -1,0 +1,154 @@
+"""roikit's operators inside MXNet, through a native extension library."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import mxnet as mx
+
+from ._library import bundled
+from ._roi_align import make_params
+
+__all__ = ["ROIAlign", "convert", "library_path", "load"]
+
+_loading = threading.Lock()
+
+# For each built-in operator that `convert` replaces: ours, and the kind of each of its inputs.
+_FEATURES, _BOXES = "data", "rois"
+_REPLACEMENTS = {"_contrib_ROIAlign": ("roikit_ROIAlign", (_FEATURES, _BOXES))}
+
+# MXNet does not tell an extension when to add to a gradient rather than overwrite it. It asks for
+# that under grad_req="add", and when it sums eight or more gradients in place. So in a graph each
+# input passes through a built-in operator whose backward does obey. An `identity` would not do:
+# MXNet merges equal ones, and the shared one is summed in place again. It never merges stateful
+# operators, and a Dropout of nothing is a stateful identity; `axes` shrinks its mask to one value.
+_GUARDS = {
+    _FEATURES: ("Dropout", {"p": "0", "axes": "(0, 1, 2, 3)", "cudnn_off": "True"}),
+    _BOXES: ("BlockGrad", {}),
+}
+
+
+def library_path() -> str:
+    """The path of the extension library, for `mx.library.load`."""
+    return bundled("libroikit_mxnet.so")
+
+
+def load() -> None:
+    """Register the operators with MXNet, once. Call it before loading a saved model."""
+    with _loading:
+        if not hasattr(mx.nd, "roikit_ROIAlign"):
+            mx.library.load(library_path(), verbose=False)
+
+
+def _apply(
+    op: str, inputs: dict[str, Any], attributes: dict[str, Any], extra: dict[str, Any]
+) -> Any:
+    """Run `op` on NDArrays or add it to a graph; `inputs` are in order and keyed by kind."""
+    load()
+    arrays = list(inputs.values())
+    if all(isinstance(array, mx.nd.NDArray) for array in arrays):
+        if mx.autograd.is_recording():
+            # Autograd merges nothing, so a reshape that keeps every axis is guard enough. It is a
+            # view, and costs no copy.
+            arrays = [array.reshape((0,) * array.ndim) for array in arrays]
+        return getattr(mx.nd, op)(*arrays, **attributes, **extra)
+    if not all(array is None or isinstance(array, mx.sym.Symbol) for array in arrays):
+        got = ", ".join(f"{kind}: {type(array).__name__}" for kind, array in inputs.items())
+        raise TypeError(f"expected NDArrays or Symbols, all of one kind; got {got}")
+    # The operator comes first, on placeholders, so that MXNet names it as it names any other.
+    slots = {kind: mx.sym.var(kind) for kind in inputs}
+    result = getattr(mx.sym, op)(*slots.values(), **attributes, **extra)
+    guarded = {}
+    with mx.name.NameManager():  # The result's name already has its scope's prefix.
+        for kind, symbol in inputs.items():
+            guard, settings = _GUARDS[kind]
+            name = f"{result.name}_{kind}"
+            source = mx.sym.var(name) if symbol is None else symbol
+            guarded[kind] = getattr(mx.sym, guard)(source, name=f"{name}_guard", **settings)
+    return result(**guarded)
+
+
+def ROIAlign(
+    data: Any = None,
+    rois: Any = None,
+    pooled_size: int | Sequence[int] | None = None,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int | None = None,
+    position_sensitive: bool = False,
+    aligned: bool = False,
+    *,
+    sample_ratio: int | None = None,
+    name: str | None = None,
+    attr: dict[str, str] | None = None,
+    out: Any = None,
+) -> Any:
+    """Stands in for `contrib.ROIAlign`, on NDArrays or Symbols.
+
+    The parameters are those of `roikit.roi_align`; `sample_ratio` is MXNet's name for
+    `sampling_ratio`. The gradient of `rois` is zeros.
+    """
+    if pooled_size is None:
+        raise TypeError("pooled_size: this argument is required")
+    if sampling_ratio is not None and sample_ratio is not None:
+        raise TypeError("give sampling_ratio or sample_ratio, not both")
+    ratio = sample_ratio if sampling_ratio is None else sampling_ratio
+    params = make_params(pooled_size, spatial_scale, ratio or 0, aligned, position_sensitive)
+    attributes = {
+        "pooled_size": tuple(params.pooled_size),
+        "spatial_scale": params.spatial_scale,
+        "sampling_ratio": params.sampling_ratio,
+        "position_sensitive": bool(params.position_sensitive),
+        "aligned": bool(params.aligned),
+    }
+    given = {"name": name, "attr": attr, "out": out}
+    extra = {key: value for key, value in given.items() if value is not None}
+    return _apply("roikit_ROIAlign", {_FEATURES: data, _BOXES: rois}, attributes, extra)
+
+
+def convert(symbol: Any) -> Any:
+    """A copy of `symbol` with roikit's operators in place of the built-in ones.
+
+    Arguments and outputs keep their names and order, so saved parameters still load.
+    """
+    if not isinstance(symbol, mx.sym.Symbol):
+        raise TypeError(f"symbol: expected a Symbol, got {type(symbol).__name__}")
+    load()
+    return mx.sym.load_json(json.dumps(_convert_graph(json.loads(symbol.tojson()))))
+
+
+def _convert_graph(graph: dict[str, Any]) -> dict[str, Any]:
+    nodes: list[dict[str, Any]] = []
+    moved: list[int] = []  # The new index of each old node.
+
+    def entries(old: list[list[int]]) -> list[list[int]]:
+        return [[moved[index], *rest] for index, *rest in old]
+
+    for node in graph["nodes"]:
+        node["inputs"] = entries(node["inputs"])
+        if "control_deps" in node:
+            node["control_deps"] = [moved[index] for index in node["control_deps"]]
+        if "subgraphs" in node:
+            node["subgraphs"] = [_convert_graph(subgraph) for subgraph in node["subgraphs"]]
+        if node["op"] in _REPLACEMENTS:
+            node["op"], kinds = _REPLACEMENTS[node["op"]]
+            # Scope attributes, such as the device group, apply to the guards too.
+            scope = {key: value for key, value in node["attrs"].items() if key.startswith("__")}
+            for position, kind in enumerate(kinds):
+                guard, settings = _GUARDS[kind]
+                nodes.append(
+                    {
+                        "op": guard,
+                        "name": f"{node['name']}_{kind}_guard",
+                        "attrs": {**scope, **settings},
+                        "inputs": [node["inputs"][position]],
+                    }
+                )
+                node["inputs"][position] = [len(nodes) - 1, 0, 0]
+        moved.append(len(nodes))
+        nodes.append(node)
+    graph.pop("node_row_ptr", None)  # MXNet recomputes it.
+    arg_nodes = [moved[index] for index in graph["arg_nodes"]]
+    return {**graph, "nodes": nodes, "arg_nodes": arg_nodes, "heads": entries(graph["heads"])}

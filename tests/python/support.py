@@ -1,0 +1,58 @@
+"""Inputs and comparisons that the tests of every host share."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from hypothesis import strategies as st
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def assert_close(got, expected):
+    """The contract's tolerance, as a share of the largest magnitude."""
+    got, expected = np.asarray(got), np.asarray(expected)
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    share = 1e-10 if expected.dtype == np.float64 else 1e-4
+    limit = share * np.abs(expected).max(initial=0)
+    np.testing.assert_allclose(got, expected, rtol=0, atol=limit, equal_nan=False)
+
+
+def inputs(shape=(2, 5, 11, 13), num_rois=6, scale=1.0, dtype=np.float32, seed=0):
+    """Features, and boxes that are never empty and often cross or leave the map."""
+    rng = np.random.default_rng(seed)
+    size = np.array([shape[3], shape[2]])
+    corner = rng.uniform(-0.5, 1.1, (num_rois, 2)) * size
+    far = corner + rng.uniform(0.01, 1.0, (num_rois, 2)) * size
+    boxes = np.hstack([corner, far])
+    boxes[::3] = np.ceil(boxes[::3]) + np.array([0, 0, 1, 1])  # Samples exactly on borders.
+    rois = np.hstack([rng.integers(0, shape[0], (num_rois, 1)), boxes / scale])
+    return rng.standard_normal(shape).astype(dtype), rois.astype(dtype)
+
+
+def noise_like(array):
+    return np.random.default_rng(1).standard_normal(array.shape).astype(array.dtype)
+
+
+@st.composite
+def problems(draw, scales, position_sensitive=False):
+    pooled = (draw(st.integers(1, 7)),) * 2
+    channels = draw(st.sampled_from([1, 3, 16, 17, 65]))
+    if position_sensitive:
+        channels = min(channels, 3) * pooled[0] ** 2
+    else:
+        pooled = (pooled[0], draw(st.integers(1, 7)))
+    shape = (draw(st.integers(1, 3)), channels, draw(st.integers(1, 24)), draw(st.integers(1, 24)))
+    scale = draw(st.sampled_from(scales))
+    dtype = draw(st.sampled_from([np.float32, np.float64]))
+    data, rois = inputs(shape, draw(st.integers(1, 20)), scale, dtype, draw(st.integers(0, 999)))
+    ratio, aligned = draw(st.integers(-1, 3)), draw(st.booleans())
+    return SimpleNamespace(
+        data=data, rois=rois, pooled=pooled, scale=scale, ratio=ratio, aligned=aligned
+    )
+
+
+def run_python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=120)

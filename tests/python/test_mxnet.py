@@ -1,0 +1,259 @@
+"""The extension library inside the real MXNet, against its built-in operator."""
+
+import json
+
+import mxnet as mx
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import roikit
+from roikit.mxnet import ROIAlign, convert
+from support import ROOT, assert_close, inputs, noise_like, problems, run_python
+
+DATA, ROIS = inputs()
+PARAMS = {"pooled_size": (3, 2), "spatial_scale": 0.5, "sample_ratio": 2}
+
+
+def builtin(data, rois, **params):
+    return (mx.nd if isinstance(data, mx.nd.NDArray) else mx.sym).contrib.ROIAlign(
+        data, rois, **params
+    )
+
+
+def nd(array):
+    return mx.nd.array(array, dtype=array.dtype)
+
+
+def autograd(function, data=DATA, rois=ROIS, req="write"):
+    """The output and both gradients, which start as ones."""
+    arrays = [nd(data), nd(rois)]
+    for array in arrays:
+        array.attach_grad(req)
+        array.grad[:] = 1
+    with mx.autograd.record():
+        output = function(*arrays)
+    output.backward(nd(noise_like(output)))
+    return [a.asnumpy() for a in (output, arrays[0].grad, arrays[1].grad)]
+
+
+def bound(symbol, req="write"):
+    """As `autograd`, through an executor."""
+    executor = symbol.simple_bind(mx.cpu(), grad_req=req, data=DATA.shape, rois=ROIS.shape)
+    grads = [g for g in map(executor.grad_dict.get, ["data", "rois"]) if g is not None]
+    for grad in grads:
+        grad[:] = 1
+    (output,) = executor.forward(is_train=True, data=DATA, rois=ROIS)
+    executor.backward(nd(noise_like(output)))
+    return [a.asnumpy() for a in (output, *grads)]
+
+
+def assert_all_close(got, expected):
+    assert len(got) == len(expected)
+    for pair in zip(got, expected):
+        assert_close(*pair)
+
+
+# MXNet holds the scale as float32, so these are exact in it.
+@given(st.data(), st.booleans())
+def test_against_the_builtin(draw, position_sensitive):
+    p = draw.draw(problems([1.0, 0.25, 0.375], position_sensitive))
+    params = {
+        "pooled_size": p.pooled,
+        "spatial_scale": p.scale,
+        "sample_ratio": p.ratio,
+        "aligned": p.aligned,
+        "position_sensitive": position_sensitive,
+    }
+    assert_all_close(
+        autograd(lambda *a: ROIAlign(*a, **params), p.data, p.rois),
+        autograd(lambda *a: builtin(*a, **params), p.data, p.rois),
+    )
+
+
+def fan_out(operator, count, inner):
+    """`count` operators on one map, which is a leaf or else an inner node."""
+
+    def function(data, rois):
+        data = data * 2 if inner else data
+        results = [operator(data, rois, **PARAMS) * (i + 1) for i in range(count)]
+        return sum(results[1:], results[0])
+
+    return function
+
+
+class Block(mx.gluon.HybridBlock):
+    def __init__(self, function, **flags):
+        super().__init__()
+        self.function = function
+        self.hybridize(**flags)
+
+    def hybrid_forward(self, F, data, rois):
+        return self.function(data, rois)
+
+
+def graph(function):
+    return function(mx.sym.var("data"), mx.sym.var("rois"))
+
+
+def imported(function):
+    """One saved graph, used again and again: its copies are equal node for node."""
+    saved = mx.sym.load_json(graph(function).tojson())
+    block = mx.gluon.SymbolBlock(saved, [mx.sym.var("data"), mx.sym.var("rois")])
+    return lambda data, rois, **_: block(data, rois)
+
+
+STATIC = {"static_alloc": True, "static_shape": True}
+MODES = {
+    "imperative": lambda make, req: autograd(make(ROIAlign), req=req),
+    "bound": lambda make, req: bound(graph(make(ROIAlign)), req),
+    "converted": lambda make, req: bound(convert(graph(make(builtin))), req),
+    "hybrid": lambda make, req: autograd(Block(make(ROIAlign)), req=req),
+    "static": lambda make, req: autograd(Block(make(ROIAlign), **STATIC), req=req),
+    "imported": lambda make, req: bound(graph(make(imported(fan_out(ROIAlign, 1, False)))), req),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("req", ["write", "add"])
+@pytest.mark.parametrize("count", [1, 2, 8, 11])
+@pytest.mark.parametrize("inner", [False, True])
+def test_gradients_are_summed_and_added(mode, req, count, inner):
+    output, grad, _ = autograd(fan_out(builtin, count, inner))
+    before = np.float32(req == "add")
+    assert_all_close(
+        MODES[mode](lambda operator: fan_out(operator, count, inner), req),
+        [output, grad + before, np.full_like(ROIS, before)],
+    )
+
+
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_a_null_gradient_leaves_the_other_right(wanted):
+    expected = autograd(fan_out(builtin, 1, False))
+    req = {"data": "null", "rois": "null", ["data", "rois"][wanted]: "write"}
+    got = bound(graph(fan_out(ROIAlign, 1, False)), req)
+    assert_all_close(got, [expected[0], expected[1 + wanted]])
+
+
+def test_gluon_deferred_initialisation_export_and_import(tmp_path):
+    class Head(mx.gluon.HybridBlock):
+        def __init__(self, operator, **kwargs):
+            super().__init__(**kwargs)
+            self.operator = operator
+            with self.name_scope():
+                self.conv, self.dense = mx.gluon.nn.Conv2D(16, 3), mx.gluon.nn.Dense(4)
+
+        def hybrid_forward(self, F, data, rois):
+            return self.dense(self.operator(data=self.conv(data), rois=rois, **PARAMS))
+
+    ours = Head(ROIAlign)
+    ours.initialize()
+    ours.hybridize()
+    got = autograd(ours)
+    assert_all_close(got, autograd(Head(builtin, params=ours.collect_params())))
+
+    ours.export(str(tmp_path / "head"))
+    files = str(tmp_path / "head-symbol.json"), ["data0", "data1"], f"{tmp_path}/head-0000.params"
+    assert_all_close(autograd(mx.gluon.SymbolBlock.imports(*files)), got)
+
+
+def test_convert_keeps_names_and_leaves_the_original():
+    data = mx.sym.BatchNorm(mx.sym.var("data"), name="norm")
+    with mx.AttrScope(ctx_group="head", __mood__="calm"):
+        pooled = mx.sym.contrib.ROIAlign(data, mx.sym.var("rois"), name="pool", **PARAMS)
+    original = mx.sym.Group([mx.sym.FullyConnected(pooled, num_hidden=2), pooled])
+    converted = convert(original)
+    for names in ["list_arguments", "list_auxiliary_states", "list_outputs"]:
+        assert getattr(converted, names)() == getattr(original, names)()
+    shapes = {"data": DATA.shape, "rois": ROIS.shape}
+    assert converted.infer_shape(**shapes) == original.infer_shape(**shapes)
+
+    def pooling(symbol):
+        return [n["op"] for n in json.loads(symbol.tojson())["nodes"] if "ROIAlign" in n["op"]]
+
+    assert (pooling(original), pooling(converted)) == (["_contrib_ROIAlign"], ["roikit_ROIAlign"])
+
+
+def test_symbols_are_named_as_the_builtin_names_them():
+    with mx.name.Prefix("net_"), mx.AttrScope(__mood__="calm"):
+        ours = ROIAlign(name="pool", attr={"__tag__": "x"}, **PARAMS)
+        theirs = mx.sym.contrib.ROIAlign(name="pool", **PARAMS)
+    assert ours.list_arguments() == theirs.list_arguments()
+    assert ours.list_outputs() == theirs.list_outputs()
+    assert (ours.attr("__mood__"), ours.attr("__tag__")) == ("calm", "x")
+
+
+def test_partial_shapes_and_default_types():
+    symbol = graph(lambda *a: ROIAlign(*a, 7))
+    assert symbol.infer_shape_partial(data=DATA.shape)[1] == [(0, 5, 7, 7)]
+    assert symbol.infer_shape_partial(data=(0, 5, 9, 9), rois=(0, 5))[1] == [(0, 5, 7, 7)]
+    assert symbol.infer_type(data=np.float16)[:2] == ([np.float16, np.float32], [np.float16])
+
+
+def test_half_features_with_float_boxes_into_out():
+    half, out = DATA.astype(np.float16), mx.nd.empty((6, 5, 2, 2), dtype=np.float16)
+    ROIAlign(nd(half), nd(ROIS), 2, sampling_ratio=2, out=out)
+    np.testing.assert_array_equal(out.asnumpy(), roikit.roi_align(half, ROIS, 2, 1.0, 2))
+
+
+def test_padding_rows():
+    rois = ROIS.copy()
+    rois[3:, 0] = -1
+    output, grad, _ = autograd(lambda *a: ROIAlign(*a, **PARAMS), rois=rois)
+    expected = autograd(lambda *a: builtin(*a, **PARAMS), rois=ROIS[:3])
+    assert_all_close([output[:3], grad], expected[:2])
+    assert not output[3:].any()
+
+
+def test_no_boxes():
+    with mx.np_shape():
+        output, grad, _ = autograd(lambda *a: ROIAlign(*a, 2), rois=ROIS[:0])
+    assert output.shape == (0, 5, 2, 2)
+    assert not grad.any()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rois": [[2, 0, 0, 4, 4]]}, "row 0"),
+        ({"rois": [[0, 4, 4]]}, "rois"),
+        ({"data": DATA[0]}, "data: expected 4 dimensions"),
+        ({"pooled_size": "seven"}, "pooled_size: expected"),
+        ({"pooled_size": (0, 7)}, "pooled_size"),
+        ({"sampling_ratio": 2}, "not both"),
+    ],
+)
+def test_errors_reach_python_and_the_next_call_works(change, message):
+    roikit.mxnet.load()
+
+    def call(data=DATA, rois=ROIS, **params):
+        arrays = mx.nd.array(data), mx.nd.array(rois)
+        return mx.nd.roikit_ROIAlign(*arrays, **{**PARAMS, **params}).asnumpy()
+
+    with pytest.raises(mx.MXNetError, match=f"roikit_ROIAlign: .*{message}"):
+        call(**change)
+    assert_close(call(), builtin(nd(DATA), nd(ROIS), **PARAMS).asnumpy())
+
+
+def test_wrong_kinds_of_argument():
+    with pytest.raises(TypeError, match="rois: ndarray"):
+        ROIAlign(nd(DATA), ROIS, 2)
+    with pytest.raises(TypeError, match="not both"):
+        ROIAlign(nd(DATA), nd(ROIS), 2, sampling_ratio=1, sample_ratio=1)
+
+
+def test_loading_by_hand_shares_one_copy_of_the_library():
+    script = """
+import mxnet as mx, roikit.mxnet
+mx.library.load(roikit.mxnet.library_path())
+roikit.mxnet.ROIAlign(mx.nd.ones((1, 1, 2, 2)), mx.nd.zeros((1, 5)), 1).wait_to_read()
+print(*{line.split()[-1] for line in open("/proc/self/maps") if "libroikit.so" in line})
+"""
+    result = run_python("-c", script)
+    assert result.stdout.strip() == roikit.get_library(), result.stderr
+
+
+def test_the_example():
+    result = run_python(ROOT / "examples" / "mxnet_roi_align.py")
+    assert result.stdout == "[ 7.  8. 13. 14.] 4.0\n", result.stderr
