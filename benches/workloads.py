@@ -1,0 +1,78 @@
+"""The standard benchmark workloads: shapes from real detectors, inputs drawn from a seed.
+
+Arrays are float32 and NCHW. `rois` rows are (image, x1, y1, x2, y2) in image pixels.
+Every speed target names a row of this file.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Pooling(NamedTuple):
+    shape: tuple[int, int, int, int]
+    num_rois: int
+    pooled: int
+    spatial_scale: float
+    sampling_ratio: int
+    side: tuple[float, float]  # range of sqrt(box area), image pixels
+
+
+class Conv(NamedTuple):
+    shape: tuple[int, int, int, int]
+    out_channels: int
+    offset_groups: int  # 3x3 kernel, stride 1, padding 1, with mask and bias
+
+
+ROI_ALIGN = {
+    # Detector heads on an 800x1216 image.
+    "box": Pooling((1, 256, 100, 152), 1000, 7, 1 / 8, 2, (112, 224)),
+    "mask": Pooling((1, 256, 100, 152), 100, 14, 1 / 8, 2, (112, 224)),
+    "c4": Pooling((1, 1024, 50, 76), 300, 7, 1 / 16, 0, (32, 700)),
+    "train": Pooling((2, 256, 200, 304), 1024, 7, 1 / 4, 2, (16, 112)),
+    # Shapes that defeat a kernel tuned for the heads alone.
+    "few": Pooling((1, 256, 200, 304), 8, 7, 1 / 4, 2, (32, 112)),
+    "rgb": Pooling((1, 3, 720, 1280), 64, 112, 1.0, 2, (64, 400)),
+    "deep": Pooling((2, 1024, 14, 14), 512, 2, 1.0, 1, (1, 13)),
+}
+HEADS = ("box", "mask", "c4", "train")
+
+# crop_and_resize and deformable pooling (4 samples a bin side, trans_std 0.1) reuse these rows.
+CROP_AND_RESIZE = ("box", "mask", "rgb")
+DEFORM_POOL = ("box", "c4")
+
+DEFORM_CONV = {
+    "centernet": Conv((2, 64, 128, 128), 64, 2),
+    "res4": Conv((1, 256, 50, 76), 256, 1),
+    "res5": Conv((2, 512, 25, 38), 512, 1),
+}
+
+
+def pooling_inputs(work: Pooling, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Features and boxes; boxes lie inside the image, in no spatial order."""
+    rng = np.random.default_rng(seed)
+    batch, _, height, width = work.shape
+    limit = np.array([width - 1, height - 1]) / work.spatial_scale
+    side = np.exp(rng.uniform(*np.log(work.side), (work.num_rois, 1)))
+    stretch = np.exp(rng.uniform(-0.35, 0.35, (work.num_rois, 1)) * [1, -1])
+    size = np.minimum(side * stretch, limit)
+    corner = rng.uniform(0, 1, size.shape) * (limit - size)
+    image = np.sort(rng.integers(0, batch, (work.num_rois, 1)), axis=0)
+    rois = np.hstack([image, corner, corner + size]).astype(np.float32)
+    return rng.standard_normal(work.shape, dtype=np.float32), rois
+
+
+def conv_inputs(work: Conv, seed: int = 0) -> tuple[np.ndarray, ...]:
+    """Input, offset, mask, weight and bias; offsets have a deviation of two pixels."""
+    rng = np.random.default_rng(seed)
+    batch, channels, height, width = work.shape
+    taps = 9 * work.offset_groups
+    return (
+        rng.standard_normal(work.shape, dtype=np.float32),
+        2 * rng.standard_normal((batch, 2 * taps, height, width), dtype=np.float32),
+        rng.random((batch, taps, height, width), dtype=np.float32),
+        rng.standard_normal((work.out_channels, channels, 3, 3), dtype=np.float32) / 32,
+        rng.standard_normal(work.out_channels, dtype=np.float32),
+    )
