@@ -1,0 +1,277 @@
+// roikit: ROIAlign and its relatives. C99, usable from C++. MIT or Apache-2.0.
+//
+// Every operator returns ROIKIT_OK, or another status with a message in roikit_last_error(). A
+// call that is refused has written nothing. The caller owns all buffers, and keeps them alive and
+// otherwise untouched until the work is done. Any number of threads may call at once, and so may
+// the child of a fork. Results have the same bits on any number of threads.
+//
+// A struct that begins with `size` may grow in later releases: fill it with its _init function,
+// then set the fields you need.
+//
+// Written by cbindgen from src/ffi. To renew it: ROIKIT_UPDATE_HEADER=1 cargo test --test header
+
+#ifndef ROIKIT_H
+#define ROIKIT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// `order`: channels last. The value is Caffe2's.
+#define ROIKIT_NHWC 1
+
+// `order`: channels first. The value is Caffe2's.
+#define ROIKIT_NCHW 2
+
+// `device_type`: ordinary memory.
+#define ROIKIT_CPU 1
+
+// `device_type`: memory of the CUDA device `device_id`.
+#define ROIKIT_CUDA 2
+
+// `dtype_code`: signed integers of 8, 16, 32 or 64 bits.
+#define ROIKIT_INT 0
+
+// `dtype_code`: unsigned integers of 8, 16, 32 or 64 bits.
+#define ROIKIT_UINT 1
+
+// `dtype_code`: IEEE floating point of 16, 32 or 64 bits.
+#define ROIKIT_FLOAT 2
+
+// `dtype_code`: bfloat16.
+#define ROIKIT_BFLOAT 4
+
+// An output's `req`: overwrite every element.
+#define ROIKIT_WRITE 0
+
+// An output's `req`: add to every element.
+#define ROIKIT_ADD 1
+
+// An output's `req`: leave it alone. Its tensor may be NULL.
+#define ROIKIT_SKIP 2
+
+// What a call returns. The numbers never change; treat an unknown one as a failure.
+typedef int32_t roikit_status;
+
+// What ROIAlign computes.
+typedef struct roikit_roi_align_params {
+  // Set by `roikit_roi_align_params_init`.
+  size_t size;
+  // Bins down and across each box, from 1 to 16384. Default {1, 1}.
+  int64_t pooled_size[2];
+  // Map pixels for each unit of the boxes' coordinates. Default 1.
+  double spatial_scale;
+  // Samples along each side of a bin, at most 256. Default 0: with 0 or less, the bin's side
+  // in pixels, rounded up.
+  int64_t sampling_ratio;
+  // 1 shifts boxes by half a pixel, so that pixel i spans i to i + 1. Default 0: no shift, and
+  // boxes are widened to at least one pixel.
+  int32_t aligned;
+  // With 1, bin (i, j) of output channel c reads the input channel
+  // (c * pooled_size[0] + i) * pooled_size[1] + j. Default 0.
+  int32_t position_sensitive;
+} roikit_roi_align_params;
+
+// A view of the caller's memory. It has the layout and the codes of DLPack's `DLTensor`, so a
+// pointer to one may be cast. Feature maps always have the dimensions (N, C, H, W): NHWC storage
+// is the strides {H*W*C, 1, W*C, C}. An input may have any strides; an output's elements are
+// distinct, and its range of addresses meets no other argument's.
+typedef struct roikit_tensor {
+  // Aligned to one element. May be NULL if a dimension is 0.
+  void *data;
+  // `ROIKIT_CPU` or `ROIKIT_CUDA`.
+  int32_t device_type;
+  // The CUDA device's ordinal.
+  int32_t device_id;
+  // The number of dimensions.
+  int32_t ndim;
+  // `ROIKIT_FLOAT`, `ROIKIT_BFLOAT`, `ROIKIT_INT` or `ROIKIT_UINT`.
+  uint8_t dtype_code;
+  // Bits in one element.
+  uint8_t dtype_bits;
+  // Always 1.
+  uint16_t dtype_lanes;
+  // `ndim` sizes.
+  const int64_t *shape;
+  // `ndim` steps in elements, or NULL for dense row-major.
+  const int64_t *strides;
+  // Added to `data`.
+  uint64_t byte_offset;
+} roikit_tensor;
+
+// How a call runs. Wherever it is taken, NULL means the defaults.
+typedef struct roikit_options {
+  // Set by `roikit_options_init`.
+  size_t size;
+  // The `cudaStream_t` or `CUstream` that GPU work is queued on. Default: the default stream.
+  void *stream;
+  // GPU memory for an operator that asks for some. Default: none.
+  void *workspace;
+  // Bytes at `workspace`.
+  size_t workspace_size;
+  // The most CPU threads to use, the caller's among them. Default 0: `roikit_get_num_threads()`.
+  int64_t num_threads;
+} roikit_options;
+
+// Success.
+#define ROIKIT_OK 0
+
+// An argument has a wrong value, shape, device or address.
+#define ROIKIT_INVALID_ARGUMENT 1
+
+// An argument has a wrong dtype.
+#define ROIKIT_INVALID_TYPE 2
+
+// The call makes sense, but is beyond this build, this machine or a stated limit.
+#define ROIKIT_UNSUPPORTED 3
+
+// Scratch memory or a thread could not be had.
+#define ROIKIT_OUT_OF_MEMORY 4
+
+// The GPU or its driver is missing, or reported a failure.
+#define ROIKIT_DEVICE_ERROR 5
+
+// A bug in roikit. Only after this status may an output be partly written.
+#define ROIKIT_INTERNAL_ERROR 6
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// ROIAlign with the arguments of Caffe2's `ROIAlignForward`, on dense CPU buffers.
+//
+// `nthreads` is the number of elements of `top_data`, `roi_cols` is 4 or 5, and `order` is
+// `ROIKIT_NCHW` or `ROIKIT_NHWC` for both maps. Boxes are not `aligned`.
+//
+// There is no batch size here, so it is THE CALLER'S DUTY that `bottom_data` has every image that
+// `bottom_rois` names. All else is checked as by `roikit_roi_align`, whose names some errors use.
+roikit_status roikit_caffe2_roi_align_forward(int64_t nthreads,
+                                              const float *bottom_data,
+                                              float spatial_scale,
+                                              int channels,
+                                              int height,
+                                              int width,
+                                              int pooled_height,
+                                              int pooled_width,
+                                              int sampling_ratio,
+                                              const float *bottom_rois,
+                                              int roi_cols,
+                                              float *top_data,
+                                              int order);
+
+// The gradient, with the arguments of Caffe2's `ROIAlignBackwardFeature`, on dense NCHW buffers.
+//
+// It ADDS into `bottom_diff`. `nthreads` is the number of elements of `top_diff`. It is the
+// caller's duty that `bottom_diff` has every image that `bottom_rois` names.
+roikit_status roikit_caffe2_roi_align_backward(int64_t nthreads,
+                                               const float *top_diff,
+                                               int num_rois,
+                                               float spatial_scale,
+                                               int channels,
+                                               int height,
+                                               int width,
+                                               int pooled_height,
+                                               int pooled_width,
+                                               int sampling_ratio,
+                                               float *bottom_diff,
+                                               const float *bottom_rois,
+                                               int roi_cols);
+
+// `roikit_caffe2_roi_align_forward` for doubles.
+roikit_status roikit_caffe2_roi_align_forward_f64(int64_t nthreads,
+                                                  const double *bottom_data,
+                                                  double spatial_scale,
+                                                  int channels,
+                                                  int height,
+                                                  int width,
+                                                  int pooled_height,
+                                                  int pooled_width,
+                                                  int sampling_ratio,
+                                                  const double *bottom_rois,
+                                                  int roi_cols,
+                                                  double *top_data,
+                                                  int order);
+
+// `roikit_caffe2_roi_align_backward` for doubles.
+roikit_status roikit_caffe2_roi_align_backward_f64(int64_t nthreads,
+                                                   const double *top_diff,
+                                                   int num_rois,
+                                                   double spatial_scale,
+                                                   int channels,
+                                                   int height,
+                                                   int width,
+                                                   int pooled_height,
+                                                   int pooled_width,
+                                                   int sampling_ratio,
+                                                   double *bottom_diff,
+                                                   const double *bottom_rois,
+                                                   int roi_cols);
+
+// Sets the defaults: `roikit_roi_align_params_init(&params, sizeof params)`.
+void roikit_roi_align_params_init(struct roikit_roi_align_params *params, size_t size);
+
+// Checks `params`, and gives the shape of `roikit_roi_align`'s output. Both shapes have four
+// entries.
+roikit_status roikit_roi_align_output_shape(const int64_t *data_shape,
+                                            int64_t num_rois,
+                                            const struct roikit_roi_align_params *params,
+                                            int64_t *output_shape);
+
+// ROIAlign: averages bilinear samples of `data` in a grid of bins over each box.
+//
+// `data` is (N, C, H, W) in float32, float64, float16 or bfloat16. `rois` is (R, 5) with rows of
+// (image, x1, y1, x2, y2), or (R, 4) for image 0, in any of those types. `output` has the dtype of
+// `data` and the shape from `roikit_roi_align_output_shape`.
+//
+// A negative image marks a padding row, which gives zeros. A row is bad if its image is too large
+// or not whole, or if a scaled coordinate is not finite or is beyond 2^24.
+roikit_status roikit_roi_align(const struct roikit_tensor *data,
+                               const struct roikit_tensor *rois,
+                               const struct roikit_roi_align_params *params,
+                               const struct roikit_tensor *output,
+                               int32_t output_req,
+                               const struct roikit_options *options);
+
+// The gradients of `roikit_roi_align`. Either of them may be NULL, and is then skipped.
+//
+// `grad_data` has the shape and dtype of the forward call's `data`, which may itself be NULL.
+// `grad_rois` has those of `rois`, and is zero: boxes count as constants.
+roikit_status roikit_roi_align_backward(const struct roikit_tensor *grad_output,
+                                        const struct roikit_tensor *data,
+                                        const struct roikit_tensor *rois,
+                                        const struct roikit_roi_align_params *params,
+                                        const struct roikit_tensor *grad_data,
+                                        int32_t grad_data_req,
+                                        const struct roikit_tensor *grad_rois,
+                                        int32_t grad_rois_req,
+                                        const struct roikit_options *options);
+
+// Sets the defaults: `roikit_options_init(&options, sizeof options)`.
+void roikit_options_init(struct roikit_options *options, size_t size);
+
+// The library's version, as "major.minor.patch".
+const char *roikit_version(void);
+
+// The instruction set in use: "avx512", "avx2" or "portable". The environment variable
+// `ROIKIT_ISA` forces one; if that one is unknown or the CPU lacks it, this returns NULL and
+// `roikit_last_error()` says so.
+const char *roikit_isa(void);
+
+// One line for people on whether GPU calls can work, and if not, why.
+const char *roikit_gpu_state(void);
+
+// Sets the number of threads for calls that bring no limit of their own. 0 restores the default:
+// `ROIKIT_NUM_THREADS`, else `OMP_NUM_THREADS`, else the cores this process may use.
+roikit_status roikit_set_num_threads(int64_t num_threads);
+
+// The number of threads for calls that bring no limit of their own.
+int64_t roikit_get_num_threads(void);
+
+// The message of this thread's latest failed call, or "" if none has failed. It names the
+// argument at fault, and stands until the thread's next failure.
+const char *roikit_last_error(void);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* ROIKIT_H */

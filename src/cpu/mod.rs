@@ -1,0 +1,25 @@
+//! The CPU engines.
+//!
+//! A call describes its boxes as patches (`plan`), picks a strategy for each sheet of them
+//! (`cost`), obtains scratch, and only then runs tasks that cannot fail (`gather`, `scatter`).
+//! Every strategy adds in the same order, and no task's result depends on how the work was split.
+
+mod call;
+mod cost;
+mod gather;
+mod kernel;
+mod plan;
+pub(crate) mod pool;
+mod ring;
+mod scatter;
+mod scratch;
+mod simd;
+mod view;
+mod zero;
+
+pub(crate) use call::default_isa;
+pub use call::{Dispatch, last_dispatch};
+pub(crate) use gather::gather;
+pub(crate) use kernel::has_isa;
+pub(crate) use scatter::scatter;
+pub(crate) use zero::store_zeros;

@@ -1,0 +1,344 @@
+//! The backward engine. A task owns one slab of channels in one band of a sheet. It sums the
+//! band's patches into a ring in their fixed order, and stores each row once, when it is complete.
+
+use std::ops::Range;
+
+use super::call::Call;
+use super::cost::{self, Work};
+use super::gather::{SLAB_BYTES, lanes_of, line_channels};
+use super::kernel::{Compute, Kernels, Lines, STAGING, Scatter, lines_scratch};
+use super::plan::{self, Job, Slabs, Tasks, part, pieces, strip_top};
+use super::pool;
+use super::ring::{Coverage, Ring};
+use super::scratch::{Regions, with_scratch};
+use super::view::{Block, Store, Tile, Window};
+use super::zero::zero_images;
+use crate::dtype::DType;
+use crate::error::{Result, TryGrow};
+use crate::geometry::table::{Order, Patch};
+use crate::geometry::{Group, Pooling, Rect, meet};
+use crate::options::{Options, Strategy};
+use crate::tensor::{Tensor, TensorMut};
+
+/// Spreads `grad_output` over `grads`, one for each map or `None` to skip it. The caller has
+/// checked their shapes and dtypes against `geometry`.
+pub(crate) fn scatter(
+    geometry: &impl Pooling,
+    grad_output: &Tensor,
+    grads: &[Option<&TensorMut>],
+    options: &Options,
+) -> Result<()> {
+    let call = Call::new(options)?;
+    match grad_output.dtype() {
+        DType::F64 => Engine::<f64>::new(&call, grad_output, grads).run(geometry),
+        _ => Engine::<f32>::new(&call, grad_output, grads).run(geometry),
+    }
+}
+
+struct Engine<'a, R: 'static> {
+    call: &'a Call,
+    grad_output: &'a Tensor<'a>,
+    grads: &'a [Option<&'a TensorMut<'a>>],
+    traffic: usize,
+    on_tensors: &'static dyn Kernels<R>,
+    on_scratch: &'static dyn Kernels<R>,
+}
+
+/// The work on one sheet.
+struct Sheet<'a, R> {
+    patches: &'a [Patch<'a, R>],
+    group: Group,
+    map: Block,
+    store: Store,
+    strategy: Strategy,
+    cost: f64,
+    /// A slab's width is also the elements in a pixel of the ring and in a bin of the tile.
+    slabs: Slabs,
+    coverage: Coverage,
+    /// The largest band whose ring fits in scratch.
+    max_band: [usize; 2],
+    /// Bands down the map.
+    bands: usize,
+    tile_rows: usize,
+    lines_len: usize,
+}
+
+impl<R> Sheet<'_, R> {
+    /// Bands across the map: one, unless a single row is too large for scratch.
+    fn columns(&self) -> usize {
+        self.map.shape[2].div_ceil(self.max_band[1])
+    }
+
+    fn band(&self, index: usize) -> Rect {
+        let ([_, height, width], columns) = (self.map.shape, self.columns());
+        Rect {
+            rows: part(height, self.bands, index / columns),
+            cols: part(width, columns, index % columns),
+        }
+    }
+
+    fn ring(&self, cols: &Range<usize>) -> Ring {
+        let depth = self.coverage.depth.min(self.map.shape[1].div_ceil(self.bands));
+        Ring::new::<R>(depth, cols, self.slabs.width)
+    }
+}
+
+impl<R> Job for Sheet<'_, R> {
+    fn cost(&self) -> f64 {
+        self.cost
+    }
+
+    fn slabs(&self) -> usize {
+        self.slabs.count()
+    }
+
+    fn split(&mut self, wanted: usize) -> usize {
+        let height = self.map.shape[1];
+        self.bands = wanted.min(height).max(height.div_ceil(self.max_band[0]));
+        self.bands * self.columns()
+    }
+}
+
+/// One slab of one band, and its thread's scratch.
+struct Task<'a, R> {
+    sheet: &'a Sheet<'a, R>,
+    slab: Range<usize>,
+    band: Rect,
+    ring: Ring,
+    window: *mut R,
+    tile: *mut R,
+    staging: *mut R,
+    lines: *mut R,
+}
+
+impl<'a, R: Compute> Engine<'a, R> {
+    fn new(
+        call: &'a Call,
+        grad_output: &'a Tensor<'a>,
+        grads: &'a [Option<&'a TensorMut<'a>>],
+    ) -> Self {
+        let tensors = grads.iter().flatten().map(|grad| grad.view()).chain([grad_output]);
+        Self {
+            call,
+            grad_output,
+            grads,
+            traffic: tensors.map(Tensor::size_in_bytes).fold(0, usize::saturating_add),
+            on_tensors: R::kernels(call.isa, grad_output.dtype()),
+            on_scratch: R::kernels(call.isa, R::DTYPE),
+        }
+    }
+
+    fn run(&self, geometry: &impl Pooling) -> Result<()> {
+        let tables = plan::describe(self.call, geometry, Order::ByPixel)?;
+        let patches = plan::sorted(&tables)?;
+        let mut sheets = Vec::new();
+        for patches in plan::sheets(&patches) {
+            let sheet = patches[0].sheet;
+            if let Some(grad) = self.grads[sheet.map].filter(|grad| !grad.view().is_empty()) {
+                sheets.try_push(self.plan(patches, grad, geometry.group(sheet.group))?)?;
+            }
+        }
+        let tasks = Tasks::new(self.call, sheets)?;
+        self.call.record(tasks.threads, tasks.jobs().map(|sheet| sheet.strategy));
+        let lengths = plan::largest(tasks.jobs().map(|sheet| {
+            let ring = sheet.ring(&(0..sheet.coverage.bounds.cols.len().min(sheet.max_band[1])));
+            let tile = sheet.tile_rows * sheet.group.bins.cols.len() * sheet.slabs.width;
+            [ring.len(), tile, STAGING, sheet.lines_len]
+        }));
+        with_scratch(tasks.threads, lengths, |regions| {
+            pool::run(regions, tasks.count, |Regions(regions), task| {
+                let [window, tile, staging, lines] =
+                    regions.each_mut().map(|region| region.as_mut_ptr());
+                let (sheet, slab, band) = tasks.get(task);
+                let (slab, band) = (sheet.slabs.get(slab), sheet.band(band));
+                let ring = sheet.ring(&meet(&band.cols, &sheet.coverage.bounds.cols));
+                // SAFETY: the regions have the lengths that the sheet asked for, and no other task
+                // has this slab of this band.
+                unsafe {
+                    self.task(&Task { sheet, slab, band, ring, window, tile, staging, lines })
+                }
+            });
+        })?;
+        // A box has a patch in every group, so an image has all of its sheets or none.
+        for (map, grad) in self.grads.iter().enumerate() {
+            let Some(grad) = grad else { continue };
+            let key = |patch: &Patch<R>| (patch.sheet.map, patch.sheet.image);
+            let blank = |image| patches.binary_search_by_key(&(map, image), key).is_err();
+            zero_images(self.call, grad.view(), self.call.store(grad, self.traffic), blank);
+        }
+        Ok(())
+    }
+
+    fn bins(&self, patch: &Patch<R>, group: &Group) -> Block {
+        Block::of(self.grad_output, patch.roi).made_by(group)
+    }
+
+    fn plan<'p>(
+        &self,
+        patches: &'p [Patch<'p, R>],
+        grad: &TensorMut,
+        group: Group,
+    ) -> Result<Sheet<'p, R>> {
+        let (lanes, limit) = (self.on_scratch.lanes(), self.call.window_limit::<R>());
+        let map = Block::of(grad.view(), patches[0].sheet.image).read_by(&group);
+        let [channels, height, width] = map.shape;
+        let (work, coverage) = (Work::new(patches, lanes), Coverage::new(patches, width)?);
+        let narrow = line_channels(&map).unwrap_or(1);
+        let lines_len = lines_scratch(work.largest[1] * narrow);
+        let (bins, covered) = (self.bins(&patches[0], &group).flatten(), coverage.area());
+        let (strategy, cost) = cost::choose(self.call.tuning.strategy, |strategy| {
+            let possible = match strategy {
+                Strategy::Packed | Strategy::Scalar => true,
+                Strategy::Lines => lines_len <= limit && width * narrow <= limit,
+                Strategy::Footprints | Strategy::InPlace => false,
+            };
+            possible.then(|| work.scatter(strategy, &map, &bins, covered))
+        });
+        let pitch = match strategy {
+            Strategy::Packed => (SLAB_BYTES / size_of::<R>()).min(channels.next_multiple_of(lanes)),
+            _ => narrow,
+        };
+        let max_cols = (limit / pitch).clamp(1, width);
+        let max_rows = (limit
+            / Ring::new::<R>(1, &(0..coverage.bounds.cols.len().min(max_cols)), pitch).len())
+        .max(1);
+        let max_band = [if coverage.depth <= max_rows { height } else { max_rows }, max_cols];
+        let Rect { rows, cols } = &group.bins;
+        let (tile_rows, lines_len) = match strategy {
+            Strategy::Lines => (lanes, lines_len),
+            _ => (self.call.tile_rows::<R>(rows.len(), cols.len() * pitch), 0),
+        };
+        let store = self.call.store(grad, self.traffic);
+        let blank = if store == Store::Add {
+            0
+        } else {
+            (height * width - covered) * channels * map.element_size
+        };
+        let (slabs, cost) = (Slabs { channels, width: pitch }, cost + cost::writing(blank));
+        Ok(Sheet {
+            patches,
+            group,
+            map,
+            store,
+            strategy,
+            cost,
+            slabs,
+            coverage,
+            max_band,
+            bands: 1,
+            tile_rows,
+            lines_len,
+        })
+    }
+
+    /// # Safety
+    /// The scratch is large enough for the sheet, and no other thread has this slab of this band.
+    unsafe fn task(&self, task: &Task<R>) {
+        let Task { sheet, band, ring, .. } = task;
+        // The rows that are in the ring; those above them have been stored.
+        let mut open = band.rows.start..band.rows.start;
+        // SAFETY: the caller's promise. A row enters the ring only once the row whose slot it takes
+        // is above the strip, and so has been stored.
+        unsafe {
+            for patch in sheet.patches.iter().take_while(|patch| strip_top(patch) < band.rows.end) {
+                let rows = meet(&patch.footprint.rows, &band.rows);
+                if rows.is_empty() || meet(&patch.footprint.cols, &band.cols).is_empty() {
+                    continue;
+                }
+                let top = strip_top(patch).max(sheet.coverage.bounds.rows.start).max(open.start);
+                self.store_rows(task, open.start..top, open.end);
+                for y in open.end.max(top)..rows.end {
+                    let cols = meet(&sheet.coverage.extent(y), &band.cols);
+                    if !cols.is_empty() {
+                        ring.pixel(task.window, y, cols.start)
+                            .write_bytes(0, cols.len() * sheet.slabs.width);
+                    }
+                }
+                open = top..open.end.max(rows.end);
+                self.add_patch(task, patch, ring.window(task.window, rows.start));
+            }
+            self.store_rows(task, open.start..band.rows.end, open.end);
+        }
+    }
+
+    /// Stores finished rows: from the ring above `open_end`, and zeros elsewhere.
+    ///
+    /// # Safety
+    /// As for [`task`](Self::task).
+    unsafe fn store_rows(&self, task: &Task<R>, rows: Range<usize>, open_end: usize) {
+        let Task { sheet, band, .. } = task;
+        let (map, store) = (sheet.map.channels(task.slab.clone()), sheet.store);
+        let zero = |rows: Range<usize>, cols: Range<usize>| {
+            if !rows.is_empty() && !cols.is_empty() {
+                // SAFETY: a part of the task's band.
+                unsafe { self.on_tensors.zero(map.rows(rows).cols(cols), store) }
+            }
+        };
+        let mut blank_from = rows.start;
+        for y in rows.start..rows.end.min(open_end) {
+            let cols = meet(&sheet.coverage.extent(y), &band.cols);
+            if cols.is_empty() {
+                continue;
+            }
+            zero(blank_from..y, band.cols.clone());
+            blank_from = y + 1;
+            zero(y..y + 1, band.cols.start..cols.start);
+            zero(y..y + 1, cols.end..band.cols.end);
+            let from =
+                (task.ring.pixel(task.window, y, cols.start).cast_const(), sheet.slabs.width);
+            // SAFETY: a part of the task's band, which the ring holds.
+            unsafe {
+                self.on_tensors.write(from, map.rows(y..y + 1).cols(cols), store, task.staging)
+            };
+        }
+        zero(blank_from..rows.end, band.cols.clone());
+    }
+
+    /// # Safety
+    /// As for [`task`](Self::task), and `window` holds the patch's footprint within the band.
+    unsafe fn add_patch(&self, task: &Task<R>, patch: &Patch<R>, window: Window) {
+        let (Task { sheet, band, tile, .. }, pitch) = (task, task.sheet.slabs.width);
+        let (bins, lanes) =
+            (self.bins(patch, &sheet.group).channels(task.slab.clone()), self.on_scratch.lanes());
+        // Rows of bins that miss the band are not even read.
+        let hits = |&row: &usize| {
+            patch.ys.get(row).iter().any(|y| band.rows.contains(&(y.index as usize)))
+        };
+        let mut all = 0..bins.shape[1];
+        let Some(first) = all.find(hits) else { return };
+        for rows in pieces(first..all.rfind(hits).unwrap_or(first) + 1, sheet.tile_rows) {
+            let block = bins.rows(rows.clone());
+            // SAFETY: the caller's promise. The tile has room for these rows.
+            unsafe {
+                if sheet.strategy == Strategy::Lines {
+                    lanes_of(block, lanes, |block, offset, pitch| {
+                        self.on_tensors.read(block, tile.add(offset), pitch)
+                    });
+                    let cols = patch.footprint.cols.clone();
+                    let job = Lines {
+                        patch,
+                        window,
+                        rows,
+                        cols,
+                        channels: pitch,
+                        tile: *tile,
+                        scratch: task.lines,
+                    };
+                    self.on_scratch.scatter_lines(&job, &band.rows);
+                    continue;
+                }
+                self.on_tensors.read(block, *tile, pitch);
+                let job = |channels| {
+                    let tile = Tile::dense(*tile, rows.clone(), bins.shape[2], channels, pitch);
+                    Scatter { patch, tile, window, clip: band }
+                };
+                match sheet.strategy {
+                    Strategy::Packed => {
+                        self.on_scratch.scatter(&job(task.slab.len().next_multiple_of(lanes)))
+                    }
+                    _ => self.on_scratch.scatter_scalar(&job(task.slab.len())),
+                }
+            }
+        }
+    }
+}

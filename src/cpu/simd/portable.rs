@@ -1,0 +1,63 @@
+//! Plain arrays, which the compiler turns into whatever vectors the target has.
+
+use std::array::from_fn;
+use std::marker::PhantomData;
+
+use super::{Lanes, MAX_LANES, Simd};
+use crate::dtype::{Element, Real};
+
+/// `N` lanes of `R`.
+#[derive(Clone, Copy, Default)]
+pub(in crate::cpu) struct Portable<R, const N: usize>(PhantomData<R>);
+
+impl<R: Real, const N: usize> Lanes for Portable<R, N> {
+    type R = R;
+    type V = [R; N];
+    const LANES: usize = N;
+
+    #[inline(always)]
+    fn splat(self, value: R) -> [R; N] {
+        [value; N]
+    }
+    #[inline(always)]
+    fn add(self, a: [R; N], b: [R; N]) -> [R; N] {
+        from_fn(|i| a[i] + b[i])
+    }
+    #[inline(always)]
+    fn mul(self, a: [R; N], b: [R; N]) -> [R; N] {
+        from_fn(|i| a[i] * b[i])
+    }
+    #[inline(always)]
+    fn fma(self, a: [R; N], b: [R; N], c: [R; N]) -> [R; N] {
+        from_fn(|i| super::Scalar(self).fma(a[i], b[i], c[i]))
+    }
+    #[inline(always)]
+    unsafe fn load<T: Element>(self, at: *const T) -> [R; N] {
+        // SAFETY: the caller's promise.
+        let values = unsafe { *at.cast::<[T; N]>() };
+        from_fn(|i| R::of(values[i]))
+    }
+    #[inline(always)]
+    unsafe fn store<T: Element>(self, at: *mut T, vector: [R; N]) {
+        // SAFETY: the caller's promise.
+        unsafe { *at.cast::<[T; N]>() = from_fn(|i| vector[i].round_to()) }
+    }
+}
+
+impl<R: Real, const N: usize> Simd for Portable<R, N> {
+    /// Elsewhere `mul_add` may be a slow call into the maths library.
+    const FUSED: bool = cfg!(target_arch = "aarch64");
+
+    #[inline(always)]
+    fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
+        kernel()
+    }
+
+    #[inline(always)]
+    fn transpose(self, square: &mut [[R; N]; MAX_LANES]) {
+        let rows: [[R; N]; N] = from_fn(|row| square[row]);
+        for (col, vector) in square[..N].iter_mut().enumerate() {
+            *vector = from_fn(|row| rows[row][col]);
+        }
+    }
+}

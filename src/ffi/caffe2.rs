@@ -1,0 +1,243 @@
+//! ROIAlign with the parameter lists of Caffe2's kernels.
+
+use std::ffi::c_int;
+
+use super::roi_align::sampling_ratio;
+use super::sized::count;
+use super::status::{guard, roikit_status};
+use crate::dtype::Element;
+use crate::error::{Result, fail};
+use crate::tensor::{Device, Tensor, TensorMut, nhwc_strides};
+use crate::{Options, RoiAlignParams, roi_align, roi_align_backward};
+
+/// `order`: channels last. The value is Caffe2's.
+pub const ROIKIT_NHWC: c_int = 1;
+/// `order`: channels first. The value is Caffe2's.
+pub const ROIKIT_NCHW: c_int = 2;
+
+/// The arguments that both directions take.
+struct Call<T> {
+    nthreads: i64,
+    spatial_scale: T,
+    /// Channels, height and width.
+    map: [c_int; 3],
+    pooled: [c_int; 2],
+    sampling_ratio: c_int,
+    bottom_rois: *const T,
+    roi_cols: c_int,
+}
+
+/// The same call in the terms of the tensor interface.
+struct Translated<'a> {
+    params: RoiAlignParams,
+    rois: Tensor<'a>,
+    bottom: [usize; 4],
+    top: [usize; 4],
+}
+
+impl<T: Element> Call<T> {
+    /// # Safety
+    /// `bottom_rois` has as many rows as `nthreads` implies.
+    unsafe fn translate<'a>(&self) -> Result<Translated<'a>> {
+        let channels = count("channels", self.map[0])?;
+        let (height, width) = (count("height", self.map[1])?, count("width", self.map[2])?);
+        let pooled =
+            [count("pooled_height", self.pooled[0])?, count("pooled_width", self.pooled[1])?];
+        let params = RoiAlignParams::new(pooled)
+            .spatial_scale(self.spatial_scale.as_f64())
+            .sampling_ratio(sampling_ratio(self.sampling_ratio.into()));
+        params.check()?;
+        if !matches!(self.roi_cols, 4 | 5) {
+            fail!(InvalidArgument, "roi_cols: is {}, expected 4 or 5", self.roi_cols);
+        }
+        let nthreads = count("nthreads", self.nthreads)?;
+        let per_roi = channels.saturating_mul(pooled[0] * pooled[1]);
+        if !nthreads.is_multiple_of(per_roi) {
+            fail!(
+                InvalidArgument,
+                "nthreads: is {nthreads}, expected a multiple of channels * pooled_height * \
+                 pooled_width = {per_roi}"
+            );
+        }
+        let shape = [nthreads.checked_div(per_roi).unwrap_or(0), self.roi_cols as usize];
+        // SAFETY: the caller's promise.
+        let rois = unsafe { view("bottom_rois", self.bottom_rois, &shape, None) }?;
+        let bottom = [images_named(&rois), channels, height, width];
+        let top = [shape[0], channels, pooled[0], pooled[1]];
+        Ok(Translated { params, rois, bottom, top })
+    }
+
+    /// # Safety
+    /// The buffers are as the header asks.
+    unsafe fn forward(&self, bottom_data: *const T, top_data: *mut T, order: c_int) -> Result<()> {
+        if !matches!(order, ROIKIT_NHWC | ROIKIT_NCHW) {
+            fail!(InvalidArgument, "order: is {order}, expected ROIKIT_NHWC or ROIKIT_NCHW");
+        }
+        let strides = |shape| (order == ROIKIT_NHWC).then(|| nhwc_strides(shape));
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Translated { params, rois, bottom, top } = self.translate()?;
+            let data = view("bottom_data", bottom_data, &bottom, strides(bottom))?;
+            let output = TensorMut::from_view(view("top_data", top_data, &top, strides(top))?)?;
+            roi_align(data, rois, &params, output, &Options::default())
+        }
+    }
+
+    /// # Safety
+    /// The buffers are as the header asks.
+    unsafe fn backward(
+        &self,
+        top_diff: *const T,
+        num_rois: c_int,
+        bottom_diff: *mut T,
+    ) -> Result<()> {
+        // Checked first: the boxes are read on the strength of this count.
+        let sizes = [num_rois, self.map[0], self.pooled[0], self.pooled[1]];
+        let expected: i128 = sizes.into_iter().map(i128::from).product();
+        if i128::from(self.nthreads) != expected {
+            fail!(
+                InvalidArgument,
+                "nthreads: is {}, expected num_rois * channels * pooled_height * pooled_width = {expected}",
+                self.nthreads
+            );
+        }
+        count("num_rois", num_rois)?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Translated { params, rois, bottom, top } = self.translate()?;
+            let grad_output = view("top_diff", top_diff, &top, None)?;
+            let grad = TensorMut::from_view(view("bottom_diff", bottom_diff, &bottom, None)?)?;
+            let grad = Some(grad.accumulate(true));
+            roi_align_backward(grad_output, None, rois, &params, grad, None, &Options::default())
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Tensor::from_raw`].
+unsafe fn view<'a, T: Element>(
+    name: &str,
+    data: *const T,
+    shape: &[usize],
+    strides: Option<[isize; 4]>,
+) -> Result<Tensor<'a>> {
+    let strides = strides.as_ref().map(|strides| &strides[..]);
+    // SAFETY: the caller's promise.
+    unsafe { Tensor::from_raw(data.cast(), T::DTYPE, Device::Cpu, shape, strides) }
+        .map_err(|error| error.about(name))
+}
+
+/// The batch size that the boxes imply. An index that can name no image is left out, for the
+/// operator to report.
+fn images_named(rois: &Tensor) -> usize {
+    let [count, columns, ..] = rois.dims();
+    (0..count)
+        .map(|row| if columns == 5 { rois.get([row, 0]) } else { 0.0 })
+        .filter(|image| image.fract() == 0.0 && (0.0..f64::from(c_int::MAX)).contains(image))
+        .fold(0, |images, image| images.max(image as usize + 1))
+}
+
+/// ROIAlign with the arguments of Caffe2's `ROIAlignForward`, on dense CPU buffers.
+///
+/// `nthreads` is the number of elements of `top_data`, `roi_cols` is 4 or 5, and `order` is
+/// `ROIKIT_NCHW` or `ROIKIT_NHWC` for both maps. Boxes are not `aligned`.
+///
+/// There is no batch size here, so it is THE CALLER'S DUTY that `bottom_data` has every image that
+/// `bottom_rois` names. All else is checked as by `roikit_roi_align`, whose names some errors use.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_caffe2_roi_align_forward(
+    nthreads: i64,
+    bottom_data: *const f32,
+    spatial_scale: f32,
+    channels: c_int,
+    height: c_int,
+    width: c_int,
+    pooled_height: c_int,
+    pooled_width: c_int,
+    sampling_ratio: c_int,
+    bottom_rois: *const f32,
+    roi_cols: c_int,
+    top_data: *mut f32,
+    order: c_int,
+) -> roikit_status {
+    let map = [channels, height, width];
+    let pooled = [pooled_height, pooled_width];
+    let call = Call { nthreads, spatial_scale, map, pooled, sampling_ratio, bottom_rois, roi_cols };
+    // SAFETY: the buffers are as the header asks.
+    guard(|| unsafe { call.forward(bottom_data, top_data, order) })
+}
+
+/// The gradient, with the arguments of Caffe2's `ROIAlignBackwardFeature`, on dense NCHW buffers.
+///
+/// It ADDS into `bottom_diff`. `nthreads` is the number of elements of `top_diff`. It is the
+/// caller's duty that `bottom_diff` has every image that `bottom_rois` names.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_caffe2_roi_align_backward(
+    nthreads: i64,
+    top_diff: *const f32,
+    num_rois: c_int,
+    spatial_scale: f32,
+    channels: c_int,
+    height: c_int,
+    width: c_int,
+    pooled_height: c_int,
+    pooled_width: c_int,
+    sampling_ratio: c_int,
+    bottom_diff: *mut f32,
+    bottom_rois: *const f32,
+    roi_cols: c_int,
+) -> roikit_status {
+    let map = [channels, height, width];
+    let pooled = [pooled_height, pooled_width];
+    let call = Call { nthreads, spatial_scale, map, pooled, sampling_ratio, bottom_rois, roi_cols };
+    // SAFETY: the buffers are as the header asks.
+    guard(|| unsafe { call.backward(top_diff, num_rois, bottom_diff) })
+}
+
+/// `roikit_caffe2_roi_align_forward` for doubles.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_caffe2_roi_align_forward_f64(
+    nthreads: i64,
+    bottom_data: *const f64,
+    spatial_scale: f64,
+    channels: c_int,
+    height: c_int,
+    width: c_int,
+    pooled_height: c_int,
+    pooled_width: c_int,
+    sampling_ratio: c_int,
+    bottom_rois: *const f64,
+    roi_cols: c_int,
+    top_data: *mut f64,
+    order: c_int,
+) -> roikit_status {
+    let map = [channels, height, width];
+    let pooled = [pooled_height, pooled_width];
+    let call = Call { nthreads, spatial_scale, map, pooled, sampling_ratio, bottom_rois, roi_cols };
+    // SAFETY: the buffers are as the header asks.
+    guard(|| unsafe { call.forward(bottom_data, top_data, order) })
+}
+
+/// `roikit_caffe2_roi_align_backward` for doubles.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_caffe2_roi_align_backward_f64(
+    nthreads: i64,
+    top_diff: *const f64,
+    num_rois: c_int,
+    spatial_scale: f64,
+    channels: c_int,
+    height: c_int,
+    width: c_int,
+    pooled_height: c_int,
+    pooled_width: c_int,
+    sampling_ratio: c_int,
+    bottom_diff: *mut f64,
+    bottom_rois: *const f64,
+    roi_cols: c_int,
+) -> roikit_status {
+    let map = [channels, height, width];
+    let pooled = [pooled_height, pooled_width];
+    let call = Call { nthreads, spatial_scale, map, pooled, sampling_ratio, bottom_rois, roi_cols };
+    // SAFETY: the buffers are as the header asks.
+    guard(|| unsafe { call.backward(top_diff, num_rois, bottom_diff) })
+}

@@ -1,0 +1,13 @@
+//! The C ABI: pointers become views, and errors and panics become status codes. The comments on
+//! public items here are copied into `include/roikit.h`, and are the reference for C.
+
+#![allow(non_camel_case_types)]
+// Each function's duties are in its comment or at the head of the header, written for C readers.
+#![allow(clippy::missing_safety_doc)]
+
+mod caffe2;
+mod roi_align;
+mod runtime;
+mod sized;
+mod status;
+mod tensor;

@@ -1,0 +1,146 @@
+//! ROIAlign through the tensor interface.
+
+use super::runtime::{read_options, roikit_options};
+use super::sized::{self, Growable, count, counts, flag};
+use super::status::{guard, roikit_status};
+use super::tensor::{self, input, optional_input, optional_output, roikit_tensor};
+use crate::error::Result;
+use crate::{RoiAlignParams, roi_align, roi_align_backward, roi_align_output_shape};
+
+/// What ROIAlign computes.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct roikit_roi_align_params {
+    /// Set by `roikit_roi_align_params_init`.
+    pub size: usize,
+    /// Bins down and across each box, from 1 to 16384. Default {1, 1}.
+    pub pooled_size: [i64; 2],
+    /// Map pixels for each unit of the boxes' coordinates. Default 1.
+    pub spatial_scale: f64,
+    /// Samples along each side of a bin, at most 256. Default 0: with 0 or less, the bin's side
+    /// in pixels, rounded up.
+    pub sampling_ratio: i64,
+    /// 1 shifts boxes by half a pixel, so that pixel i spans i to i + 1. Default 0: no shift, and
+    /// boxes are widened to at least one pixel.
+    pub aligned: i32,
+    /// With 1, bin (i, j) of output channel c reads the input channel
+    /// (c * pooled_size[0] + i) * pooled_size[1] + j. Default 0.
+    pub position_sensitive: i32,
+}
+
+// SAFETY: numbers, with no padding between them.
+unsafe impl Growable for roikit_roi_align_params {
+    const FIRST_SIZE: usize = size_of::<Self>();
+    const DEFAULT: Self = Self {
+        size: size_of::<Self>(),
+        pooled_size: [1, 1],
+        spatial_scale: 1.0,
+        sampling_ratio: 0,
+        aligned: 0,
+        position_sensitive: 0,
+    };
+}
+
+/// Hosts write "adaptive" as 0 or as any negative number.
+pub(super) fn sampling_ratio(value: i64) -> usize {
+    value.max(0).try_into().unwrap_or(usize::MAX)
+}
+
+/// # Safety
+/// `params` is null or initialised.
+unsafe fn read_params(params: *const roikit_roi_align_params) -> Result<RoiAlignParams> {
+    // SAFETY: the caller's promise.
+    let given = unsafe { sized::read("params", params) }?;
+    Ok(RoiAlignParams::new(counts("pooled_size", given.pooled_size)?)
+        .spatial_scale(given.spatial_scale)
+        .sampling_ratio(sampling_ratio(given.sampling_ratio))
+        .aligned(flag("aligned", given.aligned)?)
+        .position_sensitive(flag("position_sensitive", given.position_sensitive)?))
+}
+
+/// Sets the defaults: `roikit_roi_align_params_init(&params, sizeof params)`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_roi_align_params_init(
+    params: *mut roikit_roi_align_params,
+    size: usize,
+) {
+    // SAFETY: `size` is the size of the caller's struct.
+    unsafe { sized::init(params, size) }
+}
+
+/// Checks `params`, and gives the shape of `roikit_roi_align`'s output. Both shapes have four
+/// entries.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_roi_align_output_shape(
+    data_shape: *const i64,
+    num_rois: i64,
+    params: *const roikit_roi_align_params,
+    output_shape: *mut i64,
+) -> roikit_status {
+    // SAFETY: the pointers are as the header asks.
+    guard(|| unsafe {
+        let data_shape = tensor::read_shape("data_shape", data_shape)?;
+        let shape = roi_align_output_shape(
+            data_shape,
+            count("num_rois", num_rois)?,
+            &read_params(params)?,
+        )?;
+        tensor::write_shape("output_shape", output_shape, shape)
+    })
+}
+
+/// ROIAlign: averages bilinear samples of `data` in a grid of bins over each box.
+///
+/// `data` is (N, C, H, W) in float32, float64, float16 or bfloat16. `rois` is (R, 5) with rows of
+/// (image, x1, y1, x2, y2), or (R, 4) for image 0, in any of those types. `output` has the dtype of
+/// `data` and the shape from `roikit_roi_align_output_shape`.
+///
+/// A negative image marks a padding row, which gives zeros. A row is bad if its image is too large
+/// or not whole, or if a scaled coordinate is not finite or is beyond 2^24.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_roi_align(
+    data: *const roikit_tensor,
+    rois: *const roikit_tensor,
+    params: *const roikit_roi_align_params,
+    output: *const roikit_tensor,
+    output_req: i32,
+    options: *const roikit_options,
+) -> roikit_status {
+    // SAFETY: the pointers are as the header asks.
+    guard(|| unsafe {
+        let (data, rois) = (input("data", data)?, input("rois", rois)?);
+        let (params, options) = (read_params(params)?, read_options(options)?);
+        let output = tensor::output("output", output, output_req)?;
+        output.map_or(Ok(()), |output| roi_align(data, rois, &params, output, &options))
+    })
+}
+
+/// The gradients of `roikit_roi_align`. Either of them may be NULL, and is then skipped.
+///
+/// `grad_data` has the shape and dtype of the forward call's `data`, which may itself be NULL.
+/// `grad_rois` has those of `rois`, and is zero: boxes count as constants.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_roi_align_backward(
+    grad_output: *const roikit_tensor,
+    data: *const roikit_tensor,
+    rois: *const roikit_tensor,
+    params: *const roikit_roi_align_params,
+    grad_data: *const roikit_tensor,
+    grad_data_req: i32,
+    grad_rois: *const roikit_tensor,
+    grad_rois_req: i32,
+    options: *const roikit_options,
+) -> roikit_status {
+    // SAFETY: the pointers are as the header asks.
+    guard(|| unsafe {
+        roi_align_backward(
+            input("grad_output", grad_output)?,
+            optional_input("data", data)?,
+            input("rois", rois)?,
+            &read_params(params)?,
+            optional_output("grad_data", grad_data, grad_data_req)?,
+            optional_output("grad_rois", grad_rois, grad_rois_req)?,
+            &read_options(options)?,
+        )
+    })
+}

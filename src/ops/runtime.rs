@@ -1,0 +1,36 @@
+//! Settings and facts that hold for the whole process.
+
+use crate::cpu;
+use crate::error::Result;
+use crate::options::Isa;
+
+/// Sets the number of threads for calls that bring no limit of their own. 0 restores the default:
+/// `ROIKIT_NUM_THREADS`, else `OMP_NUM_THREADS`, else the cores this process may use.
+pub fn set_num_threads(num_threads: usize) {
+    cpu::pool::set_num_threads(num_threads);
+}
+
+/// The number of threads for calls that bring no limit of their own.
+pub fn num_threads() -> usize {
+    cpu::pool::num_threads()
+}
+
+/// The instruction set in use: `ROIKIT_ISA`, else the best this CPU has.
+///
+/// # Errors
+/// If `ROIKIT_ISA` names an unknown instruction set, or one that this CPU lacks.
+pub fn isa() -> Result<Isa> {
+    cpu::default_isa()
+}
+
+/// One line for people on whether GPU calls can work, and if not, why.
+pub fn gpu_state() -> String {
+    "unavailable: this build has no GPU kernels".into()
+}
+
+impl Isa {
+    /// Whether this CPU can run the instruction set.
+    pub fn is_available(self) -> bool {
+        cpu::has_isa(self)
+    }
+}

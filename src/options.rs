@@ -1,0 +1,126 @@
+//! How a call runs, as opposed to what it computes.
+
+use std::ffi::c_void;
+use std::fmt;
+
+/// An instruction set that the CPU kernels are built for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Isa {
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// AVX2 with FMA and F16C.
+    Avx2,
+    /// Plain arrays, vectorised by the compiler. Runs anywhere.
+    Portable,
+}
+
+impl Isa {
+    /// Every instruction set, fastest first.
+    pub const ALL: &[Self] = &[Self::Avx512, Self::Avx2, Self::Portable];
+
+    /// The name that `ROIKIT_ISA` takes.
+    pub fn name(self) -> &'static str {
+        self.c_name().to_str().expect("the names are ASCII")
+    }
+
+    pub(crate) fn c_name(self) -> &'static std::ffi::CStr {
+        match self {
+            Self::Avx512 => c"avx512",
+            Self::Avx2 => c"avx2",
+            Self::Portable => c"portable",
+        }
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// A way for the CPU engines to reach the feature map. All of them add in the same order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Strategy {
+    /// Vectors across channels, over a window of packed rows that rolls down the map.
+    Packed,
+    /// Forward only: vectors across channels, packing each box's footprint by itself.
+    Footprints,
+    /// Forward only: vectors across channels that are adjacent in the caller's memory.
+    InPlace,
+    /// Vectors along x, for few channels.
+    Lines,
+    /// One element at a time, for few channels under sparse samples. Takes any strides.
+    Scalar,
+}
+
+impl Strategy {
+    /// Every strategy.
+    pub const ALL: &[Self] =
+        &[Self::Packed, Self::Footprints, Self::InPlace, Self::Lines, Self::Scalar];
+}
+
+/// Overrides for choices that the CPU engines make by estimate.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tuning {
+    /// Use this strategy wherever the strides allow it.
+    pub strategy: Option<Strategy>,
+    /// Split even a tiny call among all the threads allowed.
+    pub always_parallel: bool,
+    /// Write even a tiny output past the caches.
+    pub always_stream: bool,
+    /// Bytes that a window of the map or a tile of bins may take, to make small cases split.
+    pub scratch_limit: Option<usize>,
+}
+
+/// Settings for one call. Start from `Options::default()`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub(crate) num_threads: usize,
+    pub(crate) isa: Option<Isa>,
+    pub(crate) tuning: Tuning,
+    /// Addresses that only the GPU driver follows.
+    pub(crate) stream: usize,
+    pub(crate) workspace: usize,
+    pub(crate) workspace_size: usize,
+}
+
+impl Options {
+    /// Uses at most this many threads, the caller's among them. With 0 the limit is
+    /// [`num_threads`](crate::num_threads).
+    #[must_use]
+    pub fn num_threads(self, num_threads: usize) -> Self {
+        Self { num_threads, ..self }
+    }
+
+    /// Uses this instruction set. A call fails if the CPU lacks it.
+    #[must_use]
+    pub fn isa(self, isa: Isa) -> Self {
+        Self { isa: Some(isa), ..self }
+    }
+
+    /// Queues GPU work on this `CUstream` instead of the default stream.
+    ///
+    /// # Safety
+    /// The stream is alive in every call that is given these options.
+    #[must_use]
+    pub unsafe fn stream(self, stream: *mut c_void) -> Self {
+        Self { stream: stream.expose_provenance(), ..self }
+    }
+
+    /// Lends GPU memory to an operator that asks for some.
+    ///
+    /// # Safety
+    /// The `size` bytes at `workspace` are on the tensors' device, and nothing else uses them
+    /// until the work of each call that is given these options has finished.
+    #[must_use]
+    pub unsafe fn workspace(self, workspace: *mut c_void, size: usize) -> Self {
+        Self { workspace: workspace.expose_provenance(), workspace_size: size, ..self }
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn tuning(self, tuning: Tuning) -> Self {
+        Self { tuning, ..self }
+    }
+}
