@@ -317,7 +317,7 @@ impl<'a, R: Compute> Engine<'a, R> {
             && bins.steps_by(0, 1)
             && channels == bins.shape[0]
         {
-            let steps = (down | along | channels as isize) as usize * size_of::<R>();
+            let steps = (down | along | channels as isize).unsigned_abs() * size_of::<R>();
             let stream =
                 self.store == Store::Stream && (bins.data.addr() | steps).is_multiple_of(LINE);
             if stream || self.store == Store::Write {
