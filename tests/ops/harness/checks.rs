@@ -1,0 +1,182 @@
+//! What must hold for every operator. `operator_tests!` makes a test of each function.
+
+use approx::assert_abs_diff_eq;
+use proptest::prelude::any;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use roikit::DType;
+use roikit::testing::Strategy;
+
+use super::{Array, Call, Cpu, FLOATS, Layout, Operator, Plan, Rng, targets};
+
+const DENSE: [Plan; 2] = [Plan::NCHW, Plan::NHWC];
+
+fn calls<'a>(cases: &'a [impl Operator], dtypes: &'a [DType]) -> impl Iterator<Item = Call<'a>> {
+    cases.iter().flat_map(move |case| dtypes.iter().flat_map(move |&dtype| Call::both(case, dtype)))
+}
+
+fn random_plan(rng: &mut Rng) -> Plan {
+    Plan::write(rng.pick(&Layout::DISTINCT), rng.pick(&Layout::DISTINCT)).adding(rng.flip())
+}
+
+/// Each case runs in both dense layouts. The full product with the other layouts is too large,
+/// so each target and dtype walks through them as it goes from case to case.
+pub fn every_target_and_layout_matches_the_oracle(cases: &[impl Operator]) {
+    let (targets, layouts) = (targets(), Layout::DISTINCT);
+    assert!(cases.len() >= layouts.len(), "too few cases to reach every layout");
+    for (index, case) in cases.iter().enumerate() {
+        for (shift, call) in
+            FLOATS.into_iter().flat_map(|dtype| Call::both(case, dtype)).enumerate()
+        {
+            for (turn, target) in targets.iter().enumerate() {
+                let layout = |offset| layouts[(index + offset) % layouts.len()];
+                let odd = Plan::write(layout(shift), layout(turn));
+                for (step, plan) in [Plan::NCHW, Plan::NHWC, odd].into_iter().enumerate() {
+                    call.check(&**target, plan.adding((index + turn + step) % 3 == 0));
+                }
+            }
+        }
+    }
+}
+
+/// A forced strategy falls back where it does not apply, which could leave a kernel untested.
+pub fn every_strategy_runs_on_every_isa_and_dtype(cases: &[impl Operator]) {
+    for dtype in FLOATS {
+        let calls: Vec<_> = cases.iter().map(|case| Call::both(case, dtype)).collect();
+        // Under the tightest limit on scratch, some strategies fit no case.
+        for cpu in Cpu::all().into_iter().filter(|cpu| cpu.tuning.scratch_limit != Some(Cpu::TIGHT))
+        {
+            let forward_only =
+                matches!(cpu.tuning.strategy, Some(Strategy::Footprints | Strategy::InPlace));
+            for direction in 0..if forward_only { 1 } else { 2 } {
+                let ran = calls.iter().any(|both| {
+                    DENSE.into_iter().any(|plan| {
+                        both[direction].check(&cpu, plan);
+                        cpu.was_obeyed()
+                    })
+                });
+                assert!(ran, "no case ran as {cpu:?} in {dtype}, direction {direction}");
+            }
+        }
+    }
+}
+
+pub fn broadcast_inputs_match_the_oracle(cases: &[impl Operator]) {
+    let mut rng = Rng(2);
+    for call in calls(cases, &[DType::F32]) {
+        for axis in 0..4 {
+            let call = call.with_source(call.inputs[0].repeated(axis));
+            for target in targets().iter().skip(axis).step_by(4) {
+                call.check(
+                    &**target,
+                    Plan { input: Layout::Broadcast(axis), ..random_plan(&mut rng) },
+                );
+            }
+        }
+    }
+}
+
+pub fn skipping_one_gradient_leaves_the_others_right(cases: &[impl Operator]) {
+    for call in calls(cases, &[DType::F32]).filter(|call| call.is_backward) {
+        for (turn, target) in targets().iter().enumerate() {
+            call.check(&**target, Plan { skip: Some(turn % call.expected.len()), ..Plan::NCHW });
+        }
+    }
+}
+
+/// <forward(x), g> = <x, backward(g)>, which owes nothing to the oracle.
+pub fn backward_is_the_adjoint_of_forward(cases: &[impl Operator]) {
+    for (case, dtype) in cases.iter().flat_map(|case| [(case, DType::F32), (case, DType::F64)]) {
+        let [forward, backward] = Call::both(case, dtype);
+        for (target, plan) in targets().iter().zip(DENSE.into_iter().cycle()) {
+            let (output, grad_output) = (&forward.run(&**target, plan)[0], &backward.inputs[0]);
+            let grads = backward.run(&**target, plan);
+            let maps = grads.iter().zip(&forward.inputs).take(case.maps());
+            let pulled: f64 = maps.map(|(grad, map)| grad.dot(map)).sum();
+            let scale = (output.dot(output) * grad_output.dot(grad_output)).sqrt();
+            let epsilon = output.tolerance() * scale / 100.0;
+            assert_abs_diff_eq!(output.dot(grad_output), pulled, epsilon = epsilon);
+        }
+    }
+}
+
+pub fn bits_are_the_same_on_1_2_and_7_threads(cases: &[impl Operator]) {
+    let (mut rng, mut most) = (Rng(3), 0);
+    for call in calls(cases, &[DType::F32]) {
+        for cpu in Cpu::all() {
+            let plan = rng.pick(&DENSE).adding(rng.flip());
+            let alone = call.run(&Cpu { threads: 1, ..cpu }, plan);
+            for threads in [2, 7] {
+                let cpu = Cpu { threads, ..cpu };
+                for (output, alone) in call.run(&cpu, plan).iter().zip(&alone) {
+                    output.assert_same_bits(alone, &(&call, cpu, plan));
+                }
+                assert!(Cpu::dispatch().threads <= threads);
+                most = most.max(Cpu::dispatch().threads);
+            }
+        }
+    }
+    assert_eq!(most, 7, "no case ran on all the threads");
+}
+
+pub fn halves_are_the_f32_result_rounded_once(cases: &[impl Operator]) {
+    let mut rng = Rng(4);
+    for call in calls(cases, &[DType::F16, DType::BF16]) {
+        let widen =
+            |a: &Array| a.cast(if a.dtype == call.inputs[0].dtype { DType::F32 } else { a.dtype });
+        let wide = call.with_inputs(call.inputs.iter().map(widen).collect());
+        for target in targets() {
+            let plan = rng.pick(&DENSE).adding(rng.flip());
+            for (half, full) in call.run(&*target, plan).iter().zip(wide.run(&*target, plan)) {
+                half.assert_same_bits(&full.cast(half.dtype), &(&call, &target, plan));
+            }
+        }
+    }
+}
+
+/// A poisoned pixel or gradient must spoil each result that gives it weight, and may spoil only
+/// those with a sample next to it, where the oracle multiplies it by zero.
+pub fn a_non_finite_value_reaches_what_it_touches_and_no_more(cases: &[impl Operator]) {
+    let (mut rng, mut reached) = (Rng(5), false);
+    for call in calls(cases, &[DType::F32]) {
+        let Array { dtype, shape, values } = &call.inputs[0];
+        let poisoned = |i: usize| i.is_multiple_of(97);
+        let poison = rng.pick(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY]);
+        let marks = Array::from_fn(*dtype, shape, |i| poisoned(i).into());
+        let weights = &call.with_source(marks).expected[0];
+        let source =
+            Array::from_fn(*dtype, shape, |i| if poisoned(i) { poison } else { values[i] });
+        let call = call.with_source(source);
+        reached |= weights.values.iter().any(|&weight| weight != 0.0);
+        for target in targets() {
+            let plan = rng.pick(&DENSE);
+            let (output, context) = (&call.run(&*target, plan)[0], (&call, &target, plan));
+            output.assert_each(weights, &context, |got, weight| weight == 0.0 || !got.is_finite());
+            let contained = |got: f64, want: f64| got.is_finite() || !want.is_finite();
+            output.assert_each(&call.expected[0], &context, contained);
+        }
+    }
+    assert!(reached, "no case samples a poisoned value");
+}
+
+/// `PROPTEST_CASES` lengthens the run.
+pub fn random_cases_match_the_oracle<O: Operator>(draw: fn(&mut Rng) -> O) {
+    let config = Config {
+        rng_seed: RngSeed::Fixed(6),
+        failure_persistence: None,
+        // The input is a seed, and a smaller seed is no simpler.
+        max_shrink_iters: 0,
+        ..Config::default()
+    };
+    let targets = targets();
+    let outcome = TestRunner::new(config).run(&any::<u64>(), |seed| {
+        let mut rng = Rng(seed);
+        let case = draw(&mut rng);
+        for call in Call::both(&case, rng.pick(&FLOATS)) {
+            for _ in 0..6 {
+                call.check(&*targets[rng.int(0..targets.len())], random_plan(&mut rng));
+            }
+        }
+        Ok(())
+    });
+    outcome.unwrap();
+}

@@ -1,0 +1,54 @@
+//! The tester that all operators and devices share.
+
+mod array;
+mod buffer;
+pub mod checks;
+pub mod process;
+mod target;
+mod tester;
+
+pub use array::{Array, FLOATS, Rng};
+pub use buffer::{Buffer, Layout};
+pub use target::{Body, Cpu, Target, targets};
+pub use tester::{Call, Operator, Plan};
+
+use roikit::{ErrorKind, Result};
+
+/// The call must have failed in this way, with each of `words` in its message.
+#[track_caller]
+pub fn assert_refused<T>(result: Result<T>, kind: ErrorKind, words: &[&str]) {
+    let Err(error) = result else { panic!("accepted, expected an error with {words:?}") };
+    assert_eq!(error.kind(), kind, "{error}");
+    for word in words {
+        assert!(error.to_string().contains(word), "no {word:?} in: {error}");
+    }
+}
+
+/// Declares the standard tests of an operator, given a function that lists its fixed cases and
+/// one that draws a case from an [`Rng`].
+macro_rules! operator_tests {
+    ($cases:path, $random:path) => {
+        $crate::harness::operator_tests!(@each $cases;
+            every_target_and_layout_matches_the_oracle
+            every_strategy_runs_on_every_isa_and_dtype
+            broadcast_inputs_match_the_oracle
+            skipping_one_gradient_leaves_the_others_right
+            backward_is_the_adjoint_of_forward
+            bits_are_the_same_on_1_2_and_7_threads
+            halves_are_the_f32_result_rounded_once
+            a_non_finite_value_reaches_what_it_touches_and_no_more
+        );
+
+        #[test]
+        fn random_cases_match_the_oracle() {
+            $crate::harness::checks::random_cases_match_the_oracle($random);
+        }
+    };
+    (@each $cases:path; $($check:ident)*) => {$(
+        #[test]
+        fn $check() {
+            $crate::harness::checks::$check(&$cases());
+        }
+    )*};
+}
+pub(crate) use operator_tests;

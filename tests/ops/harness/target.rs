@@ -1,0 +1,91 @@
+//! Where a call runs.
+
+use std::fmt::Debug;
+
+use roikit::testing::{Strategy, Tuning, last_dispatch};
+use roikit::{Device, Isa, Options, Result, Tensor, TensorMut};
+
+use super::Buffer;
+
+/// One direction of an operator, from its inputs to its outputs.
+pub type Body<'a> = &'a dyn Fn(&[Tensor], Vec<TensorMut>, &Options) -> Result<()>;
+
+/// A device, and one way of running on it.
+pub trait Target: Debug {
+    /// Runs `body` on views of the buffers. A device with its own memory copies all of them there,
+    /// and afterwards, even on an error, copies the outputs back.
+    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()>;
+}
+
+/// Every target that this machine has.
+pub fn targets() -> Vec<Box<dyn Target>> {
+    Cpu::all().into_iter().map(|cpu| Box::new(cpu) as _).collect()
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cpu {
+    pub isa: Option<Isa>,
+    pub threads: usize,
+    pub tuning: Tuning,
+}
+
+impl Cpu {
+    /// Bytes of scratch that split even the smallest case.
+    pub const TIGHT: usize = 300;
+
+    /// Each available ISA with each strategy and the engine's own choice, whole and split up.
+    pub fn all() -> Vec<Self> {
+        let mut all = Vec::new();
+        for &isa in Isa::ALL.iter().filter(|isa| isa.is_available()) {
+            for strategy in Strategy::ALL.iter().copied().map(Some).chain([None]) {
+                for (threads, scratch_limit, always_stream) in
+                    [(1, None, true), (3, Some(Self::TIGHT), false), (2, Some(6000), true)]
+                {
+                    let tuning =
+                        Tuning { strategy, always_parallel: true, scratch_limit, always_stream };
+                    all.push(Self { isa: Some(isa), threads, tuning });
+                }
+            }
+        }
+        all
+    }
+
+    /// The engine's own choices, spread over this many threads however small the call.
+    pub fn parallel(threads: usize) -> Self {
+        Self { isa: None, threads, tuning: Tuning { always_parallel: true, ..Tuning::default() } }
+    }
+
+    pub fn options(&self) -> Options {
+        let options = Options::default().num_threads(self.threads).tuning(self.tuning);
+        self.isa.map_or(options, |isa| options.isa(isa))
+    }
+
+    /// Whether this thread's latest call ran with the ISA and the strategy asked for.
+    pub fn was_obeyed(&self) -> bool {
+        let dispatch = Self::dispatch();
+        self.isa.is_none_or(|isa| isa == dispatch.isa)
+            && self.tuning.strategy.is_none_or(|strategy| dispatch.used(strategy))
+    }
+
+    /// How this thread's latest call ran.
+    pub fn dispatch() -> roikit::testing::Dispatch {
+        Option::from(last_dispatch()).expect("a call has reached an engine")
+    }
+}
+
+impl Target for Cpu {
+    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        let inputs = inputs.iter_mut().map(|buffer| {
+            let storage = buffer.bytes_mut().as_mut_ptr();
+            // SAFETY: the buffer's own storage, borrowed until `body` returns.
+            unsafe { buffer.input(storage, Device::Cpu) }
+        });
+        let outputs = outputs.iter_mut().map(|buffer| {
+            let storage = buffer.bytes_mut().as_mut_ptr();
+            // SAFETY: as above, and the borrow is exclusive.
+            unsafe { buffer.output(storage, Device::Cpu) }
+        });
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        body(&inputs, outputs.collect::<Result<_>>()?, &self.options())
+    }
+}

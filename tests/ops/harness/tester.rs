@@ -1,0 +1,158 @@
+//! One call of any operator, on any target, in any layout.
+
+use std::fmt::{self, Debug};
+
+use roikit::{DType, Options, Result, Tensor, TensorMut};
+
+use super::{Array, Buffer, Layout, Target};
+
+/// An operator with its parameters and the sizes of its inputs: one test case.
+pub trait Operator: Debug + Sync {
+    /// The forward call's inputs for features of `dtype`. Those with a gradient come first.
+    fn inputs(&self, dtype: DType) -> Vec<Array>;
+
+    /// How many of the leading inputs are feature maps, in which the output is linear.
+    fn maps(&self) -> usize {
+        1
+    }
+
+    fn oracle(&self, inputs: &[Array]) -> Array;
+
+    /// A gradient for each input that has one.
+    fn oracle_backward(&self, grad_output: &Array, inputs: &[Array]) -> Vec<Array>;
+
+    fn forward(&self, inputs: &[Tensor], output: TensorMut, options: &Options) -> Result<()>;
+
+    fn backward(
+        &self,
+        grad_output: Tensor,
+        inputs: &[Tensor],
+        grads: Vec<Option<TensorMut>>,
+        options: &Options,
+    ) -> Result<()>;
+}
+
+/// How a call's tensors are laid out, and what is asked of its outputs.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    /// A broadcast applies to the first input alone.
+    pub input: Layout,
+    pub output: Layout,
+    pub accumulate: bool,
+    /// Backward only: the gradient that is not asked for.
+    pub skip: Option<usize>,
+}
+
+impl Plan {
+    pub const NCHW: Self = Self::write(Layout::Nchw, Layout::Nchw);
+    pub const NHWC: Self = Self::write(Layout::Nhwc, Layout::Nhwc);
+
+    pub const fn write(input: Layout, output: Layout) -> Self {
+        Self { input, output, accumulate: false, skip: None }
+    }
+
+    pub const fn adding(self, accumulate: bool) -> Self {
+        Self { accumulate, ..self }
+    }
+}
+
+/// One direction of an operator, with its inputs and the oracle's answer.
+#[derive(Clone)]
+pub struct Call<'a> {
+    pub operator: &'a dyn Operator,
+    pub is_backward: bool,
+    /// Backward, the output's gradient comes before the forward call's inputs.
+    pub inputs: Vec<Array>,
+    pub expected: Vec<Array>,
+}
+
+impl Debug for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let direction = if self.is_backward { "backward" } else { "forward" };
+        write!(f, "{direction} in {} of {:?}", self.inputs[0].dtype, self.operator)
+    }
+}
+
+impl<'a> Call<'a> {
+    /// Forward, and backward from a random gradient.
+    pub fn both(operator: &'a dyn Operator, dtype: DType) -> [Self; 2] {
+        Self::both_from(operator, operator.inputs(dtype))
+    }
+
+    pub fn both_from(operator: &'a dyn Operator, inputs: Vec<Array>) -> [Self; 2] {
+        let blank = Self { operator, is_backward: false, inputs: vec![], expected: vec![] };
+        let forward = blank.with_inputs(inputs.clone());
+        let output = &forward.expected[0];
+        let grad_output = Array::random(output.dtype, &output.shape, 1);
+        let backward = Self { is_backward: true, ..blank };
+        [forward, backward.with_inputs([vec![grad_output], inputs].concat())]
+    }
+
+    pub fn with_inputs(&self, inputs: Vec<Array>) -> Self {
+        let expected = match self.is_backward {
+            true => self.operator.oracle_backward(&inputs[0], &inputs[1..]),
+            false => vec![self.operator.oracle(&inputs)],
+        };
+        Self { inputs, expected, ..*self }
+    }
+
+    /// The same call with another first input: the map forward, the gradient backward.
+    pub fn with_source(&self, source: Array) -> Self {
+        self.with_inputs([&[source], &self.inputs[1..]].concat())
+    }
+
+    /// What each output holds beforehand. Numbers to add to are exact in every type.
+    fn prefill(&self, plan: Plan) -> Vec<Array> {
+        let value = |i| if plan.accumulate { (i % 13) as f64 / 16.0 - 0.25 } else { f64::NAN };
+        self.expected.iter().map(|like| Array::from_fn(like.dtype, &like.shape, value)).collect()
+    }
+
+    /// Makes the call. Panics if it writes outside an output, or fails and writes at all.
+    pub fn try_run(&self, target: &dyn Target, plan: Plan) -> Result<Vec<Array>> {
+        let context = (self, target, plan);
+        let before = self.prefill(plan);
+        let lay_out = |arrays: &[Array], layout| -> Vec<_> {
+            let fitting = |i| match layout {
+                Layout::Broadcast(_) if i > 0 => Layout::Nchw,
+                _ => layout,
+            };
+            arrays.iter().enumerate().map(|(i, array)| Buffer::new(array, fitting(i))).collect()
+        };
+        let mut outputs = lay_out(&before, plan.output);
+        let body = |inputs: &[Tensor], outputs: Vec<TensorMut>, options: &Options| {
+            let mut outputs = outputs.into_iter().map(|output| output.accumulate(plan.accumulate));
+            if !self.is_backward {
+                return self.operator.forward(inputs, outputs.next().unwrap(), options);
+            }
+            let grads = outputs.enumerate().map(|(i, grad)| (plan.skip != Some(i)).then_some(grad));
+            self.operator.backward(inputs[0], &inputs[1..], grads.collect(), options)
+        };
+        let result = target.run(&mut lay_out(&self.inputs, plan.input), &mut outputs, &body);
+        let after: Vec<_> = outputs.into_iter().map(|output| output.into_array(&context)).collect();
+        if let Err(error) = &result {
+            for (after, before) in after.iter().zip(&before) {
+                after.assert_same_bits(before, &("written before an error", error, context));
+            }
+        }
+        result.map(|()| after)
+    }
+
+    pub fn run(&self, target: &dyn Target, plan: Plan) -> Vec<Array> {
+        self.try_run(target, plan).unwrap_or_else(|e| panic!("{e}\n{:?}", (self, target, plan)))
+    }
+
+    /// Makes the call and compares each output with the oracle's.
+    pub fn check(&self, target: &dyn Target, plan: Plan) -> Vec<Array> {
+        let outputs = self.run(target, plan);
+        let mut expected = self.expected.clone();
+        if plan.accumulate {
+            for (sum, before) in expected.iter_mut().zip(self.prefill(plan)) {
+                sum.values.iter_mut().zip(before.values).for_each(|(sum, before)| *sum += before);
+            }
+        }
+        for i in (0..outputs.len()).filter(|&i| plan.skip != Some(i)) {
+            outputs[i].assert_close(&expected[i], &(self, target, plan));
+        }
+        outputs
+    }
+}

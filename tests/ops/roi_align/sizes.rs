@@ -1,0 +1,186 @@
+//! Large boxes, maps and outputs; the stated limits; scratch memory.
+
+use half::slice::HalfBitsSliceExt;
+use roikit::DType::{F16, F32};
+use roikit::{ErrorKind, Options, Result, RoiAlignParams, Tensor, TensorMut, f16};
+
+use super::Case;
+use crate::harness::process::{isolated, watch_allocations};
+use crate::harness::{Array, Body, Buffer, Call, Cpu, Operator, Plan, Target};
+
+/// Sizes at which the engine's own choices, unforced, include threads.
+#[test]
+fn detector_sized_calls_match_the_oracle() {
+    let pooled = |side| RoiAlignParams::new([side; 2]).sampling_ratio(2).spatial_scale(0.25);
+    for case in [
+        Case::scattered([1, 128, 25, 38], 100, pooled(7)),
+        Case::scattered([1, 32, 100, 152], 4, pooled(14)),
+        Case::scattered([1, 3, 180, 320], 8, pooled(112)),
+    ] {
+        for call in Call::both(&case, F32) {
+            for plan in [Plan::NCHW, Plan::NHWC] {
+                let alone = call.check(&Cpu { threads: 1, ..Cpu::default() }, plan);
+                let cpu = Cpu { threads: 7, ..Cpu::default() };
+                call.run(&cpu, plan)[0].assert_same_bits(&alone[0], &(&call, plan));
+            }
+        }
+    }
+}
+
+#[test]
+fn the_largest_allowed_parameters_work() {
+    let pooled = RoiAlignParams::new;
+    for params in [pooled([16384, 1]), pooled([1, 16384]), pooled([1, 2]).sampling_ratio(256)] {
+        for channels in [1, 17] {
+            let rois = [[-1.5, 0.3, 8.2, 9.0]];
+            for call in Call::both(&Case::new([1, channels, 7, 9], &rois, params), F32) {
+                call.check(&Cpu::default(), Plan::NCHW);
+            }
+        }
+    }
+}
+
+/// Visiting the 10^12 samples of each channel would never finish.
+#[test]
+fn a_vast_box_costs_only_its_samples_inside_the_map() {
+    let case =
+        Case::new([1, 256, 50, 50], &[[0.0, 0.0, 0.0, 1e6, 1e6]], RoiAlignParams::new([7, 7]));
+    let ones = Array::full(F32, &case.shape, 1.0);
+    let stand_in = Case::new::<4>(case.shape, &[[0.0; 4]], case.params);
+    let [mut forward, mut backward] = Call::both(&stand_in, F32);
+    // The first bin has 142858 samples a side, just under a pixel apart: 50 are inside the map.
+    let share = (50.0f64 / 142858.0).powi(2);
+    forward.inputs = vec![ones.clone(), case.rois.clone()];
+    forward.expected[0] = Array::from_fn(F32, &[1, 256, 7, 7], |i| share * f64::from(i % 49 == 0));
+    backward.inputs = vec![Array::full(F32, &[1, 256, 7, 7], 1.0), ones.clone(), case.rois.clone()];
+    backward.expected[1] = case.rois.clone();
+    for plan in [Plan::NCHW, Plan::NHWC] {
+        forward.check(&Cpu::default(), plan);
+        let total = backward.run(&Cpu::default(), plan)[0].dot(&ones);
+        approx::assert_relative_eq!(total, 256.0 * share, epsilon = 0.0, max_relative = 1e-4);
+    }
+}
+
+fn halves(values: &[f64]) -> Vec<f16> {
+    values.iter().map(|&value| f16::from_f64(value)).collect()
+}
+
+fn from_halves(values: &[f16], like: &Array) -> Array {
+    Array::from_fn(like.dtype, &like.shape, |i| values[i].to_f64())
+}
+
+/// Zeros that take no memory until they are touched.
+fn untouched_halves(len: usize) -> Vec<u16> {
+    vec![0; len]
+}
+
+/// Needs 4.3 GB. All rows but the last are padding, which keeps the arithmetic short.
+#[test]
+#[cfg(target_pointer_width = "64")]
+fn an_output_of_more_than_2_to_the_31_elements_is_right_in_its_last_box() -> Result<()> {
+    let row = [0.0, 0.3, 0.6, 6.5, 7.0];
+    let case = Case::new([1, 64, 8, 8], &[row], RoiAlignParams::new([32, 32]).sampling_ratio(1));
+    let [forward, backward] = Call::both(&case, F16);
+    let (each, options) = (64 * 32 * 32, Options::default());
+    let count = (1 << 31) / each + 2;
+    let (shape, last) = ([count, 64, 32, 32], (count - 1) * each);
+    let mut rows = vec![-1.0f32; count * 5];
+    rows[(count - 1) * 5..].copy_from_slice(&row.map(|value| value as f32));
+    let rois = Tensor::new(&rows, &[count, 5])?;
+
+    let mut map = halves(&forward.inputs[0].values);
+    let mut bits = untouched_halves(count * each);
+    let pooled = bits.reinterpret_cast_mut::<f16>();
+    pooled[last - each..].fill(f16::NAN);
+    case.forward(
+        &[Tensor::new(&map, &case.shape)?, rois],
+        TensorMut::new(pooled, &shape)?,
+        &options,
+    )?;
+    assert!(pooled[last - each..last].iter().all(|&value| value == f16::ZERO));
+    from_halves(&pooled[last..], &forward.expected[0]).assert_close(&forward.expected[0], &forward);
+
+    pooled[last..].copy_from_slice(&halves(&backward.inputs[0].values));
+    let (from, to) = (Tensor::new(pooled, &shape)?, TensorMut::new(&mut map, &case.shape)?);
+    roikit::roi_align_backward(from, None, rois, &case.params, Some(to), None, &options)?;
+    from_halves(&map, &backward.expected[0]).assert_close(&backward.expected[0], &backward);
+    Ok(())
+}
+
+#[test]
+#[cfg(target_pointer_width = "64")]
+fn a_map_may_reach_past_2_to_the_31_elements() -> Result<()> {
+    let case = Case::new([2, 17, 6, 6], &[[1.0, 0.3, 0.6, 4.5, 5.0]], RoiAlignParams::new([3, 3]));
+    let [forward, backward] = Call::both(&case, F16);
+    let (image, far) = (17 * 36, (1 << 31) + 5);
+    let strides = [far as isize, 36, 6, 1];
+    let rois = Tensor::new(&case.rois.values, &[1, 5])?;
+    let mut bits = untouched_halves(far + image);
+    let map = bits.reinterpret_cast_mut::<f16>();
+    for cpu in Cpu::all() {
+        map[far..].copy_from_slice(&halves(&forward.inputs[0].values[image..]));
+        let (pooled, shape) = (halves(&backward.inputs[0].values), [1, 17, 3, 3]);
+        let data = Tensor::strided(map, 0, &case.shape, &strides)?;
+        let mut output = pooled.clone();
+        case.forward(&[data, rois], TensorMut::new(&mut output, &shape)?, &cpu.options())?;
+        from_halves(&output, &forward.expected[0]).assert_close(&forward.expected[0], &cpu);
+
+        let grad = Some(TensorMut::strided(map, 0, &case.shape, &strides)?);
+        let from = Tensor::new(&pooled, &shape)?;
+        roikit::roi_align_backward(from, None, rois, &case.params, grad, None, &cpu.options())?;
+        let grad = [&map[..image], &map[far..]].concat();
+        from_halves(&grad, &backward.expected[0]).assert_close(&backward.expected[0], &cpu);
+    }
+    Ok(())
+}
+
+/// A CPU target on which only so many large allocations succeed.
+#[derive(Debug)]
+struct Rationed {
+    cpu: Cpu,
+    grants: isize,
+}
+
+impl Target for Rationed {
+    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        watch_allocations(self.grants, || self.cpu.run(inputs, outputs, body)).0
+    }
+}
+
+#[test]
+fn a_failed_allocation_is_an_error_and_the_next_call_works() {
+    // Scratch is kept between calls, so each direction and thread count gets a new process.
+    isolated(&[&[][..]; 4], |variant| {
+        let case = Case::scattered([1, 17, 20, 20], 150, RoiAlignParams::new([4, 4]));
+        let call = &Call::both(&case, F32)[variant % 2];
+        let cpu = Cpu::parallel(1 + variant / 2);
+        let refusals = (0..1000).take_while(|&grants| {
+            let result = call.try_run(&Rationed { cpu, grants }, Plan::NCHW);
+            result.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::OutOfMemory)).is_err()
+        });
+        assert!((1..1000).contains(&refusals.count()));
+        call.check(&cpu, Plan::NCHW);
+    });
+}
+
+#[test]
+fn scratch_stays_under_64_mb_a_thread() {
+    isolated(&[&[]], |_| {
+        // The map takes 92 MB, and every box spans all of it.
+        let (shape, cpu) = ([1, 16, 1200, 1200], Cpu::parallel(1).options());
+        let params = RoiAlignParams::new([7, 7]);
+        let rows = [0.0f32, 0.0, 1200.0, 1200.0].repeat(2);
+        let (mut map, mut pooled) = (vec![1.0f32; 16 * 1200 * 1200], vec![0.0f32; 2 * 16 * 49]);
+        let (result, peak) = watch_allocations(isize::MAX, || {
+            let rois = Tensor::new(&rows, &[2, 4])?;
+            let output = TensorMut::new(&mut pooled, &[2, 16, 7, 7])?;
+            roikit::roi_align(Tensor::new(&map, &shape)?, rois, &params, output, &cpu)?;
+            let (from, to) =
+                (Tensor::new(&pooled, &[2, 16, 7, 7])?, TensorMut::new(&mut map, &shape)?);
+            roikit::roi_align_backward(from, None, rois, &params, Some(to), None, &cpu)
+        });
+        result.unwrap();
+        assert!((1..=64 << 20).contains(&peak), "{peak} bytes");
+        assert!(pooled.iter().all(|value| (value - 1.0).abs() < 1e-4));
+    });
+}

@@ -1,0 +1,106 @@
+//! Threads, forks and the environment.
+
+use roikit::{DType, ErrorKind, Isa, RoiAlignParams};
+
+use crate::harness::process::isolated;
+use crate::harness::{Call, Cpu, Plan, assert_refused};
+use crate::roi_align::Case;
+
+fn case() -> Case {
+    Case::scattered([2, 130, 14, 14], 40, RoiAlignParams::new([3, 3]))
+}
+
+/// The number of threads that a forward call with this limit of its own is spread over.
+fn threads_used(limit: usize) -> usize {
+    Call::both(&case(), DType::F32)[0].check(&Cpu::parallel(limit), Plan::NCHW);
+    Cpu::dispatch().threads
+}
+
+#[test]
+fn sixteen_callers_at_once_get_the_same_bits() {
+    let case = case();
+    let calls = Call::both(&case, DType::F32);
+    let alone = calls.each_ref().map(|call| call.check(&Cpu::parallel(1), Plan::NCHW));
+    let (calls, alone, start) = (&calls, &alone, &std::sync::Barrier::new(16));
+    std::thread::scope(|scope| {
+        for caller in 0..16 {
+            scope.spawn(move || {
+                start.wait();
+                for turn in caller..caller + 10 {
+                    let cpu = Cpu::parallel(1 + turn % 5);
+                    let output = calls[turn % 2].run(&cpu, Plan::NCHW);
+                    output[0].assert_same_bits(&alone[turn % 2][0], &cpu);
+                }
+            });
+        }
+    });
+}
+
+#[test]
+#[cfg(unix)]
+fn calls_work_in_a_forked_child_and_in_its_child() {
+    fn call_then_fork(generations: usize) {
+        for call in Call::both(&case(), DType::F32) {
+            call.check(&Cpu::parallel(3), Plan::NCHW);
+            assert!(Cpu::dispatch().threads > 1);
+        }
+        if generations == 0 {
+            return;
+        }
+        let mut status = -1;
+        // SAFETY: the process's other threads are idle, and the child leaves through `_exit`.
+        unsafe {
+            let child = libc::fork();
+            assert!(child >= 0);
+            if child == 0 {
+                // A child that waits for its parent's threads dies instead of hanging.
+                libc::alarm(60);
+                let outcome = std::panic::catch_unwind(|| call_then_fork(generations - 1));
+                libc::_exit(outcome.is_err().into());
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 0);
+    }
+    isolated(&[&[]], |_| call_then_fork(2));
+}
+
+#[test]
+fn the_nearest_thread_limit_wins() {
+    let (ours, theirs) = (("ROIKIT_NUM_THREADS", "3"), ("OMP_NUM_THREADS", "5"));
+    isolated(&[&[ours, theirs], &[theirs], &[]], |variant| {
+        let default = [3, 5, std::thread::available_parallelism().unwrap().get()][variant];
+        assert_eq!(roikit::num_threads(), default);
+        assert!(threads_used(0) <= default);
+        roikit::set_num_threads(2);
+        assert_eq!([threads_used(0), threads_used(1), threads_used(3)], [2, 1, 3]);
+        roikit::set_num_threads(0);
+        assert_eq!(roikit::num_threads(), default);
+    });
+}
+
+#[test]
+fn a_tiny_call_stays_on_the_calling_thread() {
+    for call in
+        Call::both(&Case::scattered([1, 4, 8, 8], 2, RoiAlignParams::new([2, 2])), DType::F32)
+    {
+        call.check(&Cpu { threads: 7, ..Cpu::default() }, Plan::NCHW);
+        assert_eq!(Cpu::dispatch().threads, 1);
+    }
+}
+
+#[test]
+fn the_environment_chooses_the_isa() {
+    isolated(&[&[], &[("ROIKIT_ISA", "portable")], &[("ROIKIT_ISA", "mmx")]], |variant| {
+        let best = Isa::ALL.iter().copied().find(|isa| isa.is_available());
+        for call in Call::both(&case(), DType::F32) {
+            if let Some(isa) = [best, Some(Isa::Portable), None][variant] {
+                call.check(&Cpu::default(), Plan::NCHW);
+                assert_eq!([roikit::isa().unwrap(), Cpu::dispatch().isa], [isa; 2]);
+            } else {
+                let result = call.try_run(&Cpu::default(), Plan::NCHW);
+                assert_refused(result, ErrorKind::InvalidArgument, &["ROIKIT_ISA", "mmx"]);
+            }
+        }
+    });
+}
