@@ -1,0 +1,241 @@
+"""ROIAlign in roikit and in each peer. Each imports its own library, in its own environment."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import limit
+from measure import CORES, Call, Job
+from workloads import ROI_ALIGN, Pooling, pooling_inputs
+
+
+class Inputs(NamedTuple):
+    work: Pooling
+    data: np.ndarray
+    rois: np.ndarray
+    grad: np.ndarray
+
+
+@functools.lru_cache(maxsize=1)
+def inputs(row: str) -> Inputs:
+    work = ROI_ALIGN[row]
+    shape = (work.num_rois, work.shape[1], work.pooled, work.pooled)
+    grad = np.random.default_rng(1).standard_normal(shape, dtype=np.float32)
+    return Inputs(work, *pooling_inputs(work), grad)
+
+
+def stored(array: np.ndarray, layout: str, dtype: Any = np.float32) -> np.ndarray:
+    return np.ascontiguousarray(array.transpose(0, 2, 3, 1) if layout == "NHWC" else array, dtype)
+
+
+def as_nchw(array: np.ndarray, layout: str) -> np.ndarray:
+    return array.transpose(0, 3, 1, 2) if layout == "NHWC" else array
+
+
+def memory_limit(job: Job) -> Call:
+    _, data, _, grad = inputs(job.row)
+    source, target = (data, grad) if job.direction == "forward" else (grad, data)
+    return limit.read_and_write(source.nbytes, target.nbytes)
+
+
+def roikit(job: Job, dtype: Any = "float32") -> Call:
+    import roikit
+
+    if dtype == "bfloat16":
+        from ml_dtypes import bfloat16 as dtype
+    work, data, rois, grad = inputs(job.row)
+    forward = job.direction == "forward"
+    source = stored(data if forward else grad, job.layout, dtype)
+    shape = (grad if forward else data).shape
+    out = np.full([shape["NCHW".index(axis)] for axis in job.layout], np.nan, dtype)
+    run = functools.partial(
+        roikit.roi_align if forward else roikit.roi_align_backward,
+        *(source, rois, (work.pooled, work.pooled) if forward else out.shape),
+        *(work.spatial_scale, work.sampling_ratio),
+        layout=job.layout,
+        out=out,
+    )
+    version = "{version} ({isa})".format(**roikit.info())
+    return Call(run, lambda: as_nchw(out, job.layout).astype(np.float32, copy=False), version)
+
+
+def torchvision(job: Job) -> Call | None:
+    import torch
+    import torchvision
+
+    if job.layout != "NCHW":
+        return None
+    torch.set_num_threads(CORES)
+    work, *arrays = inputs(job.row)
+    data, rois, grad = map(torch.from_numpy, arrays)
+    bins = (work.spatial_scale, work.pooled, work.pooled)
+    latest = [None]
+
+    def run() -> None:
+        ops, ratio = torch.ops.torchvision, work.sampling_ratio
+        if job.direction == "forward":
+            latest[0] = ops.roi_align(data, rois, *bins, ratio, False)
+        else:
+            latest[0] = ops._roi_align_backward(grad, rois, *bins, *work.shape, ratio, False)
+
+    return Call(run, lambda: latest[0].numpy(), torchvision.__version__)
+
+
+def onnxruntime(job: Job) -> Call | None:
+    import onnxruntime
+    from onnx import helper
+
+    if (job.direction, job.layout) != ("forward", "NCHW"):
+        return None
+    onnxruntime.disable_telemetry_events()
+    work, data, rois, grad = inputs(job.row)
+    feed = {"data": data, "boxes": rois[:, 1:].copy(), "images": rois[:, 0].astype(np.int64)}
+    out = np.full_like(grad, np.nan)
+    node = helper.make_node(
+        "RoiAlign",
+        list(feed),
+        ["out"],
+        output_height=work.pooled,
+        output_width=work.pooled,
+        spatial_scale=work.spatial_scale,
+        sampling_ratio=work.sampling_ratio,
+        coordinate_transformation_mode="output_half_pixel",
+    )
+    *sources, target = (
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+        for name, a in {**feed, "out": out}.items()
+    )
+    graph = helper.make_graph([node], "roi_align", sources, [target])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 16)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = CORES
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    binding, view = session.io_binding(), onnxruntime.OrtValue.ortvalue_from_numpy
+    for name, array in feed.items():
+        binding.bind_ortvalue_input(name, view(array))
+    binding.bind_ortvalue_output("out", view(out))
+
+    def run(_keep_alive: object = feed) -> None:
+        session.run_with_iobinding(binding)
+
+    return Call(run, lambda: out, onnxruntime.__version__)
+
+
+def mxnet(job: Job) -> Call | None:
+    import mxnet as mx
+
+    if job.layout != "NCHW":
+        return None
+    work, *arrays = inputs(job.row)
+    data, rois, grad = map(mx.nd.array, arrays)
+    symbol = mx.sym.contrib.ROIAlign(
+        mx.sym.var("data"),
+        mx.sym.var("rois"),
+        pooled_size=(work.pooled, work.pooled),
+        spatial_scale=work.spatial_scale,
+        sample_ratio=work.sampling_ratio,
+    )
+    grads = [mx.nd.zeros_like(data), mx.nd.zeros_like(rois)]
+    executor = symbol.bind(mx.cpu(), [data, rois], grads)
+    forward = job.direction == "forward"
+    if not forward:
+        executor.forward(is_train=True)
+    mx.nd.waitall()
+
+    def run() -> None:
+        if forward:
+            executor.forward()
+        else:
+            executor.backward(grad)
+        mx.nd.waitall()
+
+    return Call(run, lambda: (executor.outputs if forward else grads)[0].asnumpy(), mx.__version__)
+
+
+def caffe2(job: Job) -> Call | None:
+    import torch
+    from caffe2.python import core, workspace
+
+    # Its gradient ignores `order`.
+    if (job.direction, job.layout) == ("backward", "NHWC"):
+        return None
+    torch.set_num_threads(CORES)
+    work, data, rois, grad = inputs(job.row)
+    workspace.ResetWorkspace()
+    feed = {"data": stored(data, job.layout), "rois": rois}
+    if job.direction == "backward":
+        feed["grad"] = grad
+    for name, array in feed.items():
+        workspace.FeedBlob(name, array)
+    net = core.Net("roi_align")
+    (net.RoIAlign if job.direction == "forward" else net.RoIAlignGradient)(
+        list(feed),
+        "out",
+        order=job.layout,
+        pooled_h=work.pooled,
+        pooled_w=work.pooled,
+        spatial_scale=work.spatial_scale,
+        sampling_ratio=work.sampling_ratio,
+    )
+    workspace.CreateNet(net)
+    return Call(
+        lambda: workspace.RunNet(net.Name()),
+        lambda: as_nchw(workspace.FetchBlob("out"), job.layout),
+        torch.__version__,
+    )
+
+
+def import_openvino() -> Any:
+    # OpenVINO reports usage through this package unless importing it fails.
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+    import openvino.opset13
+
+    return openvino
+
+
+def openvino(job: Job) -> Call | None:
+    """Its NHWC kernel runs only between convolutions, so the time is read from its profiler."""
+    if job.direction != "forward":
+        return None
+    ov = import_openvino()
+    ops = ov.opset13
+    work, data, rois, _ = inputs(job.row)
+    feed = [data, rois[:, 1:].copy(), rois[:, 0].astype(np.int32)]
+    sources = [ops.parameter(array.shape, array.dtype) for array in feed]
+    identity = np.eye(work.shape[1], dtype=np.float32)[:, :, None, None]
+
+    def wrap(node: Any) -> Any:
+        if job.layout == "NCHW":
+            return node
+        return ops.convolution(node, ops.constant(identity), [1, 1], [0, 0], [0, 0], [1, 1])
+
+    pooled = ops.roi_align(
+        *(wrap(sources[0]), *sources[1:], work.pooled, work.pooled),
+        *(work.sampling_ratio, work.spatial_scale, "avg", "asymmetric"),
+    )
+    config = {"PERF_COUNT": True, "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": CORES}
+    config["ENABLE_HYPER_THREADING"] = True
+    model = ov.Core().compile_model(ov.Model([wrap(pooled)], sources), "CPU", config)
+    facts = (op.get_rt_info() for op in model.get_runtime_model().get_ops())
+    kernel = next(fact for fact in facts if fact["layerType"].astype(str) == "ROIAlign")
+    if kernel["outputLayouts"].astype(str) != {"NCHW": "abcd", "NHWC": "acdb"}[job.layout]:
+        return None
+    request = model.create_infer_request()
+    totals = [0.0]
+
+    def run() -> float:
+        request.infer(feed, share_inputs=True, share_outputs=True)
+        node = next(node for node in request.profiling_info if node.node_type == "ROIAlign")
+        # The counter is a mean over all calls so far, rounded down to a microsecond.
+        totals.append(node.real_time.total_seconds() * len(totals))
+        return totals[-1] - totals[-2]
+
+    version = ov.__version__.split("-")[0]
+    return Call(run, lambda: request.get_output_tensor().data, version, self_timed=True)
