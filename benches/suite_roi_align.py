@@ -30,10 +30,9 @@ HEADS_TARGET = (14, 4, 70, 70)
 # The most time, as a multiple of the memory limit.
 HEADS_LIMIT_TARGET = (3, 2, 3, 2)
 
-# Peers order the arithmetic of positions differently, which shows on a map 1280 wide.
-PEER_TOLERANCE = 1e-3
+TOLERANCE = 1e-4
 PEERS = {
-    runner.__name__: Contender(name, env, runner, PEER_TOLERANCE)
+    runner.__name__: Contender(name, env, runner, TOLERANCE)
     for name, env, runner in [
         ("torchvision", "torch", runners.torchvision),
         ("ONNX Runtime", "torch", runners.onnxruntime),
@@ -42,7 +41,7 @@ PEERS = {
         ("Caffe2", "caffe2", runners.caffe2),
     ]
 }
-OURS = Contender("roikit", "torch", runners.roikit, 1e-4)
+OURS = Contender("roikit", "torch", runners.roikit, TOLERANCE)
 LIMIT = Contender("Memory limit", "torch", runners.memory_limit, 0, seconds=0.2)
 # Against an f32 reference, the rounding of the inputs counts as well as that of the result.
 HALVES = {"float16": 2e-3, "bfloat16": 1.6e-2}
