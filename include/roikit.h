@@ -52,24 +52,25 @@
 // What a call returns. The numbers never change; treat an unknown one as a failure.
 typedef int32_t roikit_status;
 
-// What ROIAlign computes.
-typedef struct roikit_roi_align_params {
-  // Set by `roikit_roi_align_params_init`.
+// What multi-scale ROIAlign computes.
+typedef struct roikit_multi_scale_roi_align_params {
+  // Set by `roikit_multi_scale_roi_align_params_init`.
   size_t size;
+  // For each map, its pixels for each unit of the boxes' coordinates. Must be set.
+  const double *spatial_scales;
+  // Entries in `spatial_scales` and in each list of tensors, at least 1. Must be set.
+  int64_t num_maps;
   // Bins down and across each box, from 1 to 16384. Default {1, 1}.
   int64_t pooled_size[2];
-  // Map pixels for each unit of the boxes' coordinates. Default 1.
-  double spatial_scale;
-  // Samples along each side of a bin, at most 256. Default 0: with 0 or less, the bin's side
-  // in pixels, rounded up.
+  // As in `roikit_roi_align_params`. Default 0.
   int64_t sampling_ratio;
-  // 1 shifts boxes by half a pixel, so that pixel i spans i to i + 1. Default 0: no shift, and
-  // boxes are widened to at least one pixel.
+  // The side of the smallest square box that goes to `canonical_level`. Default 224.
+  double canonical_scale;
+  // The level of a box of `canonical_scale`. The map of level k has the scale 2^-k. Default 4.
+  int32_t canonical_level;
+  // As in `roikit_roi_align_params`. Default 0.
   int32_t aligned;
-  // With 1, bin (i, j) of output channel c reads the input channel
-  // (c * pooled_size[0] + i) * pooled_size[1] + j. Default 0.
-  int32_t position_sensitive;
-} roikit_roi_align_params;
+} roikit_multi_scale_roi_align_params;
 
 // A view of the caller's memory. It has the layout and the codes of DLPack's `DLTensor`, so a
 // pointer to one may be cast. Feature maps always have the dimensions (N, C, H, W): NHWC storage
@@ -111,6 +112,25 @@ typedef struct roikit_options {
   // The most CPU threads to use, the caller's among them. Default 0: `roikit_get_num_threads()`.
   int64_t num_threads;
 } roikit_options;
+
+// What ROIAlign computes.
+typedef struct roikit_roi_align_params {
+  // Set by `roikit_roi_align_params_init`.
+  size_t size;
+  // Bins down and across each box, from 1 to 16384. Default {1, 1}.
+  int64_t pooled_size[2];
+  // Map pixels for each unit of the boxes' coordinates. Default 1.
+  double spatial_scale;
+  // Samples along each side of a bin, at most 256. Default 0: with 0 or less, the bin's side
+  // in pixels, rounded up.
+  int64_t sampling_ratio;
+  // 1 shifts boxes by half a pixel, so that pixel i spans i to i + 1. Default 0: no shift, and
+  // boxes are widened to at least one pixel.
+  int32_t aligned;
+  // With 1, bin (i, j) of output channel c reads the input channel
+  // (c * pooled_size[0] + i) * pooled_size[1] + j. Default 0.
+  int32_t position_sensitive;
+} roikit_roi_align_params;
 
 // Success.
 #define ROIKIT_OK 0
@@ -205,6 +225,50 @@ roikit_status roikit_caffe2_roi_align_backward_f64(int64_t nthreads,
                                                    double *bottom_diff,
                                                    const double *bottom_rois,
                                                    int roi_cols);
+
+// Sets the defaults: `roikit_multi_scale_roi_align_params_init(&params, sizeof params)`.
+void roikit_multi_scale_roi_align_params_init(struct roikit_multi_scale_roi_align_params *params,
+                                              size_t size);
+
+// Checks `params`, and gives the shape of `roikit_multi_scale_roi_align`'s output. `data_shape` is
+// that of any of the maps. Both shapes have four entries.
+roikit_status roikit_multi_scale_roi_align_output_shape(const int64_t *data_shape,
+                                                        int64_t num_rois,
+                                                        const struct roikit_multi_scale_roi_align_params *params,
+                                                        int64_t *output_shape);
+
+// `roikit_roi_align` with each box on one map of a feature pyramid, in the boxes' order.
+//
+// `data` lists `num_maps` maps that share their images, channels and dtype. `levels` is (R) in any
+// dtype, and gives each box's index into `data`; a row whose level names no map is bad.
+//
+// If `levels` is NULL the maps go from fine to coarse, and a box takes the level
+// floor(canonical_level + log2(sqrt(area) / canonical_scale) + 1e-6), held between the levels of
+// the first and last scales and counted from the first. As in torchvision, a box gives zeros if
+// that count names no map or its area is negative, and a single map takes every box.
+roikit_status roikit_multi_scale_roi_align(const struct roikit_tensor *const *data,
+                                           const struct roikit_tensor *rois,
+                                           const struct roikit_tensor *levels,
+                                           const struct roikit_multi_scale_roi_align_params *params,
+                                           const struct roikit_tensor *output,
+                                           int32_t output_req,
+                                           const struct roikit_options *options);
+
+// The gradients of `roikit_multi_scale_roi_align`.
+//
+// `grad_data` lists `num_maps` gradients: a NULL one is skipped, and that of a map which no box
+// reads gets zeros. `grad_data_req` has an entry for each, or is NULL to write them all. `data`,
+// `levels` and `grad_rois` may be NULL. `grad_rois` is zero: boxes count as constants.
+roikit_status roikit_multi_scale_roi_align_backward(const struct roikit_tensor *grad_output,
+                                                    const struct roikit_tensor *const *data,
+                                                    const struct roikit_tensor *rois,
+                                                    const struct roikit_tensor *levels,
+                                                    const struct roikit_multi_scale_roi_align_params *params,
+                                                    const struct roikit_tensor *const *grad_data,
+                                                    const int32_t *grad_data_req,
+                                                    const struct roikit_tensor *grad_rois,
+                                                    int32_t grad_rois_req,
+                                                    const struct roikit_options *options);
 
 // Sets the defaults: `roikit_roi_align_params_init(&params, sizeof params)`.
 void roikit_roi_align_params_init(struct roikit_roi_align_params *params, size_t size);

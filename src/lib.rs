@@ -32,8 +32,12 @@ mod tensor;
 
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
+pub use geometry::pyramid::MultiScaleRoiAlignParams;
 pub use geometry::roi_align::RoiAlignParams;
 pub use half::{bf16, f16};
+pub use ops::pyramid::{
+    multi_scale_roi_align, multi_scale_roi_align_backward, multi_scale_roi_align_output_shape,
+};
 pub use ops::roi_align::{roi_align, roi_align_backward, roi_align_output_shape};
 pub use ops::runtime::{gpu_state, isa, num_threads, set_num_threads};
 pub use options::{Isa, Options};

@@ -6,6 +6,7 @@
 #![allow(clippy::missing_safety_doc)]
 
 mod caffe2;
+mod pyramid;
 mod roi_align;
 mod runtime;
 mod sized;

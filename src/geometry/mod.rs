@@ -4,6 +4,7 @@
 //! `sum over x of wx[x] * (sum over y of wy[y] * map[y, x])`. Tests against the map's edge,
 //! clamping and the divisor all factor by axis, so two short lists of taps describe a bin.
 
+pub(crate) mod pyramid;
 pub(crate) mod roi_align;
 pub(crate) mod rois;
 pub(crate) mod table;
@@ -18,6 +19,18 @@ use table::Table;
 const MAX_POOLED_SIDE: usize = 16_384;
 /// The most samples along one side of a bin that may be asked for.
 const MAX_SAMPLES: usize = 256;
+
+/// Defines a chainable setter for each field.
+macro_rules! setters {
+    ($($field:ident: $type:ty),* $(,)?) => {$(
+        #[doc = concat!("Sets [`", stringify!($field), "`](#structfield.", stringify!($field), ").")]
+        #[must_use]
+        pub fn $field(self, $field: $type) -> Self {
+            Self { $field, ..self }
+        }
+    )*};
+}
+use setters;
 
 fn check_pooled_size(name: &str, size: [usize; 2]) -> Result<()> {
     if size.contains(&0) {

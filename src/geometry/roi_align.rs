@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::rois::Rois;
 use super::table::{Sheet, Table};
-use super::{Group, Pooling, Rect, check_pooled_size, check_samples, check_scale};
+use super::{Group, Pooling, Rect, check_pooled_size, check_samples, check_scale, setters};
 use crate::dtype::Real;
 use crate::error::Result;
 use crate::tensor::Tensor;
@@ -26,17 +26,6 @@ pub struct RoiAlignParams {
     /// Bin `(i, j)` of output channel `c` reads the input channel
     /// `(c * pooled_size[0] + i) * pooled_size[1] + j`.
     pub position_sensitive: bool,
-}
-
-/// Defines a chainable setter for each field.
-macro_rules! setters {
-    ($($field:ident: $type:ty),* $(,)?) => {$(
-        #[doc = concat!("Sets [`", stringify!($field), "`](#structfield.", stringify!($field), ").")]
-        #[must_use]
-        pub fn $field(self, $field: $type) -> Self {
-            Self { $field, ..self }
-        }
-    )*};
 }
 
 impl RoiAlignParams {
@@ -153,11 +142,17 @@ pub(crate) struct RoiAlign<'a> {
     params: &'a RoiAlignParams,
     rois: Rois<'a>,
     shape: [usize; 4],
+    /// The map's place among those that the engine is given.
+    map: usize,
 }
 
 impl<'a> RoiAlign<'a> {
     pub fn new(params: &'a RoiAlignParams, rois: Tensor<'a>, shape: [usize; 4]) -> Self {
-        Self { params, rois: Rois::corners(rois), shape }
+        Self { params, rois: Rois::corners(rois), shape, map: 0 }
+    }
+
+    pub fn on_map(self, map: usize) -> Self {
+        Self { map, ..self }
     }
 
     /// A box's image, and its y and x axes.
@@ -197,7 +192,7 @@ impl Pooling for RoiAlign<'_> {
         let (ys, xs) = (y.taps(table)?.start, x.taps(table)?.start);
         (0..self.params.groups()).try_for_each(|group| {
             let Rect { rows, cols } = self.group(group).bins;
-            let sheet = Sheet { map: 0, image, group };
+            let sheet = Sheet { map: self.map, image, group };
             table.patch(roi, sheet, ys + rows.start..ys + rows.end, xs + cols.start..xs + cols.end)
         })
     }

@@ -49,13 +49,17 @@ impl<'a> Rois<'a> {
         Ok(None)
     }
 
+    /// The first four coordinates of a row, unchecked.
+    pub fn unscaled(&self, row: usize) -> [f64; 4] {
+        std::array::from_fn(|column| self.tensor.get([row, self.first_column() + column]))
+    }
+
     /// The first four coordinates of a row, times `scale`.
     pub fn scaled<R: Real>(&self, row: usize, scale: R) -> Result<[R; 4]> {
         let mut scaled = [R::ZERO; 4];
-        for (column, scaled) in scaled.iter_mut().enumerate() {
-            let value = self.tensor.get([row, self.first_column() + column]);
-            *scaled = R::of(value) * scale;
-            check_coordinate("rois", row, self.columns[column], value, *scaled)?;
+        for (column, value) in self.unscaled(row).into_iter().enumerate() {
+            scaled[column] = R::of(value) * scale;
+            check_coordinate("rois", row, self.columns[column], value, scaled[column])?;
         }
         Ok(scaled)
     }

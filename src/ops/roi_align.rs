@@ -35,7 +35,7 @@ fn pooled_shape(map: Arg, rois: Arg, params: &RoiAlignParams) -> Result<[usize; 
     roi_align_output_shape(data_shape, count_rois(rois)?, params)
 }
 
-fn count_rois(rois: Arg) -> Result<usize> {
+pub(super) fn count_rois(rois: Arg) -> Result<usize> {
     let [count, columns] = rois.float()?.dims(["R", "4 or 5"])?;
     if !matches!(columns, 4 | 5) {
         fail!(
