@@ -111,6 +111,14 @@ typedef struct roikit_options {
   size_t workspace_size;
   // The most CPU threads to use, the caller's among them. Default 0: `roikit_get_num_threads()`.
   int64_t num_threads;
+  // Runs CPU work on the host's threads, for a host whose idle threads spin and would compete
+  // with roikit's. It must call `body(data)` once on each thread of a team of at most
+  // `num_threads`, and wait for them all; `flags` is 0. OpenMP runtimes export such a function
+  // as `GOMP_parallel`, which hangs in the child of a fork. Default NULL: roikit's own threads.
+  void (*parallel)(void (*body)(void *data),
+                   void *data,
+                   unsigned int num_threads,
+                   unsigned int flags);
 } roikit_options;
 
 // What ROIAlign computes.
@@ -322,6 +330,11 @@ const char *roikit_isa(void);
 
 // One line for people on whether GPU calls can work, and if not, why.
 const char *roikit_gpu_state(void);
+
+// Asks the system for huge pages behind CPU memory that was just allocated for a large result.
+// Faulting in small pages can take as long as the operator. Contents never change, and outside
+// Linux nothing happens.
+void roikit_advise_huge_pages(const void *data, size_t bytes);
 
 // Sets the number of threads for calls that bring no limit of their own. 0 restores the default:
 // `ROIKIT_NUM_THREADS`, else `OMP_NUM_THREADS`, else the cores this process may use.

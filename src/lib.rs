@@ -39,8 +39,8 @@ pub use ops::pyramid::{
     multi_scale_roi_align, multi_scale_roi_align_backward, multi_scale_roi_align_output_shape,
 };
 pub use ops::roi_align::{roi_align, roi_align_backward, roi_align_output_shape};
-pub use ops::runtime::{gpu_state, isa, num_threads, set_num_threads};
-pub use options::{Isa, Options};
+pub use ops::runtime::{advise_huge_pages, gpu_state, isa, num_threads, set_num_threads};
+pub use options::{Isa, Options, Parallel};
 pub use tensor::{Device, Tensor, TensorMut};
 
 /// Handles for this crate's own tests and benchmarks. They may change in any release.

@@ -1,6 +1,6 @@
 //! How a call runs, as opposed to what it computes.
 
-use std::ffi::c_void;
+use std::ffi::{c_uint, c_void};
 use std::fmt;
 
 /// An instruction set that the CPU kernels are built for.
@@ -73,10 +73,20 @@ pub struct Tuning {
     pub scratch_limit: Option<usize>,
 }
 
+/// A host's way to run `body(data)` once on each thread of a team of at most `num_threads`, and to
+/// wait for them all. OpenMP runtimes export one as `GOMP_parallel`. `flags` is 0.
+pub type Parallel = unsafe extern "C" fn(
+    body: unsafe extern "C" fn(data: *mut c_void),
+    data: *mut c_void,
+    num_threads: c_uint,
+    flags: c_uint,
+);
+
 /// Settings for one call. Start from `Options::default()`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     pub(crate) num_threads: usize,
+    pub(crate) parallel: Option<Parallel>,
     pub(crate) isa: Option<Isa>,
     pub(crate) tuning: Tuning,
     /// Addresses that only the GPU driver follows.
@@ -91,6 +101,16 @@ impl Options {
     #[must_use]
     pub fn num_threads(self, num_threads: usize) -> Self {
         Self { num_threads, ..self }
+    }
+
+    /// Runs CPU work on the host's threads instead of this library's own. Use it in a host whose
+    /// idle threads spin, as OpenMP's do, and would otherwise compete for the cores.
+    ///
+    /// # Safety
+    /// `parallel` does what [`Parallel`] says, in every call that is given these options.
+    #[must_use]
+    pub unsafe fn parallel(self, parallel: Option<Parallel>) -> Self {
+        Self { parallel, ..self }
     }
 
     /// Uses this instruction set. A call fails if the CPU lacks it.

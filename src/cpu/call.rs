@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::kernel::has_isa;
 use super::pool;
+use super::team::Team;
 use super::view::Store;
 use crate::error::{Result, fail};
 use crate::options::{Isa, Options, Strategy, Tuning};
@@ -51,13 +52,16 @@ fn available(name: &str, isa: Isa) -> Result<Isa> {
 pub(super) struct Call {
     pub isa: Isa,
     thread_limit: usize,
+    pub team: Option<Team>,
     pub tuning: Tuning,
 }
 
 impl Call {
     pub fn new(options: &Options) -> Result<Self> {
         let isa = options.isa.map_or_else(default_isa, |isa| available("isa", isa))?;
-        Ok(Self { isa, thread_limit: pool::limit(options.num_threads), tuning: options.tuning })
+        let thread_limit = pool::limit(options.num_threads);
+        let team = options.parallel.map(|parallel| Team { parallel, size: thread_limit });
+        Ok(Self { isa, thread_limit, team, tuning: options.tuning })
     }
 
     /// The threads that this much work is worth.

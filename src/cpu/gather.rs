@@ -151,7 +151,7 @@ impl<'a, R: Compute> Engine<'a, R> {
             [sheet.window_len, sheet.tile_rows * sheet.group.bins.cols.len() * sheet.pitch, STAGING]
         }));
         with_scratch(tasks.threads, lengths, |regions| {
-            pool::run(regions, tasks.count, |Regions(regions), task| {
+            pool::run(self.call, regions, tasks.count, |Regions(regions), task| {
                 let [window, tile, staging] = regions.each_mut().map(|region| region.as_mut_ptr());
                 let (sheet, slab, index) = tasks.get(task);
                 let patches = &sheet.patches[part(sheet.patches.len(), sheet.parts, index)];

@@ -14,6 +14,7 @@ mod ring;
 mod scatter;
 mod scratch;
 mod simd;
+mod team;
 mod view;
 mod zero;
 
@@ -22,4 +23,5 @@ pub use call::{Dispatch, last_dispatch};
 pub(crate) use gather::gather;
 pub(crate) use kernel::has_isa;
 pub(crate) use scatter::scatter;
+pub(crate) use scratch::advise_huge_pages;
 pub(crate) use zero::store_zeros;

@@ -41,7 +41,7 @@ pub(super) fn describe<R: Real>(
     let rois = geometry.num_rois();
     let threads = call.threads(rois as f64 * CYCLES_PER_BOX).min(rois.max(1));
     let mut tables = try_collect((0..threads).map(|_| Table::new(order)))?;
-    pool::for_each(&mut tables, |index, outcome| {
+    pool::for_each(call, &mut tables, |index, outcome| {
         if let Ok(table) = outcome
             && let Err(error) =
                 part(rois, threads, index).try_for_each(|roi| geometry.describe(roi, table))

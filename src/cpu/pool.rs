@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use super::call::Call;
+
 /// More than any machine can use on one call; a larger request is cut to this.
 const MAX_THREADS: usize = 1024;
 
@@ -73,9 +75,16 @@ fn pool(size: usize) -> Option<&'static ThreadPool> {
     pool(size)
 }
 
-/// Calls `work(index, state)` for each of `states`, in parallel. The caller takes the first.
-pub(super) fn for_each<W: Send>(states: &mut [W], work: impl Fn(usize, &mut W) + Sync) {
+/// Calls `work(index, state)` for each of `states`, in parallel.
+pub(super) fn for_each<W: Send>(
+    call: &Call,
+    states: &mut [W],
+    work: impl Fn(usize, &mut W) + Sync,
+) {
     let work = &work;
+    if let Some(team) = call.team.filter(|_| states.len() > 1) {
+        return team.for_each(states, work);
+    }
     match (states.len() > 1).then(|| pool(states.len() - 1)).flatten() {
         None => states.iter_mut().enumerate().for_each(|(index, state)| work(index, state)),
         Some(pool) => pool.in_place_scope(|scope| {
@@ -90,9 +99,14 @@ pub(super) fn for_each<W: Send>(states: &mut [W], work: impl Fn(usize, &mut W) +
 
 /// Runs `task(state, index)` for each index below `tasks`, on one thread for each of `states`.
 /// Tasks are taken in order as threads fall free.
-pub(super) fn run<W: Send>(states: &mut [W], tasks: usize, task: impl Fn(&mut W, usize) + Sync) {
+pub(super) fn run<W: Send>(
+    call: &Call,
+    states: &mut [W],
+    tasks: usize,
+    task: impl Fn(&mut W, usize) + Sync,
+) {
     let next = AtomicUsize::new(0);
-    for_each(states, |_, state| {
+    for_each(call, states, |_, state| {
         std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
             .take_while(|&index| index < tasks)
             .for_each(|index| task(state, index));

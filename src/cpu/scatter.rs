@@ -146,7 +146,7 @@ impl<'a, R: Compute> Engine<'a, R> {
             [ring.len(), tile, STAGING, sheet.lines_len]
         }));
         with_scratch(tasks.threads, lengths, |regions| {
-            pool::run(regions, tasks.count, |Regions(regions), task| {
+            pool::run(self.call, regions, tasks.count, |Regions(regions), task| {
                 let [window, tile, staging, lines] =
                     regions.each_mut().map(|region| region.as_mut_ptr());
                 let (sheet, slab, band) = tasks.get(task);

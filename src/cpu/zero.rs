@@ -40,7 +40,7 @@ pub(super) fn zero_images(
     let threads = call.threads(cost::writing(output.size_in_bytes() / images * count));
     // Cut along whichever of channels and rows leaves the longer runs.
     let [_, across, down, _] = output.steps();
-    pool::run(&mut vec![(); threads], threads, |(), index| {
+    pool::run(call, &mut vec![(); threads], threads, |(), index| {
         for image in (0..images).filter(|&image| blank(image)) {
             let block = Block::of(output, image);
             let block = if across.abs() > down.abs() {

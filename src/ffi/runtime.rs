@@ -1,6 +1,6 @@
 //! Options for one call, and settings and facts for the process.
 
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::{CString, c_char, c_uint, c_void};
 use std::sync::OnceLock;
 
 use super::sized::{self, Growable, count};
@@ -23,6 +23,18 @@ pub struct roikit_options {
     pub workspace_size: usize,
     /// The most CPU threads to use, the caller's among them. Default 0: `roikit_get_num_threads()`.
     pub num_threads: i64,
+    /// Runs CPU work on the host's threads, for a host whose idle threads spin and would compete
+    /// with roikit's. It must call `body(data)` once on each thread of a team of at most
+    /// `num_threads`, and wait for them all; `flags` is 0. OpenMP runtimes export such a function
+    /// as `GOMP_parallel`, which hangs in the child of a fork. Default NULL: roikit's own threads.
+    pub parallel: Option<
+        unsafe extern "C" fn(
+            body: unsafe extern "C" fn(data: *mut c_void),
+            data: *mut c_void,
+            num_threads: c_uint,
+            flags: c_uint,
+        ),
+    >,
 }
 
 // SAFETY: pointers and integers, with no padding between them.
@@ -34,6 +46,7 @@ unsafe impl Growable for roikit_options {
         workspace: std::ptr::null_mut(),
         workspace_size: 0,
         num_threads: 0,
+        parallel: None,
     };
 }
 
@@ -48,6 +61,7 @@ pub(super) unsafe fn read_options(options: *const roikit_options) -> Result<Opti
         let given = sized::read("options", options)?;
         Ok(Options::default()
             .num_threads(count("num_threads", given.num_threads)?)
+            .parallel(given.parallel)
             .stream(given.stream)
             .workspace(given.workspace, given.workspace_size))
     }
@@ -85,6 +99,14 @@ pub extern "C" fn roikit_gpu_state() -> *const c_char {
         Ok(())
     });
     STATE.get().map_or(c"unknown", CString::as_c_str).as_ptr()
+}
+
+/// Asks the system for huge pages behind CPU memory that was just allocated for a large result.
+/// Faulting in small pages can take as long as the operator. Contents never change, and outside
+/// Linux nothing happens.
+#[unsafe(no_mangle)]
+pub extern "C" fn roikit_advise_huge_pages(data: *const c_void, bytes: usize) {
+    runtime::advise_huge_pages(data.cast(), bytes);
 }
 
 /// Sets the number of threads for calls that bring no limit of their own. 0 restores the default:

@@ -15,6 +15,13 @@ pub fn num_threads() -> usize {
     cpu::pool::num_threads()
 }
 
+/// Asks the system for huge pages behind CPU memory that was just allocated for a large result.
+/// Faulting in small pages can take as long as the operator. Contents never change, and outside
+/// Linux nothing happens.
+pub fn advise_huge_pages(data: *const u8, bytes: usize) {
+    cpu::advise_huge_pages(data.cast_mut(), bytes);
+}
+
 /// The instruction set in use: `ROIKIT_ISA`, else the best this CPU has.
 ///
 /// # Errors
