@@ -149,7 +149,7 @@ typedef struct roikit_roi_align_params {
 // An argument has a wrong dtype.
 #define ROIKIT_INVALID_TYPE 2
 
-// The call makes sense, but is beyond this build, this machine or a stated limit.
+// The call makes sense, but is beyond this build or this machine.
 #define ROIKIT_UNSUPPORTED 3
 
 // Scratch memory or a thread could not be had.

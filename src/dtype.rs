@@ -14,8 +14,8 @@ pub trait Element: Copy + Default + Send + Sync + sealed::Convert + 'static {
 pub(crate) mod sealed {
     /// Conversions that round at most once.
     pub trait Convert {
-        fn as_f32(self) -> f32;
-        fn as_f64(self) -> f64;
+        fn into_f32(self) -> f32;
+        fn into_f64(self) -> f64;
         fn of_f32(value: f32) -> Self;
         fn of_f64(value: f64) -> Self;
     }
@@ -24,8 +24,8 @@ pub(crate) mod sealed {
 macro_rules! convert_by_cast {
     ($($type:ty)*) => {$(
         impl sealed::Convert for $type {
-            #[inline(always)] fn as_f32(self) -> f32 { self as f32 }
-            #[inline(always)] fn as_f64(self) -> f64 { self as f64 }
+            #[inline(always)] fn into_f32(self) -> f32 { self as f32 }
+            #[inline(always)] fn into_f64(self) -> f64 { self as f64 }
             #[inline(always)] fn of_f32(value: f32) -> Self { value as Self }
             #[inline(always)] fn of_f64(value: f64) -> Self { value as Self }
         }
@@ -36,8 +36,8 @@ convert_by_cast!(f32 f64 i8 i16 i32 i64 u8 u16 u32 u64);
 macro_rules! convert_half {
     ($($type:ty)*) => {$(
         impl sealed::Convert for $type {
-            #[inline(always)] fn as_f32(self) -> f32 { self.to_f32() }
-            #[inline(always)] fn as_f64(self) -> f64 { self.to_f64() }
+            #[inline(always)] fn into_f32(self) -> f32 { self.to_f32() }
+            #[inline(always)] fn into_f64(self) -> f64 { self.to_f64() }
             #[inline(always)] fn of_f32(value: f32) -> Self { Self::from_f32(value) }
             #[inline(always)] fn of_f64(value: f64) -> Self { Self::from_f64(value) }
         }
@@ -68,7 +68,7 @@ macro_rules! dtypes {
             pub(crate) unsafe fn read(self, at: *const u8) -> f64 {
                 use sealed::Convert;
                 // SAFETY: the caller's promise.
-                match self { $(Self::$variant => unsafe { *at.cast::<$type>() }.as_f64(),)* }
+                match self { $(Self::$variant => unsafe { *at.cast::<$type>() }.into_f64(),)* }
             }
         }
 
@@ -158,5 +158,5 @@ macro_rules! real {
         }
     };
 }
-real!(f32, as_f32, of_f32);
-real!(f64, as_f64, of_f64);
+real!(f32, into_f32, of_f32);
+real!(f64, into_f64, of_f64);

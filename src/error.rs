@@ -14,7 +14,7 @@ pub enum ErrorKind {
     InvalidArgument,
     /// An argument has a wrong dtype.
     InvalidType,
-    /// The call makes sense, but is beyond this build, this machine or a stated limit.
+    /// The call makes sense, but is beyond this build or this machine.
     Unsupported,
     /// Scratch memory or a thread could not be had.
     OutOfMemory,

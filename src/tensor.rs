@@ -118,7 +118,7 @@ impl<'a> Tensor<'a> {
         if data.is_null() {
             fail!(InvalidArgument, "the data pointer is null, but the shape is {shape:?}");
         }
-        if data.addr() % dtype.size() != 0 {
+        if !data.addr().is_multiple_of(dtype.size()) {
             let size = dtype.size();
             fail!(
                 InvalidArgument,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::call::Call;
 use super::cost::{self, Work};
-use super::kernel::{Compute, Gather, Kernels, Lines, STAGING, lines_scratch};
+use super::kernel::{Backlog, Compute, Gather, Kernels, Lines, STAGING, Staging, lines_scratch};
 use super::plan::{self, Job, Slabs, Tasks, part, pieces, strip_top};
 use super::pool;
 use super::ring::{Coverage, Ring};
@@ -14,7 +14,7 @@ use super::view::{Block, Store, Tile, Window};
 use crate::dtype::DType;
 use crate::error::{Result, TryGrow};
 use crate::geometry::table::{Order, Patch};
-use crate::geometry::{Group, Pooling, Rect};
+use crate::geometry::{Group, Pooling, Rect, join};
 use crate::options::{Options, Strategy};
 use crate::tensor::{Tensor, TensorMut};
 
@@ -22,6 +22,10 @@ use crate::tensor::{Tensor, TensorMut};
 pub(super) const SLAB_BYTES: usize = 256;
 /// In place, a slab is wider, so that it reads long runs and fills every cache set.
 const IN_PLACE_SLAB_BYTES: usize = 1024;
+
+/// Rows packed in one go. Longer runs of each channel read faster: 13 GB/s against 11 for one row.
+/// It divides the height of a strip.
+const PACK_ROWS: usize = 4;
 
 /// Pools `maps` into `output`, whose shapes and dtypes the caller has checked against `geometry`.
 pub(crate) fn gather(
@@ -83,10 +87,26 @@ impl<R> Job for Sheet<'_, R> {
 
 /// One thread's scratch.
 #[derive(Clone, Copy)]
-struct Scratch<R> {
+struct Scratch<'a, R> {
     window: *mut R,
     tile: *mut R,
     staging: *mut R,
+    backlog: &'a Backlog,
+}
+
+impl<'a, R> Scratch<'a, R> {
+    fn staging(&self) -> Staging<'a, R> {
+        Staging { data: self.staging, backlog: Some(self.backlog) }
+    }
+}
+
+/// The ring of the packed strategy. No batch of rows straddles its end.
+fn ring<R>(coverage: &Coverage, pitch: usize) -> Ring {
+    Ring::new::<R>(
+        (coverage.depth + PACK_ROWS).next_multiple_of(PACK_ROWS),
+        &coverage.bounds.cols,
+        pitch,
+    )
 }
 
 /// `range`, grown to `len` within `0..size` if it is shorter.
@@ -158,12 +178,14 @@ impl<'a, R: Compute> Engine<'a, R> {
                 // SAFETY: the regions have the lengths that the sheet asked for, and no other task
                 // has this slab of these patches.
                 unsafe {
+                    let backlog = &Backlog::default();
                     self.task(
                         sheet,
                         sheet.slabs.get(slab),
                         patches,
-                        Scratch { window, tile, staging },
-                    )
+                        Scratch { window, tile, staging, backlog },
+                    );
+                    self.on_scratch.finish(backlog);
                 }
             });
         })
@@ -183,7 +205,7 @@ impl<'a, R: Compute> Engine<'a, R> {
         let layout = |strategy| match strategy {
             Strategy::Packed => {
                 let pitch = slab(SLAB_BYTES);
-                Some((pitch, Ring::new::<R>(coverage.depth, &coverage.bounds.cols, pitch).len()))
+                Some((pitch, ring::<R>(&coverage, pitch).len()))
             }
             Strategy::Footprints => {
                 Some((slab(SLAB_BYTES), work.largest[2].saturating_mul(slab(SLAB_BYTES))))
@@ -238,7 +260,7 @@ impl<'a, R: Compute> Engine<'a, R> {
         let (map, pitch, lanes) =
             (sheet.map.channels(slab.clone()), sheet.pitch, self.on_map.lanes());
         let padded = slab.len().next_multiple_of(lanes);
-        let ring = Ring::new::<R>(sheet.coverage.depth, &sheet.coverage.bounds.cols, pitch);
+        let ring = ring::<R>(&sheet.coverage, pitch);
         let mut packed = 0;
         for patch in patches {
             let (bins, footprint) =
@@ -253,14 +275,17 @@ impl<'a, R: Compute> Engine<'a, R> {
                 match sheet.strategy {
                     _ if footprint.is_empty() => self.on_output.zero(bins, self.store),
                     Strategy::Packed => {
-                        for y in packed.max(strip_top(patch))..footprint.rows.end {
-                            let cols = sheet.coverage.extent(y);
+                        let end = footprint.rows.end.next_multiple_of(PACK_ROWS).min(map.shape[1]);
+                        for rows in pieces(packed.max(strip_top(patch))..end, PACK_ROWS) {
+                            let cols = rows
+                                .clone()
+                                .fold(0..0, |cols, y| join(&cols, &sheet.coverage.extent(y)));
                             if !cols.is_empty() {
-                                let to = ring.pixel(scratch.window, y, cols.start);
-                                self.on_map.read(map.rows(y..y + 1).cols(cols), to, pitch);
+                                let to = ring.pixel(scratch.window, rows.start, cols.start);
+                                self.on_map.read(map.rows(rows).cols(cols), to, ring.pitches());
                             }
                         }
-                        packed = packed.max(footprint.rows.end);
+                        packed = packed.max(end);
                         emit(
                             ring.window(scratch.window, footprint.rows.start),
                             padded,
@@ -270,12 +295,12 @@ impl<'a, R: Compute> Engine<'a, R> {
                     Strategy::Footprints => {
                         let (rows, cols) =
                             (&footprint.rows, at_least(&footprint.cols, lanes, map.shape[2]));
+                        let pitches = [cols.len() * pitch, pitch];
                         self.on_map.read(
                             map.rows(rows.clone()).cols(cols.clone()),
                             scratch.window,
-                            pitch,
+                            pitches,
                         );
-                        let pitches = [cols.len() * pitch, pitch];
                         let window = Window::packed(
                             scratch.window,
                             rows.start,
@@ -327,19 +352,19 @@ impl<'a, R: Compute> Engine<'a, R> {
                     channels,
                     pitches: [down, along],
                 };
-                return kernel(&Gather { patch, window, tile, stream });
+                return kernel(&Gather { patch, window, tile, stream, backlog: scratch.backlog });
             }
         }
         for rows in pieces(0..rows, sheet.tile_rows) {
             let tile = Tile::dense(scratch.tile, rows.clone(), cols, channels, sheet.pitch);
-            kernel(&Gather { patch, window, tile, stream: false });
+            kernel(&Gather { patch, window, tile, stream: false, backlog: scratch.backlog });
             // SAFETY: the caller's promise.
             unsafe {
                 self.on_output.write(
                     (scratch.tile, sheet.pitch),
                     bins.rows(rows),
                     self.store,
-                    scratch.staging,
+                    scratch.staging(),
                 )
             };
         }
@@ -369,7 +394,7 @@ impl<'a, R: Compute> Engine<'a, R> {
                         (tile.add(offset), pitch),
                         block,
                         self.store,
-                        scratch.staging,
+                        scratch.staging(),
                     );
                 });
             }

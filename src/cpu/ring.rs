@@ -26,7 +26,7 @@ impl Coverage {
     pub fn new<R>(patches: &[Patch<R>], width: usize) -> Result<Self> {
         let footprints = || patches.iter().map(|patch| &patch.footprint);
         let rows = footprints().fold(0..0, |rows, footprint| join(&rows, &footprint.rows));
-        let mut extents = try_collect(rows.clone().map(|_| usize::MAX..0))?;
+        let mut extents = try_collect(rows.clone().map(|_| Range { start: usize::MAX, end: 0 }))?;
         for footprint in footprints().filter(|footprint| !footprint.is_empty()) {
             for extent in &mut extents[footprint.rows.start - rows.start..][..footprint.rows.len()]
             {
@@ -74,6 +74,11 @@ impl Ring {
         Self { depth: depth.max(1), left: cols.start, pitch, row_pitch }
     }
 
+    /// Elements from one row to the next, and from one pixel to the next.
+    pub fn pitches(&self) -> [usize; 2] {
+        [self.row_pitch, self.pitch]
+    }
+
     /// Elements of scratch.
     pub fn len(&self) -> usize {
         self.depth.saturating_mul(self.row_pitch)
@@ -81,13 +86,7 @@ impl Ring {
 
     /// A view of `depth` rows from `top` on.
     pub fn window<R>(&self, data: *mut R, top: usize) -> Window {
-        Window::packed(
-            data,
-            top - top % self.depth,
-            self.depth,
-            self.left,
-            [self.row_pitch, self.pitch],
-        )
+        Window::packed(data, top - top % self.depth, self.depth, self.left, self.pitches())
     }
 
     pub fn pixel<R>(&self, data: *mut R, y: usize, x: usize) -> *mut R {

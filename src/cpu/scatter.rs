@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::call::Call;
 use super::cost::{self, Work};
 use super::gather::{SLAB_BYTES, lanes_of, line_channels};
-use super::kernel::{Compute, Kernels, Lines, STAGING, Scatter, lines_scratch};
+use super::kernel::{Compute, Kernels, Lines, Lookahead, STAGING, Scatter, Staging, lines_scratch};
 use super::plan::{self, Job, Slabs, Tasks, part, pieces, strip_top};
 use super::pool;
 use super::ring::{Coverage, Ring};
@@ -240,11 +240,18 @@ impl<'a, R: Compute> Engine<'a, R> {
         // SAFETY: the caller's promise. A row enters the ring only once the row whose slot it takes
         // is above the strip, and so has been stored.
         unsafe {
-            for patch in sheet.patches.iter().take_while(|patch| strip_top(patch) < band.rows.end) {
+            let hits = |patch: &&Patch<R>| {
+                let Rect { rows, cols } = &patch.footprint;
+                !meet(rows, &band.rows).is_empty() && !meet(cols, &band.cols).is_empty()
+            };
+            let mut patches = sheet
+                .patches
+                .iter()
+                .take_while(|patch| strip_top(patch) < band.rows.end)
+                .filter(hits)
+                .peekable();
+            while let Some(patch) = patches.next() {
                 let rows = meet(&patch.footprint.rows, &band.rows);
-                if rows.is_empty() || meet(&patch.footprint.cols, &band.cols).is_empty() {
-                    continue;
-                }
                 let top = strip_top(patch).max(sheet.coverage.bounds.rows.start).max(open.start);
                 self.store_rows(task, open.start..top, open.end);
                 for y in open.end.max(top)..rows.end {
@@ -255,7 +262,12 @@ impl<'a, R: Compute> Engine<'a, R> {
                     }
                 }
                 open = top..open.end.max(rows.end);
-                self.add_patch(task, patch, ring.window(task.window, rows.start));
+                let lookahead = patches.peek().map_or_else(Lookahead::default, |next| {
+                    let steps =
+                        patch.ys.len() * patch.footprint.cols.len().min(patch.xs.flat().len());
+                    Lookahead::new(self.bins(next, &sheet.group).channels(task.slab.clone()), steps)
+                });
+                self.add_patch(task, patch, ring.window(task.window, rows.start), &lookahead);
             }
             self.store_rows(task, open.start..band.rows.end, open.end);
         }
@@ -288,7 +300,12 @@ impl<'a, R: Compute> Engine<'a, R> {
                 (task.ring.pixel(task.window, y, cols.start).cast_const(), sheet.slabs.width);
             // SAFETY: a part of the task's band, which the ring holds.
             unsafe {
-                self.on_tensors.write(from, map.rows(y..y + 1).cols(cols), store, task.staging)
+                self.on_tensors.write(
+                    from,
+                    map.rows(y..y + 1).cols(cols),
+                    store,
+                    Staging { data: task.staging, backlog: None },
+                )
             };
         }
         zero(blank_from..rows.end, band.cols.clone());
@@ -296,7 +313,13 @@ impl<'a, R: Compute> Engine<'a, R> {
 
     /// # Safety
     /// As for [`task`](Self::task), and `window` holds the patch's footprint within the band.
-    unsafe fn add_patch(&self, task: &Task<R>, patch: &Patch<R>, window: Window) {
+    unsafe fn add_patch(
+        &self,
+        task: &Task<R>,
+        patch: &Patch<R>,
+        window: Window,
+        lookahead: &Lookahead,
+    ) {
         let (Task { sheet, band, tile, .. }, pitch) = (task, task.sheet.slabs.width);
         let (bins, lanes) =
             (self.bins(patch, &sheet.group).channels(task.slab.clone()), self.on_scratch.lanes());
@@ -312,7 +335,7 @@ impl<'a, R: Compute> Engine<'a, R> {
             unsafe {
                 if sheet.strategy == Strategy::Lines {
                     lanes_of(block, lanes, |block, offset, pitch| {
-                        self.on_tensors.read(block, tile.add(offset), pitch)
+                        self.on_tensors.read(block, tile.add(offset), [0, pitch])
                     });
                     let cols = patch.footprint.cols.clone();
                     let job = Lines {
@@ -327,10 +350,10 @@ impl<'a, R: Compute> Engine<'a, R> {
                     self.on_scratch.scatter_lines(&job, &band.rows);
                     continue;
                 }
-                self.on_tensors.read(block, *tile, pitch);
+                self.on_tensors.read(block, *tile, [bins.shape[2] * pitch, pitch]);
                 let job = |channels| {
                     let tile = Tile::dense(*tile, rows.clone(), bins.shape[2], channels, pitch);
-                    Scatter { patch, tile, window, clip: band }
+                    Scatter { patch, tile, window, clip: band, lookahead }
                 };
                 match sheet.strategy {
                     Strategy::Packed => {

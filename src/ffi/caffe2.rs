@@ -44,7 +44,7 @@ impl<T: Element> Call<T> {
         let pooled =
             [count("pooled_height", self.pooled[0])?, count("pooled_width", self.pooled[1])?];
         let params = RoiAlignParams::new(pooled)
-            .spatial_scale(self.spatial_scale.as_f64())
+            .spatial_scale(self.spatial_scale.into_f64())
             .sampling_ratio(sampling_ratio(self.sampling_ratio.into()));
         params.check()?;
         if !matches!(self.roi_cols, 4 | 5) {

@@ -16,7 +16,7 @@ pub const ROIKIT_OK: roikit_status = 0;
 pub const ROIKIT_INVALID_ARGUMENT: roikit_status = 1;
 /// An argument has a wrong dtype.
 pub const ROIKIT_INVALID_TYPE: roikit_status = 2;
-/// The call makes sense, but is beyond this build, this machine or a stated limit.
+/// The call makes sense, but is beyond this build or this machine.
 pub const ROIKIT_UNSUPPORTED: roikit_status = 3;
 /// Scratch memory or a thread could not be had.
 pub const ROIKIT_OUT_OF_MEMORY: roikit_status = 4;

@@ -100,15 +100,15 @@ impl LevelRule {
     /// A box's level, counted from the first map's. It is NaN if the area is negative.
     fn map<R: Real>(&self, [x1, y1, x2, y2]: [f64; 4]) -> f64 {
         let area = (R::of(x2) - R::of(x1)) * (R::of(y2) - R::of(y1));
-        let ratio = R::of(area.as_f64().sqrt()) / R::of(self.canonical_scale);
-        let level = (R::of(self.canonical_level) + log2(ratio) + R::of(EPSILON)).as_f64().floor();
+        let ratio = R::of(area.into_f64().sqrt()) / R::of(self.canonical_scale);
+        let level = (R::of(self.canonical_level) + log2(ratio) + R::of(EPSILON)).into_f64().floor();
         if level.is_nan() { level } else { level.max(self.first).min(self.last) - self.first }
     }
 }
 
 /// Taken in f64 and rounded, so that it does not vary with the platform's f32 routine.
 fn log2<R: Real>(value: R) -> R {
-    R::of(value.as_f64().log2())
+    R::of(value.into_f64().log2())
 }
 
 /// Boxes on several maps that share their images and channels.

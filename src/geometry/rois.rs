@@ -74,7 +74,7 @@ pub(super) fn check_coordinate<R: Real>(
     value: f64,
     scaled: R,
 ) -> Result<()> {
-    if !(-MAX_COORDINATE..=MAX_COORDINATE).contains(&scaled.as_f64()) {
+    if !(-MAX_COORDINATE..=MAX_COORDINATE).contains(&scaled.into_f64()) {
         fail!(
             InvalidArgument,
             "{name}: row {row} has {column} = {value:?}, expected a finite coordinate within 2^24 \

@@ -124,7 +124,7 @@ impl<R: Real> Table<R> {
     }
 
     /// Adds weight to a pixel of the list that is being built.
-    #[inline]
+    #[inline(always)]
     pub fn tap(&mut self, index: u32, weight: R) -> Result<()> {
         if weight == R::ZERO {
             return Ok(());
@@ -139,7 +139,7 @@ impl<R: Real> Table<R> {
     }
 
     /// Adds a linear interpolation at `position`, clamped to the `size` pixels of the axis.
-    #[inline]
+    #[inline(always)]
     pub fn sample(&mut self, position: R, size: usize, weight: R) -> Result<()> {
         let low = position.to_index();
         if position <= R::ZERO || low as usize >= size - 1 {

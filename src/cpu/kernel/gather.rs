@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use super::Backlog;
 use crate::cpu::simd::Lanes;
 use crate::cpu::view::{Tile, Window};
 use crate::dtype::Element;
@@ -14,6 +15,7 @@ pub(in crate::cpu) struct Gather<'a, R> {
     pub tile: Tile<R>,
     /// The tile is the caller's output, aligned for streaming.
     pub stream: bool,
+    pub backlog: &'a Backlog,
 }
 
 /// One row of bins.
@@ -94,6 +96,7 @@ unsafe fn sum_row<S: Lanes, T: Element, const Y: usize, const N: usize>(
             }
         }
         to = to.wrapping_offset(pitch);
+        job.backlog.step::<S, N>(s);
     }
 }
 

@@ -99,7 +99,7 @@ pub(super) unsafe fn gather<S: Simd, T: Element>(s: S, job: &Lines<S::R>) {
                 }
             }
         }
-        transfer::read_transposed::<S, S::R>(s, lines, columns, S::LANES);
+        transfer::read_transposed::<S, S::R>(s, lines, columns, [0, S::LANES]);
         let pixel = job.channels * S::LANES;
         for channel in 0..job.channels {
             let from = columns.add(channel * S::LANES).wrapping_sub(job.cols.start * pixel);

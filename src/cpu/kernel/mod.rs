@@ -1,6 +1,7 @@
 //! The kernels, each written once over the vector trait, and the table that picks an instruction
 //! set and a dtype for them once a call. Kernels do arithmetic and decide nothing.
 
+mod background;
 mod gather;
 mod lines;
 mod scatter;
@@ -11,10 +12,11 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
+pub(super) use background::{Backlog, Lookahead};
 pub(super) use gather::Gather;
 pub(super) use lines::{Lines, lines_scratch};
 pub(super) use scatter::Scatter;
-pub(super) use transfer::STAGING;
+pub(super) use transfer::{STAGING, Staging};
 
 use super::simd::portable::Portable;
 use super::simd::{Scalar, Simd};
@@ -29,8 +31,15 @@ use crate::options::Isa;
 #[allow(clippy::missing_safety_doc)]
 pub(super) trait Kernels<R>: Sync {
     fn lanes(&self) -> usize;
-    unsafe fn read(&self, block: Block, to: *mut R, pitch: usize);
-    unsafe fn write(&self, from: (*const R, usize), block: Block, store: Store, staging: *mut R);
+    unsafe fn read(&self, block: Block, to: *mut R, pitches: [usize; 2]);
+    unsafe fn write(
+        &self,
+        from: (*const R, usize),
+        block: Block,
+        store: Store,
+        staging: Staging<R>,
+    );
+    unsafe fn finish(&self, backlog: &Backlog);
     unsafe fn zero(&self, block: Block, store: Store);
     unsafe fn gather(&self, job: &Gather<R>);
     unsafe fn gather_scalar(&self, job: &Gather<R>);
@@ -69,9 +78,10 @@ impl<S: Simd, T: Element> Kernels<S::R> for Built<S, T> {
     }
 
     entries! { s;
-        read(block: Block, to: *mut S::R, pitch: usize) => transfer::read::<S, T>(s, block, to, pitch);
-        write(from: (*const S::R, usize), block: Block, store: Store, staging: *mut S::R)
+        read(block: Block, to: *mut S::R, pitches: [usize; 2]) => transfer::read::<S, T>(s, block, to, pitches);
+        write(from: (*const S::R, usize), block: Block, store: Store, staging: Staging<S::R>)
             if T::DTYPE.is_float() => transfer::write::<S, T>(s, from, block, store, staging);
+        finish(backlog: &Backlog) => backlog.finish(s);
         zero(block: Block, store: Store) if T::DTYPE.is_float() => transfer::zero::<S, T>(s, block, store);
         gather(job: &Gather<S::R>) => gather::gather::<S, T>(s, job);
         gather_scalar(job: &Gather<S::R>) => gather::gather::<_, T>(Scalar(s), job);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Lookahead;
 use crate::cpu::simd::Lanes;
 use crate::cpu::view::{Tile, Window};
 use crate::dtype::Real;
@@ -15,6 +16,7 @@ pub(in crate::cpu) struct Scatter<'a, R> {
     pub tile: Tile<R>,
     pub window: Window,
     pub clip: &'a Rect,
+    pub lookahead: &'a Lookahead,
 }
 
 /// The most rows of pixels that are updated in one pass; their weights stay in registers.
@@ -49,6 +51,9 @@ unsafe fn add_row<S: Lanes, const Y: usize, const N: usize>(
     // SAFETY: the tile holds each tap's bin, and the window each pixel that a pair of taps names.
     unsafe {
         while let [first, others @ ..] = rest {
+            if N > 1 {
+                job.lookahead.step();
+            }
             let mut sums = [s.zero(); N];
             let (bin, weight) = (from.offset(first.bin as isize * pitch), s.splat(first.weight));
             for (n, sum) in sums.iter_mut().enumerate() {

@@ -1,6 +1,7 @@
 //! Moving blocks between the caller's layout and dtype and scratch, where channels are adjacent.
 
-use crate::cpu::simd::{LINE, Lanes, MAX_LANES, Scalar, Simd};
+use super::Backlog;
+use crate::cpu::simd::{LINE, Lanes, MAX_LANES, Scalar, Simd, prefetch};
 use crate::cpu::view::{Block, Store};
 use crate::dtype::{Element, Real};
 
@@ -9,6 +10,20 @@ use crate::dtype::{Element, Real};
 pub(in crate::cpu) const STAGING: usize = 16 << 10;
 /// A shorter run that is not aligned to cache lines has too few whole ones to stream.
 const STREAM_FROM_BYTES: usize = 8 * LINE;
+
+/// How far ahead of a transposing read its channels are prefetched; fastest of 256 to 2048.
+const PREFETCH_BYTES: usize = 512;
+/// Likewise for a read of some channels of each pixel.
+const PREFETCH_PIXELS: isize = 8;
+
+/// Where transposed results wait to be stored.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Staging<'a, R> {
+    /// A region of [`STAGING`] elements.
+    pub data: *mut R,
+    /// If there is one, streaming may be left to it.
+    pub backlog: Option<&'a Backlog>,
+}
 
 /// Converts a run of adjacent elements.
 ///
@@ -89,77 +104,166 @@ pub(super) fn vector_starts<S: Lanes>(len: usize) -> impl Iterator<Item = usize>
     (0..len.div_ceil(S::LANES)).map(move |i| (i * S::LANES).min(last))
 }
 
-/// Transposes `[channel][col]` to `[col][channel]`. Lanes past the last channel repeat it.
+/// Transposes `[channel][row][col]` to `[row][col][channel]`. Lanes past the last channel repeat it.
 ///
 /// # Safety
-/// `row` is readable with adjacent columns. `to` has a pixel of `pitch`, a multiple of the lanes,
-/// for each column.
+/// `block` is readable with adjacent columns. `to` has rows and pixels of the given pitches, the
+/// second a multiple of the lanes.
 #[inline(always)]
 pub(super) unsafe fn read_transposed<S: Simd, T: Element>(
     s: S,
-    row: Block,
+    block: Block,
     to: *mut S::R,
-    pitch: usize,
+    [row_pitch, pitch]: [usize; 2],
 ) {
-    let [channels, _, len] = row.shape;
-    let mut square = [s.zero(); MAX_LANES];
-    for first in (0..channels).step_by(S::LANES) {
-        let lane = |i: usize| row.at::<T>((first + i).min(channels - 1), 0, 0);
-        // SAFETY: loads stay in a channel's run, but where noted. Stores stay in `len` pixels.
-        unsafe {
-            if len >= S::LANES {
-                for col in vector_starts::<S>(len) {
-                    for (i, vector) in square[..S::LANES].iter_mut().enumerate() {
-                        *vector = s.load(lane(i).add(col));
+    let ([channels, rows, len], across) = (block.shape, block.strides[0]);
+    // A pass takes a cache line of each pixel, and follows its channels through all the rows.
+    let pass = LINE / size_of::<S::R>();
+    for start in (0..channels).step_by(pass) {
+        let count = pass.min(channels - start);
+        for y in 0..rows {
+            // SAFETY: the channels and columns are the block's own.
+            unsafe {
+                let (from, to) = (block.at::<T>(start, y, 0), to.add(y * row_pitch + start));
+                if len < S::LANES {
+                    read_short::<S, T>(
+                        s,
+                        block.channels(start..channels).rows(y..y + 1),
+                        count,
+                        to,
+                        pitch,
+                    );
+                } else if count == pass {
+                    // Each step along the row prefetches as many lines as it uses up.
+                    let (share, mut turn) = (pass * S::LANES * size_of::<T>() / LINE, 0);
+                    for col in vector_starts::<S>(len) {
+                        let (from, to) = (from.add(col), to.add(col * pitch));
+                        for i in 0..share {
+                            prefetch(
+                                from.offset((turn + i) as isize * across)
+                                    .wrapping_byte_add(PREFETCH_BYTES),
+                            );
+                        }
+                        turn = (turn + share) % pass;
+                        for first in (0..pass).step_by(S::LANES) {
+                            transpose_square(
+                                s,
+                                |i| from.offset((first + i) as isize * across),
+                                |i| Some(to.add(i * pitch + first)),
+                            );
+                        }
                     }
-                    s.transpose(&mut square);
-                    for (i, &vector) in square[..S::LANES].iter().enumerate() {
-                        s.store(to.add((col + i) * pitch + first), vector);
-                    }
-                }
-                continue;
-            }
-            // A short run is loaded whole where the channels that follow it make up the vector.
-            let dense = row.steps_by(0, len);
-            for (i, vector) in square[..S::LANES].iter_mut().enumerate() {
-                *vector = if dense && (first + i) * len + S::LANES <= channels * len {
-                    s.load(lane(i))
                 } else {
-                    let mut padded = [T::default(); MAX_LANES];
-                    lane(i).copy_to_nonoverlapping(padded.as_mut_ptr(), len);
-                    s.load(padded.as_ptr())
-                };
-            }
-            s.transpose(&mut square);
-            for (i, &vector) in square[..S::LANES].iter().enumerate() {
-                if i < len {
-                    s.store(to.add(i * pitch + first), vector);
+                    for first in (0..count).step_by(S::LANES) {
+                        for col in vector_starts::<S>(len) {
+                            let lane = |i: usize| {
+                                from.offset((first + i).min(count - 1) as isize * across).add(col)
+                            };
+                            transpose_square(s, lane, |i| Some(to.add((col + i) * pitch + first)));
+                        }
+                    }
                 }
             }
         }
     }
 }
 
-/// Copies a block to `[row][col][pitch]` at `to`.
+/// Loads the vector at each `from(i)`, transposes them, and stores vector `i` if `to(i)` has a place
+/// for it. Stores are made in order.
 ///
 /// # Safety
-/// `block` is readable as `T`. `to` has room, and `pitch` is at least the block's channels.
+/// Each place has a vector.
 #[inline(always)]
-pub(super) unsafe fn read<S: Simd, T: Element>(s: S, block: Block, to: *mut S::R, pitch: usize) {
-    let block = block.flatten();
+unsafe fn transpose_square<S: Simd, A: Element, B: Element>(
+    s: S,
+    mut from: impl FnMut(usize) -> *mut A,
+    to: impl Fn(usize) -> Option<*mut B>,
+) {
+    let mut square = [s.zero(); MAX_LANES];
+    for (i, vector) in square[..S::LANES].iter_mut().enumerate() {
+        // SAFETY: the caller's promise.
+        *vector = unsafe { s.load(from(i)) };
+    }
+    s.transpose(&mut square);
+    for (i, &vector) in square[..S::LANES].iter().enumerate() {
+        if let Some(to) = to(i) {
+            // SAFETY: the caller's promise.
+            unsafe { s.store(to, vector) };
+        }
+    }
+}
+
+/// As [`read_transposed`], for the first `count` channels of a row that is shorter than a vector.
+///
+/// # Safety
+/// As for [`read_transposed`].
+#[inline(always)]
+unsafe fn read_short<S: Simd, T: Element>(
+    s: S,
+    row: Block,
+    count: usize,
+    to: *mut S::R,
+    pitch: usize,
+) {
+    let [channels, _, len] = row.shape;
+    let mut padded;
+    for first in (0..count).step_by(S::LANES) {
+        // SAFETY: loads are from the row or from `padded`, and stores stay in `len` pixels.
+        unsafe {
+            // A run is loaded in place where the channels that follow it make up the vector.
+            let (mut from, mut stride) = (row.at::<T>(first, 0, 0), len);
+            if !row.steps_by(0, len) || (first + S::LANES - 1) * len + S::LANES > channels * len {
+                padded = [[T::default(); MAX_LANES]; MAX_LANES];
+                for (channel, run) in (first..channels).zip(&mut padded[..S::LANES]) {
+                    row.at::<T>(channel, 0, 0).copy_to_nonoverlapping(run.as_mut_ptr(), len);
+                }
+                (from, stride) = (padded.as_mut_ptr().cast(), MAX_LANES);
+            }
+            transpose_square(
+                s,
+                |i| from.add(i * stride),
+                |i| (i < len).then(|| to.add(i * pitch + first)),
+            );
+        }
+    }
+}
+
+/// Copies a block to `[row][col][channel]` at `to`, with the given pitches of a row and a pixel.
+///
+/// # Safety
+/// `block` is readable as `T`. `to` has room, and a pixel is at least the block's channels.
+#[inline(always)]
+pub(super) unsafe fn read<S: Simd, T: Element>(
+    s: S,
+    block: Block,
+    to: *mut S::R,
+    pitches: [usize; 2],
+) {
+    let [row_pitch, pitch] = pitches;
+    let block = if row_pitch == block.shape[2] * pitch { block.flatten() } else { block };
     let [channels, rows, cols] = block.shape;
+    if !block.steps_by(0, 1) && block.strides[2] == 1 && cols > 1 && pitch.is_multiple_of(S::LANES)
+    {
+        // SAFETY: the caller's promise, with the strides just tested.
+        return unsafe { read_transposed::<S, T>(s, block, to, pitches) };
+    }
     for y in 0..rows {
         // SAFETY: each arm covers row `y` of the block and of `to`, with the strides it tested.
         unsafe {
-            let to = to.add(y * cols * pitch);
+            let to = to.add(y * row_pitch);
             if block.is_interleaved() && pitch == channels {
                 convert(s, block.at::<T>(0, y, 0), to, cols * channels);
             } else if block.steps_by(0, 1) {
                 for x in 0..cols {
-                    convert(s, block.at::<T>(0, y, x), to.add(x * pitch), channels);
+                    let from = block.at::<T>(0, y, x);
+                    // The hardware does not follow short runs with gaps between them.
+                    let ahead =
+                        from.wrapping_offset(block.strides[2].wrapping_mul(PREFETCH_PIXELS));
+                    for line in 0..(channels * size_of::<T>()) / LINE {
+                        prefetch(ahead.wrapping_byte_add(line * LINE));
+                    }
+                    convert(s, from, to.add(x * pitch), channels);
                 }
-            } else if block.strides[2] == 1 && cols > 1 && pitch % S::LANES == 0 {
-                read_transposed::<S, T>(s, block.rows(y..y + 1), to, pitch);
             } else {
                 for channel in 0..channels {
                     for x in 0..cols {
@@ -183,21 +287,25 @@ pub(super) unsafe fn write_transposed<S: Simd, T: Element>(
     [channels, len]: [usize; 2],
     (to, stride): (*mut T, isize),
 ) {
-    let mut square = [s.zero(); MAX_LANES];
     for first in (0..channels).step_by(S::LANES) {
-        for col in vector_starts::<S>(len) {
-            // SAFETY: loads stay in `len` pixels; stores are as the caller allows.
-            unsafe {
-                for (i, vector) in square[..S::LANES].iter_mut().enumerate() {
-                    let pixel = if len >= S::LANES { col + i } else { i.min(len - 1) };
-                    *vector = s.load(from.add(pixel * pitch + first));
+        let (from, to) =
+            (from.wrapping_add(first).cast_mut(), to.wrapping_offset(first as isize * stride));
+        // SAFETY: loads stay in `len` pixels; stores are as the caller allows.
+        unsafe {
+            if len >= S::LANES && first + S::LANES <= channels {
+                for col in vector_starts::<S>(len) {
+                    transpose_square(
+                        s,
+                        |i| from.add((col + i) * pitch),
+                        |i| Some(to.offset(i as isize * stride).add(col)),
+                    );
                 }
-                s.transpose(&mut square);
-                for (i, &vector) in square[..S::LANES].iter().enumerate() {
-                    if first + i < channels {
-                        s.store(to.offset((first + i) as isize * stride).add(col), vector);
-                    }
-                }
+                continue;
+            }
+            for col in vector_starts::<S>(len) {
+                let run =
+                    |i| (first + i < channels).then(|| to.offset(i as isize * stride).add(col));
+                transpose_square(s, |i| from.add((col + i).min(len - 1) * pitch), run);
             }
         }
     }
@@ -213,18 +321,28 @@ unsafe fn write_planar<S: Simd, T: Element>(
     (from, pitch): (*const S::R, usize),
     row: Block,
     store: Store,
-    staging: *mut S::R,
+    Staging { data: staging, backlog }: Staging<S::R>,
 ) {
     let [channels, _, len] = row.shape;
     // SAFETY: the runs are the row's own. Staging has a spare vector past `STAGING`.
     unsafe {
-        if store == Store::Write && len >= S::LANES {
-            write_transposed(
-                s,
-                (from, pitch),
-                [channels, len],
-                (row.at::<T>(0, 0, 0), row.strides[0]),
-            );
+        let later = backlog.filter(|_| {
+            store == Store::Stream && row.steps_by(0, len) && channels * len <= STAGING
+        });
+        if later.is_some() || store == Store::Write && len >= S::LANES {
+            let (to, staged) = (row.at::<T>(0, 0, 0), staging.cast::<T>());
+            let target =
+                if later.is_some() { (staged, len as isize) } else { (to, row.strides[0]) };
+            write_transposed(s, (from, pitch), [channels, len], target);
+            if let Some(backlog) = later {
+                let (head, body) = whole_lines(to, channels * len);
+                to.copy_from_nonoverlapping(staged, head);
+                to.add(head + body).copy_from_nonoverlapping(
+                    staged.add(head + body),
+                    channels * len - head - body,
+                );
+                backlog.set(staged.add(head).cast(), to.add(head).cast(), body * size_of::<T>());
+            }
         } else if row.steps_by(0, len) && len * S::LANES <= STAGING {
             // Channels follow each other, so many make one long run.
             let batch = STAGING / len / S::LANES * S::LANES;
@@ -239,11 +357,11 @@ unsafe fn write_planar<S: Simd, T: Element>(
                 store_run(s, staging, row.at::<T>(first, 0, 0), count * len, store);
             }
         } else {
-            let piece = STAGING / MAX_LANES;
+            let (piece, pass) = (STAGING / MAX_LANES, LINE / size_of::<S::R>());
             for col in (0..len).step_by(piece) {
                 let len = piece.min(len - col);
-                for first in (0..channels).step_by(S::LANES) {
-                    let count = S::LANES.min(channels - first);
+                for first in (0..channels).step_by(pass) {
+                    let count = pass.min(channels - first);
                     let from = from.add(col * pitch + first);
                     write_transposed(s, (from, pitch), [count, len], (staging, len as isize));
                     for i in 0..count {
@@ -265,18 +383,20 @@ unsafe fn write_planar<S: Simd, T: Element>(
 ///
 /// # Safety
 /// `block` is writable as `T`, and no other thread uses it. `pitch` is at least its channels.
-/// `staging` is a region of [`STAGING`] elements.
 #[inline(always)]
 pub(super) unsafe fn write<S: Simd, T: Element>(
     s: S,
     (from, pitch): (*const S::R, usize),
     block: Block,
     store: Store,
-    staging: *mut S::R,
+    staging: Staging<S::R>,
 ) {
     let block = block.flatten();
     let [channels, rows, cols] = block.shape;
     for y in 0..rows {
+        if let Some(backlog) = staging.backlog {
+            backlog.finish(s);
+        }
         // SAFETY: each arm covers row `y` of the block and of `from`, with the strides it tested.
         unsafe {
             let from = from.add(y * cols * pitch);
@@ -286,7 +406,7 @@ pub(super) unsafe fn write<S: Simd, T: Element>(
                 for x in 0..cols {
                     store_run(s, from.add(x * pitch), block.at::<T>(0, y, x), channels, store);
                 }
-            } else if block.strides[2] == 1 && cols > 1 && pitch % S::LANES == 0 {
+            } else if block.strides[2] == 1 && cols > 1 && pitch.is_multiple_of(S::LANES) {
                 write_planar::<S, T>(s, (from, pitch), block.rows(y..y + 1), store, staging);
             } else {
                 for channel in 0..channels {

@@ -30,7 +30,7 @@ pub(super) trait Lanes: Copy {
     /// Loads and widens. `T` is `R`, or with f32 lanes f16, bf16 or u8.
     ///
     /// # Safety
-    /// `LANES` elements at `at` are readable.
+    /// `LANES` elements at `at` are readable. They need no alignment, unless `LANES` is 1.
     unsafe fn load<T: Element>(self, at: *const T) -> Self::V;
 
     /// Rounds to nearest even and stores. `T` is `R`, or with f32 lanes f16 or bf16.

@@ -34,7 +34,7 @@ impl<R: Real, const N: usize> Lanes for Portable<R, N> {
     #[inline(always)]
     unsafe fn load<T: Element>(self, at: *const T) -> [R; N] {
         // SAFETY: the caller's promise.
-        let values = unsafe { *at.cast::<[T; N]>() };
+        let values = unsafe { at.cast::<[T; N]>().read_unaligned() };
         from_fn(|i| R::of(values[i]))
     }
     #[inline(always)]
