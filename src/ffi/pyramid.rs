@@ -35,7 +35,6 @@ pub struct roikit_multi_scale_roi_align_params {
 
 // SAFETY: a pointer and numbers, with no padding between them.
 unsafe impl Growable for roikit_multi_scale_roi_align_params {
-    const FIRST_SIZE: usize = size_of::<Self>();
     const DEFAULT: Self = Self {
         size: size_of::<Self>(),
         spatial_scales: std::ptr::null(),

@@ -30,7 +30,6 @@ pub struct roikit_roi_align_params {
 
 // SAFETY: numbers, with no padding between them.
 unsafe impl Growable for roikit_roi_align_params {
-    const FIRST_SIZE: usize = size_of::<Self>();
     const DEFAULT: Self = Self {
         size: size_of::<Self>(),
         pooled_size: [1, 1],

@@ -39,7 +39,6 @@ pub struct roikit_options {
 
 // SAFETY: pointers and integers, with no padding between them.
 unsafe impl Growable for roikit_options {
-    const FIRST_SIZE: usize = size_of::<Self>();
     const DEFAULT: Self = Self {
         size: size_of::<Self>(),
         stream: std::ptr::null_mut(),

@@ -8,8 +8,6 @@ use crate::error::{Result, fail};
 /// # Safety
 /// The type is `repr(C)` without padding, begins with a `usize`, and any bits are valid for it.
 pub(super) unsafe trait Growable: Copy {
-    /// The struct's size when it was first published.
-    const FIRST_SIZE: usize;
     const DEFAULT: Self;
 }
 
@@ -40,7 +38,8 @@ pub(super) unsafe fn init<T: Growable>(at: *mut T, size: usize) {
 pub(super) unsafe fn read<T: Growable>(name: &str, at: *const T) -> Result<T> {
     // SAFETY: every version of the struct has its first field.
     let size = unsafe { *pointee(name, at.cast::<usize>())? };
-    if !(T::FIRST_SIZE..=MAX_SIZE).contains(&size) {
+    // Every version of the struct is a whole number of words, so no size need be remembered.
+    if !(1..=MAX_SIZE).contains(&size) || !size.is_multiple_of(align_of::<T>()) {
         let expected = size_of::<T>();
         fail!(
             InvalidArgument,

@@ -145,6 +145,7 @@ static void bad_arguments_are_named_and_write_nothing(void) {
   REFUSED(params.pooled_size[1] = 0, "pooled_size");
   REFUSED(params.sampling_ratio = 257, "sampling_ratio");
   REFUSED(params.size = 0, "params");
+  REFUSED(params.size -= 1, "params");
 }
 
 static void caffe2_signature(void) {
@@ -183,6 +184,34 @@ static void settings(void) {
   CHECK(roikit_set_num_threads(0) == ROIKIT_OK && roikit_get_num_threads() == initial);
 }
 
+/* Each struct ends where its allocation does, so that the sanitizer sees a step past it. */
+static void older_and_shorter_structs(void) {
+  const size_t params_size = offsetof(roikit_roi_align_params, spatial_scale);
+  const size_t options_size = offsetof(roikit_options, num_threads);
+  void *old_params = malloc(params_size), *old_options = malloc(options_size);
+  roikit_roi_align_params_init(old_params, params_size);
+  roikit_options_init(old_options, options_size);
+  memcpy((char *)old_params + offsetof(roikit_roi_align_params, pooled_size), params.pooled_size,
+         sizeof params.pooled_size);
+  CHECK(roikit_roi_align(&data, &rois, old_params, &output, ROIKIT_WRITE, old_options) == ROIKIT_OK);
+  for (int i = 0; i < OUT; i++) CHECK(near(out[i], bin(i)));
+  free(old_params);
+  free(old_options);
+}
+
+static void a_newer_struct_works_until_it_sets_a_new_field(void) {
+  struct {
+    roikit_roi_align_params known;
+    int64_t added;
+  } newer;
+  roikit_roi_align_params_init(&newer.known, sizeof newer);
+  newer.known.pooled_size[0] = newer.known.pooled_size[1] = P;
+  CHECK(roikit_roi_align(&data, &rois, &newer.known, &output, ROIKIT_WRITE, NULL) == ROIKIT_OK);
+  newer.added = 1;
+  CHECK(roikit_roi_align(&data, &rois, &newer.known, &output, ROIKIT_WRITE, NULL) ==
+        ROIKIT_UNSUPPORTED);
+}
+
 int main(void) {
   void (*const tests[])(void) = {
       forward_writes_adds_and_skips,
@@ -193,6 +222,8 @@ int main(void) {
       caffe2_signature,
       caffe2_signature_f64_with_four_columns,
       settings,
+      older_and_shorter_structs,
+      a_newer_struct_works_until_it_sets_a_new_field,
   };
   for (size_t i = 0; i < sizeof tests / sizeof *tests; i++) {
     reset();
