@@ -22,6 +22,21 @@
 // `order`: channels first. The value is Caffe2's.
 #define ROIKIT_NCHW 2
 
+// `method`: read from the four pixels around.
+#define ROIKIT_BILINEAR 0
+
+// `method`: read from the nearest pixel; half way goes to the later one.
+#define ROIKIT_NEAREST 1
+
+// `mode`: a bin is the mean of its samples. In every mode, a sample off the map counts as 0.
+#define ROIKIT_AVG 0
+
+// `mode`: a bin is its largest sample, and its gradient goes to the first with that value.
+#define ROIKIT_MAX 1
+
+// `mode`: ONNX's rule, the largest of the samples' weighted corners.
+#define ROIKIT_ONNX_MAX 2
+
 // `device_type`: ordinary memory.
 #define ROIKIT_CPU 1
 
@@ -52,25 +67,17 @@
 // What a call returns. The numbers never change; treat an unknown one as a failure.
 typedef int32_t roikit_status;
 
-// What multi-scale ROIAlign computes.
-typedef struct roikit_multi_scale_roi_align_params {
-  // Set by `roikit_multi_scale_roi_align_params_init`.
+// What `roikit_crop_and_resize` computes.
+typedef struct roikit_crop_and_resize_params {
+  // Set by `roikit_crop_and_resize_params_init`.
   size_t size;
-  // For each map, its pixels for each unit of the boxes' coordinates. Must be set.
-  const double *spatial_scales;
-  // Entries in `spatial_scales` and in each list of tensors, at least 1. Must be set.
-  int64_t num_maps;
-  // Bins down and across each box, from 1 to 16384. Default {1, 1}.
-  int64_t pooled_size[2];
-  // As in `roikit_roi_align_params`. Default 0.
-  int64_t sampling_ratio;
-  // The side of the smallest square box that goes to `canonical_level`. Default 224.
-  double canonical_scale;
-  // The level of a box of `canonical_scale`. The map of level k has the scale 2^-k. Default 4.
-  int32_t canonical_level;
-  // As in `roikit_roi_align_params`. Default 0.
-  int32_t aligned;
-} roikit_multi_scale_roi_align_params;
+  // The height and width of each crop, from 1 to 16384. Default {1, 1}.
+  int64_t crop_size[2];
+  // The value of a sample beyond the outermost pixels' centers. Default 0.
+  double extrapolation_value;
+  // `ROIKIT_BILINEAR`, the default, or `ROIKIT_NEAREST`.
+  int64_t method;
+} roikit_crop_and_resize_params;
 
 // A view of the caller's memory. It has the layout and the codes of DLPack's `DLTensor`, so a
 // pointer to one may be cast. Feature maps always have the dimensions (N, C, H, W): NHWC storage
@@ -121,6 +128,47 @@ typedef struct roikit_options {
                    unsigned int flags);
 } roikit_options;
 
+// What `roikit_deform_psroi_pool` computes.
+typedef struct roikit_deform_psroi_pool_params {
+  // Set by `roikit_deform_psroi_pool_params_init`.
+  size_t size;
+  // As in `roikit_roi_align_params`.
+  int64_t pooled_size[2];
+  // As in `roikit_roi_align_params`.
+  double spatial_scale;
+  // Output channels; the map has `group_size` squared times as many. Default 0: whatever it has.
+  int64_t output_dim;
+  // The bins are cut into this many groups each way, each with its own channels. Default 1.
+  int64_t group_size;
+  // The bins are cut into this many parts each way, each with its own offset. Default 0: each
+  // bin is a part.
+  int64_t part_size;
+  // Samples along each side of a bin, from 1 to 256. Default 1.
+  int64_t sample_per_part;
+  // An offset of 1 moves a bin by this share of the box's side. Default 0.
+  double trans_std;
+} roikit_deform_psroi_pool_params;
+
+// What multi-scale ROIAlign computes.
+typedef struct roikit_multi_scale_roi_align_params {
+  // Set by `roikit_multi_scale_roi_align_params_init`.
+  size_t size;
+  // For each map, its pixels for each unit of the boxes' coordinates. Must be set.
+  const double *spatial_scales;
+  // Entries in `spatial_scales` and in each list of tensors, at least 1. Must be set.
+  int64_t num_maps;
+  // Bins down and across each box, from 1 to 16384. Default {1, 1}.
+  int64_t pooled_size[2];
+  // As in `roikit_roi_align_params`. Default 0.
+  int64_t sampling_ratio;
+  // The side of the smallest square box that goes to `canonical_level`. Default 224.
+  double canonical_scale;
+  // The level of a box of `canonical_scale`. The map of level k has the scale 2^-k. Default 4.
+  int32_t canonical_level;
+  // As in `roikit_roi_align_params`. Default 0.
+  int32_t aligned;
+} roikit_multi_scale_roi_align_params;
+
 // What ROIAlign computes.
 typedef struct roikit_roi_align_params {
   // Set by `roikit_roi_align_params_init`.
@@ -138,7 +186,25 @@ typedef struct roikit_roi_align_params {
   // With 1, bin (i, j) of output channel c reads the input channel
   // (c * pooled_size[0] + i) * pooled_size[1] + j. Default 0.
   int32_t position_sensitive;
+  // `ROIKIT_AVG`, the default, `ROIKIT_MAX` or `ROIKIT_ONNX_MAX`.
+  int32_t mode;
+  // With 1, and only for `ROIKIT_AVG`, `grad_rois` is the boxes' true gradient. Default 0: zeros.
+  int32_t rois_gradient;
 } roikit_roi_align_params;
+
+// What `roikit_roi_align_rotated` computes.
+typedef struct roikit_roi_align_rotated_params {
+  // Set by `roikit_roi_align_rotated_params_init`.
+  size_t size;
+  // As in `roikit_roi_align_params`.
+  int64_t pooled_size[2];
+  // As in `roikit_roi_align_params`.
+  double spatial_scale;
+  // As in `roikit_roi_align_params`.
+  int64_t sampling_ratio;
+  // As in `roikit_roi_align_params`.
+  int64_t aligned;
+} roikit_roi_align_rotated_params;
 
 // Success.
 #define ROIKIT_OK 0
@@ -234,6 +300,86 @@ roikit_status roikit_caffe2_roi_align_backward_f64(int64_t nthreads,
                                                    const double *bottom_rois,
                                                    int roi_cols);
 
+// Sets the defaults: `roikit_crop_and_resize_params_init(&params, sizeof params)`.
+void roikit_crop_and_resize_params_init(struct roikit_crop_and_resize_params *params, size_t size);
+
+// Checks `params`, and gives the shape of `roikit_crop_and_resize`'s output. Both shapes
+// have four entries.
+roikit_status roikit_crop_and_resize_output_shape(const int64_t *image_shape,
+                                                  int64_t num_boxes,
+                                                  const struct roikit_crop_and_resize_params *params,
+                                                  int64_t *output_shape);
+
+// Resamples a box of an image to `crop_size`, for each box, as TensorFlow does.
+//
+// `image` is (N, C, H, W), in a floating-point type or in uint8, which gives float32. `boxes` is
+// (R, 4) with rows of (y1, x1, y2, x2), where 0 and 1 are the centers of the first and last pixels.
+// `box_indices` is (R), of any integer type. A row is bad if its index names no image, as a
+// negative one does not, or if a coordinate is not finite or is beyond 2^24 pixels.
+roikit_status roikit_crop_and_resize(const struct roikit_tensor *image,
+                                     const struct roikit_tensor *boxes,
+                                     const struct roikit_tensor *box_indices,
+                                     const struct roikit_crop_and_resize_params *params,
+                                     const struct roikit_tensor *output,
+                                     int32_t output_req,
+                                     const struct roikit_options *options);
+
+// The gradients of `roikit_crop_and_resize`. Either of them may be NULL, and is then skipped.
+//
+// `grad_image` has the dtype of `grad_output`. `grad_boxes` has the shape and dtype of `boxes`, and
+// only it needs `image`; as in TensorFlow, it is that of bilinear sampling for either method.
+roikit_status roikit_crop_and_resize_backward(const struct roikit_tensor *grad_output,
+                                              const struct roikit_tensor *image,
+                                              const struct roikit_tensor *boxes,
+                                              const struct roikit_tensor *box_indices,
+                                              const struct roikit_crop_and_resize_params *params,
+                                              const struct roikit_tensor *grad_image,
+                                              int32_t grad_image_req,
+                                              const struct roikit_tensor *grad_boxes,
+                                              int32_t grad_boxes_req,
+                                              const struct roikit_options *options);
+
+// Sets the defaults: `roikit_deform_psroi_pool_params_init(&params, sizeof params)`.
+void roikit_deform_psroi_pool_params_init(struct roikit_deform_psroi_pool_params *params,
+                                          size_t size);
+
+// Checks `params`, and gives the shape of `roikit_deform_psroi_pool`'s output. Both shapes
+// have four entries.
+roikit_status roikit_deform_psroi_pool_output_shape(const int64_t *data_shape,
+                                                    int64_t num_rois,
+                                                    const struct roikit_deform_psroi_pool_params *params,
+                                                    int64_t *output_shape);
+
+// Averages samples in a grid of bins over each box, with each bin moved by a learned offset, as
+// MXNet's `DeformablePSROIPooling`.
+//
+// `rois` is as for `roikit_roi_align`, but boxes are rounded and include their last pixel. `offset`
+// is (R or more, 2 * classes, part rows, part columns), x before y, or NULL to move nothing. Samples
+// off the map are left out of the average; a bin with none is 0.
+roikit_status roikit_deform_psroi_pool(const struct roikit_tensor *data,
+                                       const struct roikit_tensor *rois,
+                                       const struct roikit_tensor *offset,
+                                       const struct roikit_deform_psroi_pool_params *params,
+                                       const struct roikit_tensor *output,
+                                       int32_t output_req,
+                                       const struct roikit_options *options);
+
+// The gradients of `roikit_deform_psroi_pool`. Any of them may be NULL, and is then skipped.
+//
+// `grad_offset` has the shape and dtype of `offset`, and only it needs `data`. `grad_rois` is zero.
+roikit_status roikit_deform_psroi_pool_backward(const struct roikit_tensor *grad_output,
+                                                const struct roikit_tensor *data,
+                                                const struct roikit_tensor *rois,
+                                                const struct roikit_tensor *offset,
+                                                const struct roikit_deform_psroi_pool_params *params,
+                                                const struct roikit_tensor *grad_data,
+                                                int32_t grad_data_req,
+                                                const struct roikit_tensor *grad_rois,
+                                                int32_t grad_rois_req,
+                                                const struct roikit_tensor *grad_offset,
+                                                int32_t grad_offset_req,
+                                                const struct roikit_options *options);
+
 // Sets the defaults: `roikit_multi_scale_roi_align_params_init(&params, sizeof params)`.
 void roikit_multi_scale_roi_align_params_init(struct roikit_multi_scale_roi_align_params *params,
                                               size_t size);
@@ -288,7 +434,7 @@ roikit_status roikit_roi_align_output_shape(const int64_t *data_shape,
                                             const struct roikit_roi_align_params *params,
                                             int64_t *output_shape);
 
-// ROIAlign: averages bilinear samples of `data` in a grid of bins over each box.
+// ROIAlign: pools bilinear samples of `data` in a grid of bins over each box.
 //
 // `data` is (N, C, H, W) in float32, float64, float16 or bfloat16. `rois` is (R, 5) with rows of
 // (image, x1, y1, x2, y2), or (R, 4) for image 0, in any of those types. `output` has the dtype of
@@ -305,8 +451,9 @@ roikit_status roikit_roi_align(const struct roikit_tensor *data,
 
 // The gradients of `roikit_roi_align`. Either of them may be NULL, and is then skipped.
 //
-// `grad_data` has the shape and dtype of the forward call's `data`, which may itself be NULL.
-// `grad_rois` has those of `rois`, and is zero: boxes count as constants.
+// `grad_data` has the shape and dtype of the forward call's `data`, which may itself be NULL
+// unless the mode is a maximum or the boxes' gradient is computed. `grad_rois` has the shape and
+// dtype of `rois`, and is zero unless `rois_gradient` is set.
 roikit_status roikit_roi_align_backward(const struct roikit_tensor *grad_output,
                                         const struct roikit_tensor *data,
                                         const struct roikit_tensor *rois,
@@ -316,6 +463,41 @@ roikit_status roikit_roi_align_backward(const struct roikit_tensor *grad_output,
                                         const struct roikit_tensor *grad_rois,
                                         int32_t grad_rois_req,
                                         const struct roikit_options *options);
+
+// Sets the defaults: `roikit_roi_align_rotated_params_init(&params, sizeof params)`.
+void roikit_roi_align_rotated_params_init(struct roikit_roi_align_rotated_params *params,
+                                          size_t size);
+
+// Checks `params`, and gives the shape of `roikit_roi_align_rotated`'s output. Both shapes
+// have four entries.
+roikit_status roikit_roi_align_rotated_output_shape(const int64_t *data_shape,
+                                                    int64_t num_rois,
+                                                    const struct roikit_roi_align_rotated_params *params,
+                                                    int64_t *output_shape);
+
+// `roikit_roi_align` on boxes that are turned about their centers, as Caffe2's `RoIAlignRotated`.
+//
+// `rois` is (R, 6) with rows of (image, cx, cy, w, h, degrees), or (R, 5) for image 0. A positive
+// angle turns the box anticlockwise, with y pointing down. An angle that is not finite makes a bad
+// row.
+roikit_status roikit_roi_align_rotated(const struct roikit_tensor *data,
+                                       const struct roikit_tensor *rois,
+                                       const struct roikit_roi_align_rotated_params *params,
+                                       const struct roikit_tensor *output,
+                                       int32_t output_req,
+                                       const struct roikit_options *options);
+
+// The gradients of `roikit_roi_align_rotated`. Either of them may be NULL, and is then skipped.
+// `data` may be NULL. `grad_rois` is zero: boxes count as constants.
+roikit_status roikit_roi_align_rotated_backward(const struct roikit_tensor *grad_output,
+                                                const struct roikit_tensor *data,
+                                                const struct roikit_tensor *rois,
+                                                const struct roikit_roi_align_rotated_params *params,
+                                                const struct roikit_tensor *grad_data,
+                                                int32_t grad_data_req,
+                                                const struct roikit_tensor *grad_rois,
+                                                int32_t grad_rois_req,
+                                                const struct roikit_options *options);
 
 // Sets the defaults: `roikit_options_init(&options, sizeof options)`.
 void roikit_options_init(struct roikit_options *options, size_t size);

@@ -32,13 +32,23 @@ mod tensor;
 
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
+pub use geometry::crop::{CropAndResizeParams, CropMethod};
+pub use geometry::deform_pool::DeformPsroiPoolParams;
 pub use geometry::pyramid::MultiScaleRoiAlignParams;
-pub use geometry::roi_align::RoiAlignParams;
+pub use geometry::roi_align::{RoiAlignMode, RoiAlignParams};
+pub use geometry::rotated::RoiAlignRotatedParams;
 pub use half::{bf16, f16};
+pub use ops::crop::{crop_and_resize, crop_and_resize_backward, crop_and_resize_output_shape};
+pub use ops::deform_pool::{
+    deform_psroi_pool, deform_psroi_pool_backward, deform_psroi_pool_output_shape,
+};
 pub use ops::pyramid::{
     multi_scale_roi_align, multi_scale_roi_align_backward, multi_scale_roi_align_output_shape,
 };
 pub use ops::roi_align::{roi_align, roi_align_backward, roi_align_output_shape};
+pub use ops::rotated::{
+    roi_align_rotated, roi_align_rotated_backward, roi_align_rotated_output_shape,
+};
 pub use ops::runtime::{advise_huge_pages, gpu_state, isa, num_threads, set_num_threads};
 pub use options::{Isa, Options, Parallel};
 pub use tensor::{Device, Tensor, TensorMut};

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::dtype::{DType, Element};
+use crate::dtype::{DType, Element, Real};
 use crate::error::{Result, fail};
 
 /// No operator takes more dimensions than (N, C, H, W).
@@ -217,11 +217,16 @@ impl<'a> Tensor<'a> {
         self.data.wrapping_offset(offset * self.dtype.size() as isize)
     }
 
+    #[inline]
+    fn assert_holds(&self, index: &[usize]) {
+        let inside = (0..MAX_RANK).all(|axis| *index.get(axis).unwrap_or(&0) < self.shape[axis]);
+        assert!(inside && self.device == Device::Cpu);
+    }
+
     /// One element of a view on the CPU.
     #[inline]
     pub(crate) fn get<const N: usize>(&self, index: [usize; N]) -> f64 {
-        let inside = (0..MAX_RANK).all(|axis| *index.get(axis).unwrap_or(&0) < self.shape[axis]);
-        assert!(inside && self.device == Device::Cpu);
+        self.assert_holds(&index);
         // SAFETY: an element of the view, which is aligned and readable.
         unsafe { self.dtype.read(self.address(&index)) }
     }
@@ -336,6 +341,25 @@ impl<'a> TensorMut<'a> {
 
     pub(crate) fn accumulates(&self) -> bool {
         self.accumulate
+    }
+
+    /// Writes or adds one element of a floating-point view on the CPU.
+    pub(crate) fn put(&self, index: [usize; MAX_RANK], value: f64) {
+        fn put<R: Real, T: Element>(at: *mut u8, before: Option<f64>, value: f64) {
+            let sum = before.map_or(R::of(value), |before| R::of(before) + R::of(value));
+            // SAFETY: an element of the output, of type `T`.
+            unsafe { *at.cast::<T>() = sum.round_to() }
+        }
+        self.view.assert_holds(&index);
+        let (at, before) =
+            (self.view.address(&index), self.accumulate.then(|| self.view.get(index)));
+        match self.view.dtype {
+            DType::F64 => put::<f64, f64>(at, before, value),
+            DType::F32 => put::<f32, f32>(at, before, value),
+            DType::F16 => put::<f32, half::f16>(at, before, value),
+            DType::BF16 => put::<f32, half::bf16>(at, before, value),
+            other => unreachable!("no output is {other}"),
+        }
     }
 
     /// Not public: a copy of the view would outlive the borrow of `self`.

@@ -9,6 +9,7 @@ use super::pool;
 use super::team::Team;
 use super::view::Store;
 use crate::error::{Result, fail};
+use crate::geometry::Rect;
 use crate::options::{Isa, Options, Strategy, Tuning};
 use crate::tensor::TensorMut;
 
@@ -77,10 +78,10 @@ impl Call {
         self.tuning.scratch_limit.unwrap_or(WINDOW_BYTES) / size_of::<R>()
     }
 
-    /// How many of `rows` rows of bins, of `row` elements each, go in one tile.
-    pub fn tile_rows<R>(&self, rows: usize, row: usize) -> usize {
+    /// How many rows of `bins`, of `pitch` elements each, go in one tile.
+    pub fn tile_rows<R>(&self, bins: &Rect, pitch: usize) -> usize {
         let limit = self.tuning.scratch_limit.unwrap_or(TILE_BYTES) / size_of::<R>();
-        (limit / row.max(1)).min(rows).max(1)
+        (limit / (bins.cols.len() * pitch).max(1)).min(bins.rows.len()).max(1)
     }
 
     /// How to store to `output` in a call that reads or writes `traffic` bytes in all.

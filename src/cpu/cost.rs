@@ -4,7 +4,8 @@
 //! a poor choice costs time but never changes a result.
 
 use super::view::Block;
-use crate::geometry::table::Patch;
+use crate::dtype::Real;
+use crate::geometry::table::{Kind, Patch};
 use crate::options::Strategy;
 
 /// What a sheet's patches add up to, for one channel.
@@ -26,14 +27,22 @@ pub(super) struct Work {
 }
 
 impl Work {
-    pub fn new<R>(patches: &[Patch<R>], lanes: usize) -> Self {
+    pub fn new<R: Real>(patches: &[Patch<R>], lanes: usize) -> Self {
         let mut work = Self { lanes, patches: patches.len() as f64, ..Self::default() };
-        for Patch { ys, xs, footprint, .. } in patches {
+        for Patch { size, kind, ys, xs, footprint, .. } in patches {
             let (rows, cols) = (footprint.rows.len(), footprint.cols.len());
             let (y_taps, x_taps) = (ys.flat().len() as f64, xs.flat().len() as f64);
             let vectors = (cols as f64 / lanes as f64).ceil();
-            work.bins += (ys.len() * xs.len()) as f64;
-            work.taps += y_taps * x_taps;
+            let bins = (size[0] * size[1]) as f64;
+            work.bins += bins;
+            work.taps += match kind {
+                Kind::Grid => y_taps * x_taps,
+                Kind::Loose => y_taps * x_taps / bins.max(1.0),
+                // Adaptive samples are at least half a pixel apart, unless a bin has only one.
+                Kind::Points(points) => {
+                    4.0 * (bins * points.samples_in_bin()).min(4.0 * (bins + (rows * cols) as f64))
+                }
+            };
             work.area += (rows * lanes) as f64 * vectors;
             work.line_taps += y_taps * vectors;
             work.line_columns +=

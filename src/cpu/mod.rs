@@ -1,10 +1,12 @@
 //! The CPU engines.
 //!
 //! A call describes its boxes as patches (`plan`), picks a strategy for each sheet of them
-//! (`cost`), obtains scratch, and only then runs tasks that cannot fail (`gather`, `scatter`).
+//! (`cost`), obtains scratch, and only then runs tasks that cannot fail (`gather` and
+//! `contract`, which read maps through `sweep`, and `scatter`).
 //! Every strategy adds in the same order, and no task's result depends on how the work was split.
 
 mod call;
+mod contract;
 mod cost;
 mod gather;
 mod kernel;
@@ -14,12 +16,14 @@ mod ring;
 mod scatter;
 mod scratch;
 mod simd;
+mod sweep;
 mod team;
 mod view;
 mod zero;
 
 pub(crate) use call::default_isa;
 pub use call::{Dispatch, last_dispatch};
+pub(crate) use contract::{Pending, contract};
 pub(crate) use gather::gather;
 pub(crate) use kernel::has_isa;
 pub(crate) use scatter::scatter;

@@ -6,7 +6,7 @@ use super::call::Call;
 use super::pool;
 use crate::dtype::Real;
 use crate::error::{Result, TryGrow, try_collect};
-use crate::geometry::Pooling;
+
 use crate::geometry::table::{Order, Patch, Table};
 
 /// Patches are visited in strips of this many rows, to and fro, so that each finds much of its
@@ -35,16 +35,15 @@ pub(super) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = R
 /// Checks and describes every box. Of several bad rows, the first is reported.
 pub(super) fn describe<R: Real>(
     call: &Call,
-    geometry: &impl Pooling,
+    rois: usize,
     order: Order,
+    describe: &(dyn Fn(usize, &mut Table<R>) -> Result<()> + Sync),
 ) -> Result<Vec<Table<R>>> {
-    let rois = geometry.num_rois();
     let threads = call.threads(rois as f64 * CYCLES_PER_BOX).min(rois.max(1));
     let mut tables = try_collect((0..threads).map(|_| Table::new(order)))?;
     pool::for_each(call, &mut tables, |index, outcome| {
         if let Ok(table) = outcome
-            && let Err(error) =
-                part(rois, threads, index).try_for_each(|roi| geometry.describe(roi, table))
+            && let Err(error) = part(rois, threads, index).try_for_each(|roi| describe(roi, table))
         {
             *outcome = Err(error);
         }
@@ -62,7 +61,7 @@ pub(super) fn sorted<R: Real>(tables: &[Table<R>]) -> Result<Vec<Patch<'_, R>>> 
         let (strip, cols) = (strip_top(patch) / STRIP, &patch.footprint.cols);
         let middle = (cols.start + cols.end) as u32;
         let along = if strip.is_multiple_of(2) { middle } else { !middle };
-        (patch.sheet, (strip as u64) << 32 | u64::from(along), index)
+        (patch.owner.sheet, (strip as u64) << 32 | u64::from(along), index)
     }))?;
     keys.sort_unstable();
     try_collect(keys.into_iter().map(|(.., index)| patches[index].clone()))
@@ -72,7 +71,7 @@ pub(super) fn sorted<R: Real>(tables: &[Table<R>]) -> Result<Vec<Patch<'_, R>>> 
 pub(super) fn sheets<'a, R>(
     patches: &'a [Patch<'a, R>],
 ) -> impl Iterator<Item = &'a [Patch<'a, R>]> {
-    patches.chunk_by(|a, b| a.sheet == b.sheet)
+    patches.chunk_by(|a, b| a.owner.sheet == b.owner.sheet)
 }
 
 /// Runs of channels that are worked on together.

@@ -5,33 +5,38 @@ use std::ops::Range;
 
 use super::call::Call;
 use super::cost::{self, Work};
-use super::gather::{SLAB_BYTES, lanes_of, line_channels};
-use super::kernel::{Compute, Kernels, Lines, Lookahead, STAGING, Scatter, Staging, lines_scratch};
+use super::kernel::{
+    Backlog, Compute, Gather, Kernels, Lines, Lookahead, Maxima, STAGING, Scatter, Staging,
+    lines_scratch,
+};
 use super::plan::{self, Job, Slabs, Tasks, part, pieces, strip_top};
 use super::pool;
 use super::ring::{Coverage, Ring};
 use super::scratch::{Regions, with_scratch};
+use super::sweep::{SLAB_BYTES, pack_footprint};
 use super::view::{Block, Store, Tile, Window};
 use super::zero::zero_images;
 use crate::dtype::DType;
 use crate::error::{Result, TryGrow};
-use crate::geometry::table::{Order, Patch};
+use crate::geometry::table::{Kind, Order, Patch};
 use crate::geometry::{Group, Pooling, Rect, meet};
 use crate::options::{Options, Strategy};
 use crate::tensor::{Tensor, TensorMut};
 
 /// Spreads `grad_output` over `grads`, one for each map or `None` to skip it. The caller has
-/// checked their shapes and dtypes against `geometry`.
+/// checked their shapes and dtypes against `geometry`, and gives the forward call's map as
+/// `maximum_of` if its bins take a maximum.
 pub(crate) fn scatter(
     geometry: &impl Pooling,
     grad_output: &Tensor,
     grads: &[Option<&TensorMut>],
+    maximum_of: Option<&Tensor>,
     options: &Options,
 ) -> Result<()> {
     let call = Call::new(options)?;
     match grad_output.dtype() {
-        DType::F64 => Engine::<f64>::new(&call, grad_output, grads).run(geometry),
-        _ => Engine::<f32>::new(&call, grad_output, grads).run(geometry),
+        DType::F64 => Engine::<f64>::new(&call, grad_output, grads, maximum_of).run(geometry),
+        _ => Engine::<f32>::new(&call, grad_output, grads, maximum_of).run(geometry),
     }
 }
 
@@ -39,6 +44,7 @@ struct Engine<'a, R: 'static> {
     call: &'a Call,
     grad_output: &'a Tensor<'a>,
     grads: &'a [Option<&'a TensorMut<'a>>],
+    maximum_of: Option<&'a Tensor<'a>>,
     traffic: usize,
     on_tensors: &'static dyn Kernels<R>,
     on_scratch: &'static dyn Kernels<R>,
@@ -60,7 +66,8 @@ struct Sheet<'a, R> {
     /// Bands down the map.
     bands: usize,
     tile_rows: usize,
-    lines_len: usize,
+    /// Scratch for lines, or for a footprint of the map that a maximum was taken from.
+    extra_len: usize,
 }
 
 impl<R> Sheet<'_, R> {
@@ -106,9 +113,10 @@ struct Task<'a, R> {
     band: Rect,
     ring: Ring,
     window: *mut R,
-    tile: *mut R,
-    staging: *mut R,
-    lines: *mut R,
+    /// For the gradient, and for a maximum's values.
+    tiles: [*mut R; 2],
+    staging: Staging<'a, R>,
+    extra: *mut R,
 }
 
 impl<'a, R: Compute> Engine<'a, R> {
@@ -116,12 +124,14 @@ impl<'a, R: Compute> Engine<'a, R> {
         call: &'a Call,
         grad_output: &'a Tensor<'a>,
         grads: &'a [Option<&'a TensorMut<'a>>],
+        maximum_of: Option<&'a Tensor<'a>>,
     ) -> Self {
         let tensors = grads.iter().flatten().map(|grad| grad.view()).chain([grad_output]);
         Self {
             call,
             grad_output,
             grads,
+            maximum_of,
             traffic: tensors.map(Tensor::size_in_bytes).fold(0, usize::saturating_add),
             on_tensors: R::kernels(call.isa, grad_output.dtype()),
             on_scratch: R::kernels(call.isa, R::DTYPE),
@@ -129,11 +139,12 @@ impl<'a, R: Compute> Engine<'a, R> {
     }
 
     fn run(&self, geometry: &impl Pooling) -> Result<()> {
-        let tables = plan::describe(self.call, geometry, Order::ByPixel)?;
+        let describe = |roi, table: &mut _| geometry.describe::<R>(roi, table);
+        let tables = plan::describe(self.call, geometry.num_rois(), Order::ByPixel, &describe)?;
         let patches = plan::sorted(&tables)?;
         let mut sheets = Vec::new();
         for patches in plan::sheets(&patches) {
-            let sheet = patches[0].sheet;
+            let sheet = patches[0].owner.sheet;
             if let Some(grad) = self.grads[sheet.map].filter(|grad| !grad.view().is_empty()) {
                 sheets.try_push(self.plan(patches, grad, geometry.group(sheet.group))?)?;
             }
@@ -143,26 +154,29 @@ impl<'a, R: Compute> Engine<'a, R> {
         let lengths = plan::largest(tasks.jobs().map(|sheet| {
             let ring = sheet.ring(&(0..sheet.coverage.bounds.cols.len().min(sheet.max_band[1])));
             let tile = sheet.tile_rows * sheet.group.bins.cols.len() * sheet.slabs.width;
-            [ring.len(), tile, STAGING, sheet.lines_len]
+            [ring.len(), tile, self.maximum_of.map_or(0, |_| tile), STAGING, sheet.extra_len]
         }));
         with_scratch(tasks.threads, lengths, |regions| {
             pool::run(self.call, regions, tasks.count, |Regions(regions), task| {
-                let [window, tile, staging, lines] =
+                let [window, first, second, staging, extra] =
                     regions.each_mut().map(|region| region.as_mut_ptr());
                 let (sheet, slab, band) = tasks.get(task);
                 let (slab, band) = (sheet.slabs.get(slab), sheet.band(band));
                 let ring = sheet.ring(&meet(&band.cols, &sheet.coverage.bounds.cols));
+                let (tiles, backlog) = ([first, second], &Backlog::default());
+                let staging = Staging { data: staging, backlog };
                 // SAFETY: the regions have the lengths that the sheet asked for, and no other task
                 // has this slab of this band.
                 unsafe {
-                    self.task(&Task { sheet, slab, band, ring, window, tile, staging, lines })
+                    self.task(&Task { sheet, slab, band, ring, window, tiles, staging, extra });
+                    self.on_scratch.finish(backlog);
                 }
             });
         })?;
         // A box has a patch in every group, so an image has all of its sheets or none.
         for (map, grad) in self.grads.iter().enumerate() {
             let Some(grad) = grad else { continue };
-            let key = |patch: &Patch<R>| (patch.sheet.map, patch.sheet.image);
+            let key = |patch: &Patch<R>| (patch.owner.sheet.map, patch.owner.sheet.image);
             let blank = |image| patches.binary_search_by_key(&(map, image), key).is_err();
             zero_images(self.call, grad.view(), self.call.store(grad, self.traffic), blank);
         }
@@ -170,7 +184,7 @@ impl<'a, R: Compute> Engine<'a, R> {
     }
 
     fn bins(&self, patch: &Patch<R>, group: &Group) -> Block {
-        Block::of(self.grad_output, patch.roi).made_by(group)
+        Block::of(self.grad_output, patch.owner.roi).made_by(group)
     }
 
     fn plan<'p>(
@@ -180,33 +194,35 @@ impl<'a, R: Compute> Engine<'a, R> {
         group: Group,
     ) -> Result<Sheet<'p, R>> {
         let (lanes, limit) = (self.on_scratch.lanes(), self.call.window_limit::<R>());
-        let map = Block::of(grad.view(), patches[0].sheet.image).read_by(&group);
+        let map = Block::of(grad.view(), patches[0].owner.sheet.image).read_by(&group);
         let [channels, height, width] = map.shape;
         let (work, coverage) = (Work::new(patches, lanes), Coverage::new(patches, width)?);
-        let narrow = line_channels(&map).unwrap_or(1);
-        let lines_len = lines_scratch(work.largest[1] * narrow);
+        let narrow = map.line_channels().unwrap_or(1);
+        let wide = (SLAB_BYTES / size_of::<R>()).min(channels.next_multiple_of(lanes));
+        // For each strategy that is possible: its slab's width, and the extra scratch it needs.
+        let layout = |strategy| match strategy {
+            Strategy::Packed => {
+                Some((wide, self.maximum_of.map_or(0, |_| work.largest[2].saturating_mul(wide))))
+            }
+            Strategy::Scalar => Some((narrow, 0)),
+            Strategy::Lines if matches!(patches[0].kind, Kind::Grid) && width * narrow <= limit => {
+                Some((narrow, lines_scratch(work.largest[1] * narrow)))
+            }
+            _ => None,
+        };
         let (bins, covered) = (self.bins(&patches[0], &group).flatten(), coverage.area());
         let (strategy, cost) = cost::choose(self.call.tuning.strategy, |strategy| {
-            let possible = match strategy {
-                Strategy::Packed | Strategy::Scalar => true,
-                Strategy::Lines => lines_len <= limit && width * narrow <= limit,
-                Strategy::Footprints | Strategy::InPlace => false,
-            };
-            possible.then(|| work.scatter(strategy, &map, &bins, covered))
+            (layout(strategy)?.1 <= limit).then(|| work.scatter(strategy, &map, &bins, covered))
         });
-        let pitch = match strategy {
-            Strategy::Packed => (SLAB_BYTES / size_of::<R>()).min(channels.next_multiple_of(lanes)),
-            _ => narrow,
-        };
+        let (pitch, extra_len) = layout(strategy).expect("it was chosen");
         let max_cols = (limit / pitch).clamp(1, width);
         let max_rows = (limit
             / Ring::new::<R>(1, &(0..coverage.bounds.cols.len().min(max_cols)), pitch).len())
         .max(1);
         let max_band = [if coverage.depth <= max_rows { height } else { max_rows }, max_cols];
-        let Rect { rows, cols } = &group.bins;
-        let (tile_rows, lines_len) = match strategy {
-            Strategy::Lines => (lanes, lines_len),
-            _ => (self.call.tile_rows::<R>(rows.len(), cols.len() * pitch), 0),
+        let tile_rows = match strategy {
+            Strategy::Lines => lanes,
+            _ => self.call.tile_rows::<R>(&group.bins, pitch),
         };
         let store = self.call.store(grad, self.traffic);
         let blank = if store == Store::Add {
@@ -227,7 +243,7 @@ impl<'a, R: Compute> Engine<'a, R> {
             max_band,
             bands: 1,
             tile_rows,
-            lines_len,
+            extra_len,
         })
     }
 
@@ -263,8 +279,7 @@ impl<'a, R: Compute> Engine<'a, R> {
                 }
                 open = top..open.end.max(rows.end);
                 let lookahead = patches.peek().map_or_else(Lookahead::default, |next| {
-                    let steps =
-                        patch.ys.len() * patch.footprint.cols.len().min(patch.xs.flat().len());
+                    let steps = patch.size[0] * patch.footprint.cols.len().min(4 * patch.size[1]);
                     Lookahead::new(self.bins(next, &sheet.group).channels(task.slab.clone()), steps)
                 });
                 self.add_patch(task, patch, ring.window(task.window, rows.start), &lookahead);
@@ -300,12 +315,7 @@ impl<'a, R: Compute> Engine<'a, R> {
                 (task.ring.pixel(task.window, y, cols.start).cast_const(), sheet.slabs.width);
             // SAFETY: a part of the task's band, which the ring holds.
             unsafe {
-                self.on_tensors.write(
-                    from,
-                    map.rows(y..y + 1).cols(cols),
-                    store,
-                    Staging { data: task.staging, backlog: None },
-                )
+                self.on_tensors.write(from, map.rows(y..y + 1).cols(cols), store, task.staging)
             };
         }
         zero(blank_from..rows.end, band.cols.clone());
@@ -320,47 +330,49 @@ impl<'a, R: Compute> Engine<'a, R> {
         window: Window,
         lookahead: &Lookahead,
     ) {
-        let (Task { sheet, band, tile, .. }, pitch) = (task, task.sheet.slabs.width);
-        let (bins, lanes) =
-            (self.bins(patch, &sheet.group).channels(task.slab.clone()), self.on_scratch.lanes());
+        let Task { sheet, band: clip, tiles: [tile, tops], extra, .. } = task;
+        let (bins, pitch) =
+            (self.bins(patch, &sheet.group).channels(task.slab.clone()), sheet.slabs.width);
+        let (lanes, packed) = (self.on_scratch.lanes(), sheet.strategy == Strategy::Packed);
+        let channels =
+            if packed { task.slab.len().next_multiple_of(lanes) } else { task.slab.len() };
         // Rows of bins that miss the band are not even read.
-        let hits = |&row: &usize| {
-            patch.ys.get(row).iter().any(|y| band.rows.contains(&(y.index as usize)))
-        };
-        let mut all = 0..bins.shape[1];
+        let (mut all, hits) = (0..patch.size[0], |&row: &usize| patch.may_read(row, &clip.rows));
         let Some(first) = all.find(hits) else { return };
+        let maxima = self.maximum_of.map(|data| {
+            let map = Block::of(data, patch.owner.sheet.image)
+                .read_by(&sheet.group)
+                .channels(task.slab.clone());
+            // SAFETY: the plan made room for the largest footprint.
+            let pack =
+                || unsafe { pack_footprint(self.on_tensors, map, &patch.footprint, *extra, pitch) };
+            Maxima { window: if packed { pack() } else { map.window() }, tile: *tops }
+        });
+        let scalar = if maxima.is_some() { self.on_tensors } else { self.on_scratch };
         for rows in pieces(first..all.rfind(hits).unwrap_or(first) + 1, sheet.tile_rows) {
             let block = bins.rows(rows.clone());
-            // SAFETY: the caller's promise. The tile has room for these rows.
+            let tile_at = |data| Tile::dense(data, rows.clone(), patch.size[1], channels, pitch);
+            // SAFETY: the caller's promise. The tiles have room for these rows.
             unsafe {
                 if sheet.strategy == Strategy::Lines {
-                    lanes_of(block, lanes, |block, offset, pitch| {
+                    block.as_lanes(lanes, |block, offset, pitch| {
                         self.on_tensors.read(block, tile.add(offset), [0, pitch])
                     });
                     let cols = patch.footprint.cols.clone();
-                    let job = Lines {
-                        patch,
-                        window,
-                        rows,
-                        cols,
-                        channels: pitch,
-                        tile: *tile,
-                        scratch: task.lines,
-                    };
-                    self.on_scratch.scatter_lines(&job, &band.rows);
+                    let job =
+                        Lines { patch, window, rows, cols, channels, tile: *tile, scratch: *extra };
+                    self.on_scratch.scatter_lines(&job, &clip.rows);
                     continue;
                 }
-                self.on_tensors.read(block, *tile, [bins.shape[2] * pitch, pitch]);
-                let job = |channels| {
-                    let tile = Tile::dense(*tile, rows.clone(), bins.shape[2], channels, pitch);
-                    Scatter { patch, tile, window, clip: band, lookahead }
-                };
-                match sheet.strategy {
-                    Strategy::Packed => {
-                        self.on_scratch.scatter(&job(task.slab.len().next_multiple_of(lanes)))
-                    }
-                    _ => self.on_scratch.scatter_scalar(&job(task.slab.len())),
+                if let Some(Maxima { window, .. }) = maxima {
+                    let (tile, backlog) = (tile_at(*tops), task.staging.backlog);
+                    let job =
+                        &Gather { patch, window, tile, fill: R::ZERO, stream: false, backlog };
+                    if packed { self.on_scratch.gather(job) } else { scalar.gather_scalar(job) }
                 }
+                self.on_tensors.read(block, *tile, [patch.size[1] * pitch, pitch]);
+                let job = &Scatter { patch, tile: tile_at(*tile), window, clip, lookahead, maxima };
+                if packed { self.on_scratch.scatter(job) } else { scalar.scatter_scalar(job) }
             }
         }
     }

@@ -2,8 +2,15 @@
 
 use std::ops::Range;
 
+use super::simd::{Lanes, MAX_LANES};
 use crate::geometry::{Group, Rect};
 use crate::tensor::Tensor;
+
+/// `range`, grown to `len` within `0..size` if it is shorter.
+pub(super) fn at_least(range: &Range<usize>, len: usize, size: usize) -> Range<usize> {
+    let end = range.end.max(range.start + len).min(size);
+    range.start.min(end.saturating_sub(len))..end
+}
 
 /// Channels, rows and columns of one image, or of one box's bins, in the caller's memory.
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +88,29 @@ impl Block {
         self.steps_by(0, 1) && self.steps_by(2, self.shape[0])
     }
 
+    /// The channels that one line can hold: all of a few interleaved ones, or one planar one.
+    pub fn line_channels(&self) -> Option<usize> {
+        if self.is_interleaved() && self.shape[0] <= MAX_LANES {
+            return Some(self.shape[0]);
+        }
+        self.steps_by(2, 1).then_some(1)
+    }
+
+    /// Calls `transfer(block, offset, pitch)` for the pieces of some rows of bins as they stand in a
+    /// tile of lines. A piece's channels are those rows.
+    pub fn as_lanes(&self, lanes: usize, mut transfer: impl FnMut(Block, usize, usize)) {
+        let ([channels, rows, cols], [_, down, along]) = (self.shape, self.strides);
+        if self.is_interleaved() {
+            let all = Self { shape: [rows, 1, cols * channels], strides: [down, 0, 1], ..*self };
+            return transfer(all, 0, lanes);
+        }
+        for channel in 0..channels {
+            let plane = self.channels(channel..channel + 1);
+            let plane = Self { shape: [rows, 1, cols], strides: [down, 0, along], ..plane };
+            transfer(plane, channel * lanes, channels * lanes);
+        }
+    }
+
     /// The same elements in a single row, if the strides allow.
     #[inline]
     pub fn flatten(self) -> Self {
@@ -133,6 +163,12 @@ impl Window {
         Self { data, top, ring, strides: [1, row_pitch as isize, pitch as isize] }
     }
 
+    /// Only a single lane can take channels that are not adjacent.
+    #[inline(always)]
+    pub fn channel_step<S: Lanes>(&self) -> isize {
+        if S::LANES == 1 { self.strides[0] } else { 1 }
+    }
+
     /// Where column 0 of a row is, or would be.
     #[inline(always)]
     pub fn row<T>(&self, y: usize) -> *mut T {
@@ -171,8 +207,10 @@ impl<R> Tile<R> {
     }
 
     #[inline(always)]
-    pub fn row(&self, row: usize) -> *mut R {
-        self.data.wrapping_offset((row - self.rows.start) as isize * self.pitches[0])
+    pub fn bin(&self, row: usize, col: usize) -> *mut R {
+        self.data.wrapping_offset(
+            (row - self.rows.start) as isize * self.pitches[0] + col as isize * self.pitches[1],
+        )
     }
 }
 

@@ -6,8 +6,11 @@
 #![allow(clippy::missing_safety_doc)]
 
 mod caffe2;
+mod crop;
+mod deform_pool;
 mod pyramid;
 mod roi_align;
+mod rotated;
 mod runtime;
 mod sized;
 mod status;

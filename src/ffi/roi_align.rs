@@ -4,8 +4,15 @@ use super::runtime::{read_options, roikit_options};
 use super::sized::{self, Growable, count, counts, flag};
 use super::status::{guard, roikit_status};
 use super::tensor::{self, input, optional_input, optional_output, roikit_tensor};
-use crate::error::Result;
-use crate::{RoiAlignParams, roi_align, roi_align_backward, roi_align_output_shape};
+use crate::error::{Result, fail};
+use crate::{RoiAlignMode, RoiAlignParams, roi_align, roi_align_backward, roi_align_output_shape};
+
+/// `mode`: a bin is the mean of its samples. In every mode, a sample off the map counts as 0.
+pub const ROIKIT_AVG: i32 = 0;
+/// `mode`: a bin is its largest sample, and its gradient goes to the first with that value.
+pub const ROIKIT_MAX: i32 = 1;
+/// `mode`: ONNX's rule, the largest of the samples' weighted corners.
+pub const ROIKIT_ONNX_MAX: i32 = 2;
 
 /// What ROIAlign computes.
 #[repr(C)]
@@ -26,6 +33,10 @@ pub struct roikit_roi_align_params {
     /// With 1, bin (i, j) of output channel c reads the input channel
     /// (c * pooled_size[0] + i) * pooled_size[1] + j. Default 0.
     pub position_sensitive: i32,
+    /// `ROIKIT_AVG`, the default, `ROIKIT_MAX` or `ROIKIT_ONNX_MAX`.
+    pub mode: i32,
+    /// With 1, and only for `ROIKIT_AVG`, `grad_rois` is the boxes' true gradient. Default 0: zeros.
+    pub rois_gradient: i32,
 }
 
 // SAFETY: numbers, with no padding between them.
@@ -37,6 +48,8 @@ unsafe impl Growable for roikit_roi_align_params {
         sampling_ratio: 0,
         aligned: 0,
         position_sensitive: 0,
+        mode: ROIKIT_AVG,
+        rois_gradient: 0,
     };
 }
 
@@ -50,11 +63,22 @@ pub(super) fn sampling_ratio(value: i64) -> usize {
 unsafe fn read_params(params: *const roikit_roi_align_params) -> Result<RoiAlignParams> {
     // SAFETY: the caller's promise.
     let given = unsafe { sized::read("params", params) }?;
+    let mode = match given.mode {
+        ROIKIT_AVG => RoiAlignMode::Avg,
+        ROIKIT_MAX => RoiAlignMode::Max,
+        ROIKIT_ONNX_MAX => RoiAlignMode::OnnxMax,
+        other => fail!(
+            InvalidArgument,
+            "mode: is {other}, expected ROIKIT_AVG, ROIKIT_MAX or ROIKIT_ONNX_MAX"
+        ),
+    };
     Ok(RoiAlignParams::new(counts("pooled_size", given.pooled_size)?)
         .spatial_scale(given.spatial_scale)
         .sampling_ratio(sampling_ratio(given.sampling_ratio))
         .aligned(flag("aligned", given.aligned)?)
-        .position_sensitive(flag("position_sensitive", given.position_sensitive)?))
+        .position_sensitive(flag("position_sensitive", given.position_sensitive)?)
+        .mode(mode)
+        .rois_gradient(flag("rois_gradient", given.rois_gradient)?))
 }
 
 /// Sets the defaults: `roikit_roi_align_params_init(&params, sizeof params)`.
@@ -88,7 +112,7 @@ pub unsafe extern "C" fn roikit_roi_align_output_shape(
     })
 }
 
-/// ROIAlign: averages bilinear samples of `data` in a grid of bins over each box.
+/// ROIAlign: pools bilinear samples of `data` in a grid of bins over each box.
 ///
 /// `data` is (N, C, H, W) in float32, float64, float16 or bfloat16. `rois` is (R, 5) with rows of
 /// (image, x1, y1, x2, y2), or (R, 4) for image 0, in any of those types. `output` has the dtype of
@@ -116,8 +140,9 @@ pub unsafe extern "C" fn roikit_roi_align(
 
 /// The gradients of `roikit_roi_align`. Either of them may be NULL, and is then skipped.
 ///
-/// `grad_data` has the shape and dtype of the forward call's `data`, which may itself be NULL.
-/// `grad_rois` has those of `rois`, and is zero: boxes count as constants.
+/// `grad_data` has the shape and dtype of the forward call's `data`, which may itself be NULL
+/// unless the mode is a maximum or the boxes' gradient is computed. `grad_rois` has the shape and
+/// dtype of `rois`, and is zero unless `rois_gradient` is set.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn roikit_roi_align_backward(
     grad_output: *const roikit_tensor,

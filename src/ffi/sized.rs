@@ -101,7 +101,8 @@ pub(super) fn counts<const N: usize>(name: &str, values: [i64; N]) -> Result<[us
 }
 
 /// A truth value from C.
-pub(super) fn flag(name: &str, value: i32) -> Result<bool> {
+pub(super) fn flag(name: &str, value: impl Into<i64>) -> Result<bool> {
+    let value = value.into();
     match value {
         0 | 1 => Ok(value == 1),
         _ => fail!(InvalidArgument, "{name}: is {value}, expected 0 or 1"),

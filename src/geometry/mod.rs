@@ -4,16 +4,21 @@
 //! `sum over x of wx[x] * (sum over y of wy[y] * map[y, x])`. Tests against the map's edge,
 //! clamping and the divisor all factor by axis, so two short lists of taps describe a bin.
 
+mod axis;
+pub(crate) mod crop;
+pub(crate) mod deform_pool;
+pub(crate) mod points;
 pub(crate) mod pyramid;
 pub(crate) mod roi_align;
 pub(crate) mod rois;
+pub(crate) mod rotated;
 pub(crate) mod table;
 
 use std::ops::Range;
 
 use crate::dtype::Real;
 use crate::error::{Result, fail};
-use table::Table;
+use table::{Owner, Table};
 
 /// The most bins along one side of a box.
 const MAX_POOLED_SIDE: usize = 16_384;
@@ -113,6 +118,25 @@ pub(crate) trait Pooling: Sync {
 
     fn group(&self, index: usize) -> Group;
 
+    /// The value of a bin that has no taps.
+    fn fill(&self) -> f64 {
+        0.0
+    }
+
     /// Checks one box, and adds a patch to `table` for each group.
     fn describe<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()>;
+}
+
+/// An operator with a gradient by its boxes or offsets.
+pub(crate) trait Derivatives: Pooling {
+    /// Whether a patch's bins can depend on different elements.
+    const BY_BIN: bool = false;
+
+    /// Checks one box, and adds patches whose bins are the derivatives of the output's: for each
+    /// group, one for each variable.
+    fn describe_derivatives<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()>;
+
+    /// The element of the boxes or offsets by which a patch's bin is the derivative. The bin is
+    /// counted among the box's.
+    fn element<R: Real>(&self, owner: &Owner, bin: [usize; 2]) -> [usize; 4];
 }

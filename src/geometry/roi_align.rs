@@ -1,14 +1,31 @@
-//! Where ROIAlign samples. Positions are computed in torchvision's order of operations, so that
-//! both decide alike whether a sample is on the map.
+//! Where ROIAlign samples.
 
 use std::ops::Range;
 
+use super::axis::Axis;
+use super::points::{Points, Turn};
 use super::rois::Rois;
-use super::table::{Sheet, Table};
-use super::{Group, Pooling, Rect, check_pooled_size, check_samples, check_scale, setters};
+use super::table::{Owner, Table};
+use super::{
+    Derivatives, Group, Pooling, Rect, check_pooled_size, check_samples, check_scale, setters,
+};
 use crate::dtype::Real;
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::tensor::Tensor;
+
+/// How a bin is made from its samples. A sample off the map counts as 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RoiAlignMode {
+    /// Their mean.
+    #[default]
+    Avg,
+    /// The largest. The gradient goes to the first sample that has that value.
+    Max,
+    /// ONNX's rule: the largest of the samples' weighted corners. The gradient goes to the first
+    /// corner that has that value.
+    OnnxMax,
+}
 
 /// What [`roi_align`](crate::roi_align) computes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,10 +43,14 @@ pub struct RoiAlignParams {
     /// Bin `(i, j)` of output channel `c` reads the input channel
     /// `(c * pooled_size[0] + i) * pooled_size[1] + j`.
     pub position_sensitive: bool,
+    /// How a bin is made from its samples.
+    pub mode: RoiAlignMode,
+    /// Backward gives the boxes their true gradient instead of zeros. Only for the mean.
+    pub rois_gradient: bool,
 }
 
 impl RoiAlignParams {
-    /// Scale 1 and adaptive sampling, neither aligned nor position-sensitive.
+    /// The mean at scale 1 with adaptive sampling, neither aligned nor position-sensitive.
     pub fn new(pooled_size: [usize; 2]) -> Self {
         Self {
             pooled_size,
@@ -37,104 +58,37 @@ impl RoiAlignParams {
             sampling_ratio: 0,
             aligned: false,
             position_sensitive: false,
+            mode: RoiAlignMode::Avg,
+            rois_gradient: false,
         }
     }
 
-    setters!(spatial_scale: f64, sampling_ratio: usize, aligned: bool, position_sensitive: bool);
+    setters!(spatial_scale: f64, sampling_ratio: usize, aligned: bool, position_sensitive: bool, mode: RoiAlignMode, rois_gradient: bool);
 
     pub(crate) fn check(&self) -> Result<()> {
         check_pooled_size("pooled_size", self.pooled_size)?;
         check_scale("spatial_scale", self.spatial_scale)?;
+        if self.rois_gradient && self.mode != RoiAlignMode::Avg {
+            fail!(
+                InvalidArgument,
+                "rois_gradient: is set with a maximum mode, expected the mode avg"
+            );
+        }
         check_samples("sampling_ratio", self.sampling_ratio)
+    }
+
+    pub(super) fn shift<R: Real>(&self) -> R {
+        if self.aligned { R::HALF } else { R::ZERO }
+    }
+
+    pub(super) fn widen<R: Real>(&self, length: R) -> R {
+        if self.aligned || length > R::ONE { length } else { R::ONE }
     }
 
     /// Input channels for each output channel.
     pub(crate) fn groups(&self) -> usize {
         if self.position_sensitive { self.pooled_size[0] * self.pooled_size[1] } else { 1 }
     }
-}
-
-/// A box along one axis, in map pixels.
-#[derive(Clone, Copy)]
-struct Axis<R> {
-    start: R,
-    bin_size: R,
-    bins: usize,
-    /// Samples in each bin.
-    samples: u32,
-    /// Pixels of the map.
-    size: usize,
-}
-
-impl<R: Real> Axis<R> {
-    fn new(params: &RoiAlignParams, [low, high]: [R; 2], bins: usize, size: usize) -> Self {
-        let shift = if params.aligned { R::HALF } else { R::ZERO };
-        let start = low - shift;
-        let length = (high - shift) - start;
-        let length = if params.aligned || length > R::ONE { length } else { R::ONE };
-        let bin_size = length / R::of(bins as u32);
-        let samples = match params.sampling_ratio {
-            _ if size == 0 => 0,
-            0 => bin_size.ceil().to_index(),
-            ratio => ratio as u32,
-        };
-        Self { start, bin_size, bins, samples, size }
-    }
-
-    /// An axis on which no bin has a sample.
-    fn blank(bins: usize) -> Self {
-        Self { start: R::ZERO, bin_size: R::ZERO, bins, samples: 0, size: 0 }
-    }
-
-    #[inline]
-    fn position(&self, bin: usize, sample: u32) -> R {
-        let within = (R::of(sample) + R::HALF) * self.bin_size / R::of(self.samples);
-        self.start + R::of(bin as u32) * self.bin_size + within
-    }
-
-    /// The samples of a bin that are on the map. Bisection finds them in time that does not
-    /// depend on the size of the box.
-    #[inline]
-    fn samples_on_map(&self, bin: usize) -> Range<u32> {
-        let rising = self.bin_size >= R::ZERO;
-        let (below, above) = (|at: R| at < -R::ONE, |at: R| at > R::of(self.size as u64));
-        let early = |sample| {
-            let at = self.position(bin, sample);
-            if rising { below(at) } else { above(at) }
-        };
-        let in_time = |sample| {
-            let at = self.position(bin, sample);
-            !if rising { above(at) } else { below(at) }
-        };
-        count_leading(self.samples, early)..count_leading(self.samples, in_time)
-    }
-
-    /// Whether every sample is on the map, with half a pixel to spare for rounding.
-    fn is_inside(&self) -> bool {
-        let end = self.start + R::of(self.bins as u32) * self.bin_size;
-        let map = R::ZERO - R::HALF..=R::of((self.size as u64).min(1 << 20)) - R::HALF;
-        map.contains(&self.start) && map.contains(&end)
-    }
-
-    /// One list for each bin. Samples off the map count as zeros in the average.
-    fn taps(&self, table: &mut Table<R>) -> Result<Range<usize>> {
-        let (weight, inside) = (R::ONE / R::of(self.samples), self.is_inside());
-        table.lists(self.bins, |table, bin| {
-            let mut samples = if inside { 0..self.samples } else { self.samples_on_map(bin) };
-            samples
-                .try_for_each(|sample| table.sample(self.position(bin, sample), self.size, weight))
-        })
-    }
-}
-
-/// How many of `0..count` pass a test that never passes again once it has failed.
-fn count_leading(count: u32, passes: impl Fn(u32) -> bool) -> u32 {
-    let (mut low, mut high) = (0, count);
-    while low < high {
-        let middle = low + (high - low) / 2;
-        if passes(middle) { low = middle + 1 } else { high = middle }
-    }
-    low
 }
 
 /// ROIAlign's boxes on one map.
@@ -155,16 +109,50 @@ impl<'a> RoiAlign<'a> {
         Self { map, ..self }
     }
 
-    /// A box's image, and its y and x axes.
-    fn locate<R: Real>(&self, roi: usize) -> Result<(usize, [Axis<R>; 2])> {
-        let [images, _, height, width] = self.shape;
-        let [rows, cols] = self.params.pooled_size;
-        let Some(image) = self.rois.image(roi, images)? else {
-            return Ok((0, [Axis::blank(rows), Axis::blank(cols)]));
-        };
-        let [x1, y1, x2, y2] = self.rois.scaled(roi, R::of(self.params.spatial_scale))?;
-        let y = Axis::new(self.params, [y1, y2], rows, height);
-        Ok((image, [y, Axis::new(self.params, [x1, x2], cols, width)]))
+    /// A box's y and x axes, and whether each was widened.
+    fn locate<R: Real>(&self, roi: usize) -> Result<(Owner, [Axis<R>; 2], [bool; 2])> {
+        let (params, image) = (self.params, self.rois.image(roi, self.shape[0])?);
+        let mut owner = Owner::new(roi, image);
+        owner.sheet.map = self.map;
+        if image.is_none() {
+            return Ok((owner, params.pooled_size.map(Axis::blank), [false; 2]));
+        }
+        let [x1, y1, x2, y2] =
+            self.rois.scaled(roi, R::of(params.spatial_scale))?.map(|edge| edge - params.shift());
+        let (starts, lengths) = ([y1, x1], [y2 - y1, x2 - x1]);
+        let axes = [0, 1].map(|i| {
+            let length = params.widen(lengths[i]);
+            Axis::new(
+                starts[i],
+                length,
+                params.pooled_size[i],
+                params.sampling_ratio,
+                self.shape[2 + i],
+            )
+        });
+        Ok((owner, axes, lengths.map(|length| params.widen(length) != length)))
+    }
+
+    /// With no channels there are none, however many bins would have their own.
+    fn groups(&self) -> Range<usize> {
+        0..self.params.groups().min(self.shape[1])
+    }
+
+    /// Adds each group's share of a box's lists as a patch.
+    fn grids<R: Real>(
+        &self,
+        table: &mut Table<R>,
+        owner: Owner,
+        [ys, xs]: [usize; 2],
+    ) -> Result<()> {
+        self.groups().try_for_each(|group| {
+            let Rect { rows, cols } = self.group(group).bins;
+            table.grid(
+                owner.in_group(group),
+                ys + rows.start..ys + rows.end,
+                xs + cols.start..xs + cols.end,
+            )
+        })
     }
 }
 
@@ -185,15 +173,40 @@ impl Pooling for RoiAlign<'_> {
     }
 
     fn describe<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {
-        let (image, [y, x]) = self.locate::<R>(roi)?;
-        if self.shape[1] == 0 {
-            return Ok(());
+        let ((owner, axes, _), mode) = (self.locate::<R>(roi)?, self.params.mode);
+        if mode == RoiAlignMode::Avg {
+            let lists = [axes[0].taps(table)?.start, axes[1].taps(table)?.start];
+            return self.grids(table, owner, lists);
         }
-        let (ys, xs) = (y.taps(table)?.start, x.taps(table)?.start);
-        (0..self.params.groups()).try_for_each(|group| {
+        self.groups().try_for_each(|group| {
             let Rect { rows, cols } = self.group(group).bins;
-            let sheet = Sheet { map: self.map, image, group };
-            table.patch(roi, sheet, ys + rows.start..ys + rows.end, xs + cols.start..xs + cols.end)
+            let points = Points { axes, turn: Turn::NONE, mode, origin: [rows.start, cols.start] };
+            table.points(owner.in_group(group), [rows.len(), cols.len()], points)
         })
+    }
+}
+
+/// By the boxes. The number of adaptive samples counts as a constant.
+impl Derivatives for RoiAlign<'_> {
+    fn describe_derivatives<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {
+        let ((owner, axes, widened), scale) =
+            (self.locate::<R>(roi)?, R::of(self.params.spatial_scale));
+        let values = [axes[0].taps(table)?.start, axes[1].taps(table)?.start];
+        // The columns are x1, y1, x2, y2. A widened box follows its first edge alone.
+        for (variable, (axis, first)) in
+            [(1, true), (0, true), (1, false), (0, false)].into_iter().enumerate()
+        {
+            let moves = [first, first == widened[axis]];
+            let mut lists = values;
+            lists[axis] = axes[axis]
+                .slopes(table, moves.map(|moves| if moves { scale } else { R::ZERO }))?
+                .start;
+            self.grids(table, Owner { variable, ..owner }, lists)?;
+        }
+        Ok(())
+    }
+
+    fn element<R: Real>(&self, owner: &Owner, _: [usize; 2]) -> [usize; 4] {
+        [owner.roi, self.rois.first_column() + owner.variable, 0, 0]
     }
 }

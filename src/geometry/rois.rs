@@ -16,15 +16,22 @@ pub(crate) struct Rois<'a> {
 }
 
 impl<'a> Rois<'a> {
+    pub const CORNERS: &'static [&'static str] = &["x1", "y1", "x2", "y2"];
+    pub const ROTATED: &'static [&'static str] = &["cx", "cy", "w", "h", "degrees"];
+
+    pub fn new(tensor: Tensor<'a>, columns: &'static [&'static str]) -> Self {
+        Self { tensor, columns }
+    }
+
     pub fn corners(tensor: Tensor<'a>) -> Self {
-        Self { tensor, columns: &["x1", "y1", "x2", "y2"] }
+        Self::new(tensor, Self::CORNERS)
     }
 
     pub fn len(&self) -> usize {
         self.tensor.dims()[0]
     }
 
-    fn first_column(&self) -> usize {
+    pub fn first_column(&self) -> usize {
         self.tensor.dims()[1] - self.columns.len()
     }
 
@@ -47,6 +54,18 @@ impl<'a> Rois<'a> {
             fail!(InvalidArgument, "rois: row {row} names image {image} of {images}");
         }
         Ok(None)
+    }
+
+    /// The angle of a rotated box.
+    pub fn angle<R: Real>(&self, row: usize) -> Result<R> {
+        let degrees = self.tensor.get([row, self.first_column() + 4]);
+        if !R::of(degrees).into_f64().is_finite() {
+            fail!(
+                InvalidArgument,
+                "rois: row {row} has degrees = {degrees:?}, expected a finite angle"
+            );
+        }
+        Ok(R::of(degrees))
     }
 
     /// The first four coordinates of a row, unchecked.

@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use super::Rect;
+use super::axis::interpolate;
+use super::points::Points;
 use crate::dtype::Real;
 use crate::error::{Result, TryGrow};
 
@@ -11,7 +13,7 @@ use crate::error::{Result, TryGrow};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tap<R> {
     pub index: u32,
-    /// The bin's column in its patch. Set only in a table that is ordered [`Order::ByPixel`].
+    /// The bin's place in its run. Set only in a table that is ordered [`Order::ByPixel`].
     pub bin: u32,
     pub weight: R,
 }
@@ -21,7 +23,7 @@ pub(crate) struct Tap<R> {
 pub(crate) enum Order {
     /// One list for each bin, as gathering wants.
     ByBin,
-    /// All in one list by pixel and then by bin, as scattering wants.
+    /// Those of a run of bins in one list, by pixel and then by bin, as scattering wants.
     ByPixel,
 }
 
@@ -31,6 +33,26 @@ pub(crate) struct Sheet {
     pub map: usize,
     pub image: usize,
     pub group: usize,
+}
+
+/// Whose bins a patch holds.
+#[derive(Clone, Copy)]
+pub(crate) struct Owner {
+    pub roi: usize,
+    pub sheet: Sheet,
+    /// In a patch of derivatives, which variable they are by.
+    pub variable: usize,
+}
+
+impl Owner {
+    /// A padding row, which has no image and no taps, is filed under image 0.
+    pub fn new(roi: usize, image: Option<usize>) -> Self {
+        Self { roi, sheet: Sheet { image: image.unwrap_or(0), ..Sheet::default() }, variable: 0 }
+    }
+
+    pub fn in_group(self, group: usize) -> Self {
+        Self { sheet: Sheet { group, ..self.sheet }, ..self }
+    }
 }
 
 /// Consecutive lists of taps: one for each row of bins, or one for each column.
@@ -57,6 +79,11 @@ impl<'t, R> Lists<'t, R> {
         self.bounds.windows(2).map(|ends| &self.taps[ends[0]..ends[1]])
     }
 
+    #[inline(always)]
+    pub fn slice(&self, lists: Range<usize>) -> Self {
+        Self { bounds: &self.bounds[lists.start..=lists.end], ..*self }
+    }
+
     /// The taps of all the lists.
     #[inline(always)]
     pub fn flat(&self) -> &'t [Tap<R>] {
@@ -72,20 +99,66 @@ impl<'t, R> Lists<'t, R> {
     }
 }
 
-/// The bins of one group of one box. Each row of bins shares its y taps, each column its x taps.
+/// How a patch's bins are described.
+#[derive(Clone, Copy)]
+pub(crate) enum Kind<P> {
+    /// A list of y taps for each row of bins, and one of x taps for each column.
+    Grid,
+    /// A list of each for each bin.
+    Loose,
+    /// No taps.
+    Points(P),
+}
+
+/// The bins of one group of one box. All patches of a call are of one kind.
 #[derive(Clone)]
 pub(crate) struct Patch<'t, R> {
-    pub roi: usize,
-    pub sheet: Sheet,
+    pub owner: Owner,
+    /// Rows and columns of bins.
+    pub size: [usize; 2],
+    pub kind: Kind<&'t Points<R>>,
     pub ys: Lists<'t, R>,
     pub xs: Lists<'t, R>,
     /// Holds every pixel that a bin reads. If it is empty, no bin reads any.
     pub footprint: Rect,
 }
 
+impl<'t, R> Patch<'t, R> {
+    /// The runs of bins in a row that share their y taps: each one's first column, y and x taps.
+    #[inline(always)]
+    pub fn runs(&self, row: usize) -> impl Iterator<Item = (usize, &'t [Tap<R>], Lists<'t, R>)> {
+        let loose = matches!(self.kind, Kind::Loose);
+        let count = if loose { self.size[1] } else { 1 };
+        (0..count).map(
+            #[inline(always)]
+            move |col| {
+                let list = row * count + col;
+                let xs = if loose { list..list + 1 } else { 0..self.size[1] };
+                (col, self.ys.get(list), self.xs.slice(xs))
+            },
+        )
+    }
+
+    /// Whether a bin has taps along both axes.
+    #[inline]
+    pub fn has_taps(&self, row: usize, col: usize) -> bool {
+        let bin = row * self.size[1] + col;
+        let (y, x) = if matches!(self.kind, Kind::Loose) { (bin, bin) } else { (row, col) };
+        !self.ys.get(y).is_empty() && !self.xs.get(x).is_empty()
+    }
+
+    /// Whether a row of bins may read any of these rows of pixels.
+    pub fn may_read(&self, row: usize, rows: &Range<usize>) -> bool {
+        let reads = |ys: &[Tap<R>]| ys.iter().any(|y| rows.contains(&(y.index as usize)));
+        matches!(self.kind, Kind::Points(_)) || self.runs(row).any(|(_, ys, _)| reads(ys))
+    }
+}
+
 struct Entry {
-    roi: usize,
-    sheet: Sheet,
+    owner: Owner,
+    size: [usize; 2],
+    /// With an index into the table's points.
+    kind: Kind<usize>,
     ys: Range<usize>,
     xs: Range<usize>,
     footprint: Rect,
@@ -97,6 +170,7 @@ pub(crate) struct Table<R> {
     taps: Vec<Tap<R>>,
     /// Where each list starts; the last entry starts the list that is being built.
     bounds: Vec<usize>,
+    points: Vec<Points<R>>,
     entries: Vec<Entry>,
 }
 
@@ -104,7 +178,7 @@ impl<R: Real> Table<R> {
     pub fn new(order: Order) -> Result<Self> {
         let mut bounds = Vec::new();
         bounds.try_push(0)?;
-        Ok(Self { order, taps: Vec::new(), bounds, entries: Vec::new() })
+        Ok(Self { order, taps: Vec::new(), bounds, points: Vec::new(), entries: Vec::new() })
     }
 
     /// Adds `count` lists, each filled by `fill(table, i)`, and returns their numbers.
@@ -125,7 +199,7 @@ impl<R: Real> Table<R> {
 
     /// Adds weight to a pixel of the list that is being built.
     #[inline(always)]
-    pub fn tap(&mut self, index: u32, weight: R) -> Result<()> {
+    fn tap(&mut self, index: u32, weight: R) -> Result<()> {
         if weight == R::ZERO {
             return Ok(());
         }
@@ -141,25 +215,54 @@ impl<R: Real> Table<R> {
     /// Adds a linear interpolation at `position`, clamped to the `size` pixels of the axis.
     #[inline(always)]
     pub fn sample(&mut self, position: R, size: usize, weight: R) -> Result<()> {
-        let low = position.to_index();
-        if position <= R::ZERO || low as usize >= size - 1 {
-            return self.tap((low as usize).min(size - 1) as u32, weight);
-        }
-        let fraction = position - R::of(low);
+        let (low, fraction) = interpolate(position, size);
+        let fraction = fraction.unwrap_or(R::ZERO);
         self.tap(low, (R::ONE - fraction) * weight)?;
         self.tap(low + 1, fraction * weight)
     }
 
+    /// Adds the derivative of [`sample`](Self::sample) by its position. On a pixel, it is the
+    /// derivative towards the next one.
+    #[inline]
+    pub fn slope(&mut self, position: R, size: usize, weight: R) -> Result<()> {
+        let (low, Some(_)) = interpolate(position, size) else { return Ok(()) };
+        self.tap(low, -weight)?;
+        self.tap(low + 1, weight)
+    }
+
+    /// As [`slope`](Self::slope), but zero on a pixel, as TensorFlow and MXNet have it.
+    #[inline]
+    pub fn slope_between_pixels(&mut self, position: R, size: usize, weight: R) -> Result<()> {
+        let on_pixel = position == R::of(position.to_index());
+        if on_pixel { Ok(()) } else { self.slope(position, size, weight) }
+    }
+
     /// Adds a patch with one list of `ys` for each row of bins, and one of `xs` for each column.
-    pub fn patch(
+    pub fn grid(&mut self, owner: Owner, ys: Range<usize>, xs: Range<usize>) -> Result<()> {
+        self.order_run(&xs);
+        self.patch(owner, [ys.len(), xs.len()], Kind::Grid, ys, xs)
+    }
+
+    /// Adds a patch with one list of `ys` and one of `xs` for each bin.
+    pub fn loose_bins(
         &mut self,
-        roi: usize,
-        sheet: Sheet,
+        owner: Owner,
+        size: [usize; 2],
         ys: Range<usize>,
         xs: Range<usize>,
     ) -> Result<()> {
-        let footprint = Rect { rows: self.view(&ys).reach(), cols: self.view(&xs).reach() };
-        let footprint = if footprint.is_empty() { Rect::default() } else { footprint };
+        xs.clone().for_each(|list| self.order_run(&(list..list + 1)));
+        self.patch(owner, size, Kind::Loose, ys, xs)
+    }
+
+    pub fn points(&mut self, owner: Owner, size: [usize; 2], points: Points<R>) -> Result<()> {
+        self.points.try_push(points)?;
+        self.patch(owner, size, Kind::Points(self.points.len() - 1), 0..0, 0..0)
+    }
+
+    /// Puts the x taps of a run of bins in the table's order.
+    #[inline]
+    fn order_run(&mut self, xs: &Range<usize>) {
         if self.order == Order::ByPixel {
             for (bin, ends) in self.bounds[xs.start..=xs.end].windows(2).enumerate() {
                 self.taps[ends[0]..ends[1]].iter_mut().for_each(|tap| tap.bin = bin as u32);
@@ -167,7 +270,22 @@ impl<R: Real> Table<R> {
             let all = &mut self.taps[self.bounds[xs.start]..self.bounds[xs.end]];
             all.sort_unstable_by_key(|tap| u64::from(tap.index) << 32 | u64::from(tap.bin));
         }
-        self.entries.try_push(Entry { roi, sheet, ys, xs, footprint })
+    }
+
+    fn patch(
+        &mut self,
+        owner: Owner,
+        size: [usize; 2],
+        kind: Kind<usize>,
+        ys: Range<usize>,
+        xs: Range<usize>,
+    ) -> Result<()> {
+        let footprint = match kind {
+            Kind::Points(index) => self.points[index].footprint(size),
+            _ => Rect { rows: self.view(&ys).reach(), cols: self.view(&xs).reach() },
+        };
+        let footprint = if footprint.is_empty() { Rect::default() } else { footprint };
+        self.entries.try_push(Entry { owner, size, kind, ys, xs, footprint })
     }
 
     fn view(&self, lists: &Range<usize>) -> Lists<'_, R> {
@@ -176,8 +294,13 @@ impl<R: Real> Table<R> {
 
     pub fn patches(&self) -> impl ExactSizeIterator<Item = Patch<'_, R>> {
         self.entries.iter().map(|entry| Patch {
-            roi: entry.roi,
-            sheet: entry.sheet,
+            owner: entry.owner,
+            size: entry.size,
+            kind: match entry.kind {
+                Kind::Grid => Kind::Grid,
+                Kind::Loose => Kind::Loose,
+                Kind::Points(index) => Kind::Points(&self.points[index]),
+            },
             ys: self.view(&entry.ys),
             xs: self.view(&entry.xs),
             footprint: entry.footprint.clone(),

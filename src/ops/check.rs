@@ -57,6 +57,14 @@ impl<'a> Arg<'a> {
         Ok(self)
     }
 
+    pub fn integer(self) -> Result<Self> {
+        let (name, dtype) = (self.name, self.tensor.dtype());
+        if dtype.is_float() {
+            fail!(InvalidType, "{name}: has dtype {dtype}, expected an integer type");
+        }
+        Ok(self)
+    }
+
     pub fn dtype_of(self, other: Arg) -> Result<Self> {
         self.dtype_for(other.tensor.dtype(), other)
     }

@@ -1,10 +1,11 @@
 //! ROIAlign over a feature pyramid, in one call.
 
 use super::check::{Arg, placement};
-use super::roi_align::count_rois;
+use super::pooling::count_rois;
 use crate::cpu;
 use crate::error::{Result, fail, try_collect};
 use crate::geometry::pyramid::{MultiScaleRoiAlignParams, Pyramid};
+use crate::geometry::rois::Rois;
 use crate::options::Options;
 use crate::tensor::{Device, Tensor, TensorMut};
 
@@ -41,7 +42,7 @@ fn check_shapes<'a>(
     params: &MultiScaleRoiAlignParams,
     pooled: Arg,
 ) -> Result<()> {
-    let (count, mut maps) = (count_rois(rois)?, maps.peekable());
+    let (count, mut maps) = (count_rois(rois, Rois::CORNERS)?, maps.peekable());
     levels.map(|levels| levels.shape(&[count])).transpose()?;
     let Some(&first) = maps.peek() else { return Ok(()) };
     let shape = first.features()?;
@@ -132,7 +133,7 @@ pub fn multi_scale_roi_align_backward(
                 let shapes = grads.iter().map(|grad| grad.map(|grad| grad.view().dims()));
                 let shapes = try_collect(shapes.map(|s| s.unwrap_or([images, channels, 0, 0])))?;
                 let geometry = Pyramid::new(params, rois, levels, &shapes);
-                cpu::scatter(&geometry, &grad_output, &grads, options)?;
+                cpu::scatter(&geometry, &grad_output, &grads, None, options)?;
             }
             grad_rois.iter().for_each(cpu::store_zeros);
             Ok(())

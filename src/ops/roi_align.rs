@@ -1,9 +1,11 @@
 //! ROIAlign.
 
 use super::check::{Arg, placement};
+use super::pooling::{CpuBackward, check_maps, count_rois, needed};
 use crate::cpu;
 use crate::error::{Result, fail};
-use crate::geometry::roi_align::{RoiAlign, RoiAlignParams};
+use crate::geometry::roi_align::{RoiAlign, RoiAlignMode, RoiAlignParams};
+use crate::geometry::rois::Rois;
 use crate::options::Options;
 use crate::tensor::{Device, Tensor, TensorMut};
 
@@ -29,25 +31,7 @@ pub fn roi_align_output_shape(
     Ok([num_rois, channels / groups, height, width])
 }
 
-/// The shape that `params` pool `map` to under `rois`.
-fn pooled_shape(map: Arg, rois: Arg, params: &RoiAlignParams) -> Result<[usize; 4]> {
-    let data_shape = map.features()?;
-    roi_align_output_shape(data_shape, count_rois(rois)?, params)
-}
-
-pub(super) fn count_rois(rois: Arg) -> Result<usize> {
-    let [count, columns] = rois.float()?.dims(["R", "4 or 5"])?;
-    if !matches!(columns, 4 | 5) {
-        fail!(
-            InvalidArgument,
-            "rois: has shape [{count}, {columns}], expected rows of (image, x1, y1, x2, y2) or \
-             (x1, y1, x2, y2)"
-        );
-    }
-    Ok(count)
-}
-
-/// Averages bilinear samples of `data` in a grid of bins over each box.
+/// Pools bilinear samples of `data` in a grid of bins over each box.
 ///
 /// `data` is (N, C, H, W). `rois` has rows of (image, x1, y1, x2, y2), or of (x1, y1, x2, y2) for
 /// image 0, in any floating-point type; a negative image marks a padding row, which gives zeros.
@@ -64,7 +48,7 @@ pub fn roi_align(
     options: &Options,
 ) -> Result<()> {
     let (map, boxes) = (Arg::input("data", &data), Arg::input("rois", &rois));
-    let shape = pooled_shape(map, boxes, params)?;
+    let shape = roi_align_output_shape(map.features()?, count_rois(boxes, Rois::CORNERS)?, params)?;
     let pooled = Arg::output("output", &output).shape(&shape)?.dtype_of(map)?;
     match placement([map, boxes].into_iter(), [pooled].into_iter())? {
         Device::Cpu => {
@@ -77,8 +61,10 @@ pub fn roi_align(
 
 /// The gradients of [`roi_align`]. An output that is `None` is skipped.
 ///
-/// `grad_data` has the shape and dtype of the forward call's `data`, which may itself be left out.
-/// `grad_rois` has those of `rois`, and is zero: boxes count as constants.
+/// `grad_data` has the shape and dtype of the forward call's `data`, which may itself be left out
+/// unless the mode is a maximum or the boxes' gradient is computed. `grad_rois` has the shape and
+/// dtype of `rois`, and is zero unless [`rois_gradient`](RoiAlignParams#structfield.rois_gradient)
+/// is set.
 ///
 /// # Errors
 /// As for [`roi_align`].
@@ -98,25 +84,23 @@ pub fn roi_align_backward(
     let grad_boxes = grad_rois.as_ref().map(|grad| Arg::output("grad_rois", grad));
 
     params.check()?;
-    pooled.features()?;
-    count_rois(boxes)?;
-    for map in map.into_iter().chain(grad_map) {
-        pooled.shape(&pooled_shape(map, boxes, params)?)?;
-        map.dtype_of(pooled)?;
-    }
-    if let (Some(grad_map), Some(map)) = (grad_map, map) {
-        grad_map.like(map)?;
-    }
+    let count = count_rois(boxes, Rois::CORNERS)?;
+    check_maps(pooled, map, grad_map, |shape| roi_align_output_shape(shape, count, params))?;
     grad_boxes.map(|grad| grad.like(boxes)).transpose()?;
+    let takes_max = params.mode != RoiAlignMode::Avg && grad_data.is_some();
+    let maximum_of = takes_max.then(|| needed("data", data, "a maximum mode")).transpose()?;
+    let coordinates = grad_rois.as_ref().filter(|_| params.rois_gradient);
+    let coordinates = coordinates
+        .map(|grad| needed("data", data, "rois_gradient").map(|data| (data, grad)))
+        .transpose()?;
 
     let inputs = [pooled, boxes].into_iter().chain(map);
     match placement(inputs, grad_map.into_iter().chain(grad_boxes))? {
         Device::Cpu => {
-            if let Some(grad_data) = &grad_data {
-                let geometry = RoiAlign::new(params, rois, grad_data.view().dims());
-                cpu::scatter(&geometry, &grad_output, &[Some(grad_data)], options)?;
-            }
-            grad_rois.iter().for_each(cpu::store_zeros);
+            let (grad_output, grad_map) = (&grad_output, grad_data.as_ref());
+            CpuBackward { grad_output, grad_map, maximum_of, coordinates }
+                .run(|shape| RoiAlign::new(params, rois, shape), options)?;
+            grad_rois.iter().filter(|_| !params.rois_gradient).for_each(cpu::store_zeros);
             Ok(())
         }
         device => {

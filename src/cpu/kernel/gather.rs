@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::Backlog;
+use super::{Backlog, channel_blocks};
 use crate::cpu::simd::Lanes;
 use crate::cpu::view::{Tile, Window};
 use crate::dtype::Element;
@@ -13,12 +13,14 @@ pub(in crate::cpu) struct Gather<'a, R> {
     pub patch: &'a Patch<'a, R>,
     pub window: Window,
     pub tile: Tile<R>,
+    /// The value of a bin with no taps.
+    pub fill: R,
     /// The tile is the caller's output, aligned for streaming.
     pub stream: bool,
     pub backlog: &'a Backlog,
 }
 
-/// One row of bins.
+/// A run of bins that share their y taps.
 struct Row<'a, R> {
     ys: &'a [Tap<R>],
     xs: Lists<'a, R>,
@@ -41,8 +43,7 @@ unsafe fn sum_row<S: Lanes, T: Element, const Y: usize, const N: usize>(
     channel: usize,
 ) {
     let window = job.window;
-    // Only a single lane can take channels that are not adjacent.
-    let across = if S::LANES == 1 { window.strides[0] } else { 1 };
+    let across = window.channel_step::<S>();
     let source = |tap: &Tap<S::R>| {
         window.row::<T>(tap.index as usize).wrapping_offset(channel as isize * across)
     };
@@ -53,7 +54,8 @@ unsafe fn sum_row<S: Lanes, T: Element, const Y: usize, const N: usize>(
     }
     let (mut to, pitch, stream) = (row.to.wrapping_add(channel), job.tile.pitches[1], job.stream);
     for xs in row.xs.iter() {
-        let mut sums = [s.zero(); N];
+        let no_taps = xs.is_empty() || Y == ANY && row.ys.is_empty();
+        let mut sums = [if no_taps { s.splat(job.fill) } else { s.zero() }; N];
         for x in xs {
             let (offset, weight) = (x.index as isize * window.strides[2], s.splat(x.weight));
             let at = |source: *mut T, n: usize| {
@@ -100,8 +102,6 @@ unsafe fn sum_row<S: Lanes, T: Element, const Y: usize, const N: usize>(
     }
 }
 
-/// Covers the channels with as many vectors at a time as sixteen registers allow.
-///
 /// # Safety
 /// As for [`gather`].
 #[inline(always)]
@@ -110,22 +110,10 @@ unsafe fn sum_channels<S: Lanes, T: Element, const Y: usize>(
     job: &Gather<S::R>,
     row: &Row<S::R>,
 ) {
-    let (channels, mut done) = (job.tile.channels, 0);
-    // SAFETY: each call's channels are below `channels`; the last may repeat some.
-    unsafe {
-        while S::LANES > 1 && channels - done >= 8 * S::LANES {
-            sum_row::<S, T, Y, 8>(s, job, row, done);
-            done += 8 * S::LANES;
-        }
-        while channels - done >= 4 * S::LANES {
-            sum_row::<S, T, Y, 4>(s, job, row, done);
-            done += 4 * S::LANES;
-        }
-        while done < channels {
-            sum_row::<S, T, Y, 1>(s, job, row, done.min(channels - S::LANES));
-            done += S::LANES;
-        }
-    }
+    // SAFETY: the caller's promise.
+    channel_blocks!(S, job.tile.channels, |N, first| unsafe {
+        sum_row::<S, T, Y, N>(s, job, row, first)
+    });
 }
 
 /// # Safety
@@ -134,15 +122,17 @@ unsafe fn sum_channels<S: Lanes, T: Element, const Y: usize>(
 #[inline(always)]
 pub(super) unsafe fn gather<S: Lanes, T: Element>(s: S, job: &Gather<S::R>) {
     for index in job.tile.rows.clone() {
-        let row = &Row { ys: job.patch.ys.get(index), xs: job.patch.xs, to: job.tile.row(index) };
-        // SAFETY: the caller's promise.
-        unsafe {
-            match row.ys.len() {
-                1 => sum_channels::<S, T, 1>(s, job, row),
-                2 => sum_channels::<S, T, 2>(s, job, row),
-                3 => sum_channels::<S, T, 3>(s, job, row),
-                4 => sum_channels::<S, T, 4>(s, job, row),
-                _ => sum_channels::<S, T, ANY>(s, job, row),
+        for (col, ys, xs) in job.patch.runs(index) {
+            let row = &Row { ys, xs, to: job.tile.bin(index, col) };
+            // SAFETY: the caller's promise.
+            unsafe {
+                match row.ys.len() {
+                    1 => sum_channels::<S, T, 1>(s, job, row),
+                    2 => sum_channels::<S, T, 2>(s, job, row),
+                    3 => sum_channels::<S, T, 3>(s, job, row),
+                    4 => sum_channels::<S, T, 4>(s, job, row),
+                    _ => sum_channels::<S, T, ANY>(s, job, row),
+                }
             }
         }
     }

@@ -75,12 +75,14 @@ unsafe fn blend<S: Simd, T: Element, const Y: usize>(
     }
 }
 
-/// Computes the tile.
+/// Computes the tile, with `fill` for bins that have no taps.
 ///
 /// # Safety
 /// The window holds `cols` of the footprint's rows as `T`, and they make at least a vector.
 #[inline(always)]
-pub(super) unsafe fn gather<S: Simd, T: Element>(s: S, job: &Lines<S::R>) {
+pub(super) unsafe fn gather<S: Simd, T: Element>(s: S, job: &Lines<S::R>, fill: S::R) {
+    // What each row of bins starts from.
+    let mut starts = [S::R::ZERO; MAX_LANES];
     let (lines, columns) = job.split_scratch();
     // SAFETY: the caller's promise. Lines and columns are in scratch, and taps within `cols`.
     unsafe {
@@ -89,6 +91,7 @@ pub(super) unsafe fn gather<S: Simd, T: Element>(s: S, job: &Lines<S::R>) {
                 (job.patch.ys.get(row), (lines.at::<S::R>(lane, 0, 0), lines.shape[2]));
             if ys.is_empty() {
                 line.0.write_bytes(0, line.1);
+                starts[lane] = fill;
             }
             for (pass, ys) in ys.chunks(4).enumerate() {
                 match ys.len() {
@@ -100,12 +103,12 @@ pub(super) unsafe fn gather<S: Simd, T: Element>(s: S, job: &Lines<S::R>) {
             }
         }
         transfer::read_transposed::<S, S::R>(s, lines, columns, [0, S::LANES]);
-        let pixel = job.channels * S::LANES;
+        let (pixel, starts) = (job.channels * S::LANES, s.load(starts.as_ptr()));
         for channel in 0..job.channels {
             let from = columns.add(channel * S::LANES).wrapping_sub(job.cols.start * pixel);
             let mut to = job.tile.add(channel * S::LANES);
             for xs in job.patch.xs.iter() {
-                let mut sum = s.zero();
+                let mut sum = if xs.is_empty() { s.splat(fill) } else { starts };
                 for x in xs {
                     sum = s.fma(
                         s.splat(x.weight),

@@ -2,8 +2,10 @@
 //! set and a dtype for them once a call. Kernels do arithmetic and decide nothing.
 
 mod background;
+mod dot;
 mod gather;
 mod lines;
+mod points;
 mod scatter;
 mod transfer;
 
@@ -15,16 +17,45 @@ use half::{bf16, f16};
 pub(super) use background::{Backlog, Lookahead};
 pub(super) use gather::Gather;
 pub(super) use lines::{Lines, lines_scratch};
+pub(super) use points::Maxima;
 pub(super) use scatter::Scatter;
 pub(super) use transfer::{STAGING, Staging};
 
 use super::simd::portable::Portable;
-use super::simd::{Scalar, Simd};
+use super::simd::{Lanes, Scalar, Simd};
 #[cfg(target_arch = "x86_64")]
 use super::simd::{avx2::Avx2, avx512::Avx512};
 use super::view::{Block, Store};
 use crate::dtype::{DType, Element, Real};
+use crate::geometry::table::Kind;
 use crate::options::Isa;
+
+/// Runs `$body` for blocks of `$n` vectors of channels from `$first` on, as many at a time as
+/// sixteen registers allow. If the channels are not whole vectors, the last overlaps the one before.
+macro_rules! channel_blocks {
+    ($S:ident, $channels:expr, |$n:ident, $first:ident| $body:expr) => {{
+        let (channels, mut done) = ($channels, 0);
+        while $S::LANES > 1 && channels - done >= 8 * $S::LANES {
+            const $n: usize = 8;
+            let $first = done;
+            $body;
+            done += $n * $S::LANES;
+        }
+        while channels - done >= 4 * $S::LANES {
+            const $n: usize = 4;
+            let $first = done;
+            $body;
+            done += $n * $S::LANES;
+        }
+        while done < channels {
+            const $n: usize = 1;
+            let $first = done.min(channels - $S::LANES);
+            $body;
+            done += $S::LANES;
+        }
+    }};
+}
+use channel_blocks;
 
 /// The kernels for one instruction set, on memory of one dtype. Each method's safety rules are
 /// those of the function that it calls.
@@ -43,7 +74,8 @@ pub(super) trait Kernels<R>: Sync {
     unsafe fn zero(&self, block: Block, store: Store);
     unsafe fn gather(&self, job: &Gather<R>);
     unsafe fn gather_scalar(&self, job: &Gather<R>);
-    unsafe fn gather_lines(&self, job: &Lines<R>);
+    unsafe fn gather_lines(&self, job: &Lines<R>, fill: R);
+    fn dot(&self, a: &[R], b: &[R]) -> R;
     unsafe fn scatter(&self, job: &Scatter<R>);
     unsafe fn scatter_scalar(&self, job: &Scatter<R>);
     unsafe fn scatter_lines(&self, job: &Lines<R>, clip: &Range<usize>);
@@ -72,9 +104,48 @@ const fn is_real<T: Element>() -> bool {
     matches!(T::DTYPE, DType::F32 | DType::F64)
 }
 
+/// # Safety
+/// As the kernel for the patch's kind asks.
+#[inline(always)]
+unsafe fn gather_any<S: Lanes, T: Element>(s: S, job: &Gather<S::R>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match job.patch.kind {
+            Kind::Points(points) if const { T::DTYPE.is_float() } => {
+                points::gather::<S, T>(s, job, points)
+            }
+            Kind::Points(_) => unreachable!("points are read from floating-point maps"),
+            _ => gather::gather::<S, T>(s, job),
+        }
+    }
+}
+
+/// `T` is the dtype of the map that a maximum was taken from, or else `S::R`.
+///
+/// # Safety
+/// As the kernel for the patch's kind asks.
+#[inline(always)]
+unsafe fn scatter_any<S: Lanes, T: Element>(s: S, job: &Scatter<S::R>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match job.patch.kind {
+            Kind::Points(points) => points::scatter::<S, T>(s, job, points),
+            _ if const { is_real::<T>() } => scatter::scatter(s, job),
+            _ => unreachable!("taps are scattered from scratch to scratch"),
+        }
+    }
+}
+
 impl<S: Simd, T: Element> Kernels<S::R> for Built<S, T> {
     fn lanes(&self) -> usize {
         S::LANES
+    }
+
+    fn dot(&self, a: &[S::R], b: &[S::R]) -> S::R {
+        self.0.run(
+            #[inline(always)]
+            || dot::dot(self.0, a, b),
+        )
     }
 
     entries! { s;
@@ -83,11 +154,11 @@ impl<S: Simd, T: Element> Kernels<S::R> for Built<S, T> {
             if T::DTYPE.is_float() => transfer::write::<S, T>(s, from, block, store, staging);
         finish(backlog: &Backlog) => backlog.finish(s);
         zero(block: Block, store: Store) if T::DTYPE.is_float() => transfer::zero::<S, T>(s, block, store);
-        gather(job: &Gather<S::R>) => gather::gather::<S, T>(s, job);
-        gather_scalar(job: &Gather<S::R>) => gather::gather::<_, T>(Scalar(s), job);
-        gather_lines(job: &Lines<S::R>) => lines::gather::<S, T>(s, job);
-        scatter(job: &Scatter<S::R>) if is_real::<T>() => scatter::scatter(s, job);
-        scatter_scalar(job: &Scatter<S::R>) if is_real::<T>() => scatter::scatter(Scalar(s), job);
+        gather(job: &Gather<S::R>) => gather_any::<S, T>(s, job);
+        gather_scalar(job: &Gather<S::R>) => gather_any::<_, T>(Scalar(s), job);
+        gather_lines(job: &Lines<S::R>, fill: S::R) => lines::gather::<S, T>(s, job, fill);
+        scatter(job: &Scatter<S::R>) if is_real::<T>() => scatter_any::<S, T>(s, job);
+        scatter_scalar(job: &Scatter<S::R>) if T::DTYPE.is_float() => scatter_any::<_, T>(Scalar(s), job);
         scatter_lines(job: &Lines<S::R>, clip: &Range<usize>) if is_real::<T>() => lines::scatter(s, job, clip);
     }
 }
@@ -110,6 +181,7 @@ fn widening<S: Simd<R = f32>>(s: S, dtype: DType) -> &'static dyn Kernels<f32> {
         DType::F32 => built::<S, f32>(s),
         DType::F16 => built::<S, f16>(s),
         DType::BF16 => built::<S, bf16>(s),
+        DType::U8 => built::<S, u8>(s),
         _ => unreachable!("{dtype} is not computed in f32"),
     }
 }

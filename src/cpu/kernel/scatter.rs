@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Lookahead;
+use super::{Lookahead, Maxima, channel_blocks};
 use crate::cpu::simd::Lanes;
 use crate::cpu::view::{Tile, Window};
 use crate::dtype::Real;
@@ -17,6 +17,7 @@ pub(in crate::cpu) struct Scatter<'a, R> {
     pub window: Window,
     pub clip: &'a Rect,
     pub lookahead: &'a Lookahead,
+    pub maxima: Option<Maxima<R>>,
 }
 
 /// The most rows of pixels that are updated in one pass; their weights stay in registers.
@@ -84,22 +85,10 @@ unsafe fn add_row<S: Lanes, const Y: usize, const N: usize>(
 /// As for [`scatter`].
 #[inline(always)]
 unsafe fn add_channels<S: Lanes, const Y: usize>(s: S, job: &Scatter<S::R>, row: &Row<S::R>) {
-    let (channels, mut done) = (job.tile.channels, 0);
-    // SAFETY: each call's channels are below `channels`, which is a multiple of the lanes.
-    unsafe {
-        while S::LANES > 1 && channels - done >= 8 * S::LANES {
-            add_row::<S, Y, 8>(s, job, row, done);
-            done += 8 * S::LANES;
-        }
-        while channels - done >= 4 * S::LANES {
-            add_row::<S, Y, 4>(s, job, row, done);
-            done += 4 * S::LANES;
-        }
-        while done < channels {
-            add_row::<S, Y, 1>(s, job, row, done);
-            done += S::LANES;
-        }
-    }
+    // SAFETY: the caller's promise.
+    channel_blocks!(S, job.tile.channels, |N, first| unsafe {
+        add_row::<S, Y, N>(s, job, row, first)
+    });
 }
 
 /// The taps, ordered by pixel, that name one of `cols`.
@@ -121,26 +110,27 @@ fn within<'a, R>(
 /// have the tile's channels, adjacent and a multiple of the lanes.
 #[inline(always)]
 pub(super) unsafe fn scatter<S: Lanes>(s: S, job: &Scatter<S::R>) {
-    let xs = within(job.patch.xs.flat(), &job.patch.footprint.cols, &job.clip.cols);
     for index in job.tile.rows.clone() {
-        let targets = [(std::ptr::null_mut(), S::R::ZERO); MAX_ROWS];
-        let mut row = Row { from: job.tile.row(index), xs, targets };
-        let mut ys =
-            job.patch.ys.get(index).iter().filter(|y| job.clip.rows.contains(&(y.index as usize)));
-        loop {
-            let mut count = 0;
-            for y in ys.by_ref().take(MAX_ROWS) {
-                row.targets[count] = (job.window.row(y.index as usize), y.weight);
-                count += 1;
-            }
-            // SAFETY: the caller's promise.
-            unsafe {
-                match count {
-                    0 => break,
-                    1 => add_channels::<S, 1>(s, job, &row),
-                    2 => add_channels::<S, 2>(s, job, &row),
-                    3 => add_channels::<S, 3>(s, job, &row),
-                    _ => add_channels::<S, MAX_ROWS>(s, job, &row),
+        for (col, ys, xs) in job.patch.runs(index) {
+            let xs = within(xs.flat(), &job.patch.footprint.cols, &job.clip.cols);
+            let targets = [(std::ptr::null_mut(), S::R::ZERO); MAX_ROWS];
+            let mut row = Row { from: job.tile.bin(index, col), xs, targets };
+            let mut ys = ys.iter().filter(|y| job.clip.rows.contains(&(y.index as usize)));
+            loop {
+                let mut count = 0;
+                for y in ys.by_ref().take(MAX_ROWS) {
+                    row.targets[count] = (job.window.row(y.index as usize), y.weight);
+                    count += 1;
+                }
+                // SAFETY: the caller's promise.
+                unsafe {
+                    match count {
+                        0 => break,
+                        1 => add_channels::<S, 1>(s, job, &row),
+                        2 => add_channels::<S, 2>(s, job, &row),
+                        3 => add_channels::<S, 3>(s, job, &row),
+                        _ => add_channels::<S, MAX_ROWS>(s, job, &row),
+                    }
                 }
             }
         }

@@ -21,8 +21,8 @@ const PREFETCH_PIXELS: isize = 8;
 pub(in crate::cpu) struct Staging<'a, R> {
     /// A region of [`STAGING`] elements.
     pub data: *mut R,
-    /// If there is one, streaming may be left to it.
-    pub backlog: Option<&'a Backlog>,
+    /// Streaming may be left to it; its owner must finish it.
+    pub backlog: &'a Backlog,
 }
 
 /// Converts a run of adjacent elements.
@@ -326,15 +326,12 @@ unsafe fn write_planar<S: Simd, T: Element>(
     let [channels, _, len] = row.shape;
     // SAFETY: the runs are the row's own. Staging has a spare vector past `STAGING`.
     unsafe {
-        let later = backlog.filter(|_| {
-            store == Store::Stream && row.steps_by(0, len) && channels * len <= STAGING
-        });
-        if later.is_some() || store == Store::Write && len >= S::LANES {
+        let later = store == Store::Stream && row.steps_by(0, len) && channels * len <= STAGING;
+        if later || store == Store::Write && len >= S::LANES {
             let (to, staged) = (row.at::<T>(0, 0, 0), staging.cast::<T>());
-            let target =
-                if later.is_some() { (staged, len as isize) } else { (to, row.strides[0]) };
+            let target = if later { (staged, len as isize) } else { (to, row.strides[0]) };
             write_transposed(s, (from, pitch), [channels, len], target);
-            if let Some(backlog) = later {
+            if later {
                 let (head, body) = whole_lines(to, channels * len);
                 to.copy_from_nonoverlapping(staged, head);
                 to.add(head + body).copy_from_nonoverlapping(
@@ -394,11 +391,10 @@ pub(super) unsafe fn write<S: Simd, T: Element>(
     let block = block.flatten();
     let [channels, rows, cols] = block.shape;
     for y in 0..rows {
-        if let Some(backlog) = staging.backlog {
-            backlog.finish(s);
-        }
         // SAFETY: each arm covers row `y` of the block and of `from`, with the strides it tested.
+        // Staging is free once the backlog is finished.
         unsafe {
+            staging.backlog.finish(s);
             let from = from.add(y * cols * pitch);
             if block.is_interleaved() && pitch == channels {
                 store_run(s, from, block.at::<T>(0, y, 0), cols * channels, store);

@@ -59,6 +59,15 @@ impl Lanes for Avx2<f32> {
     }
 
     #[inline(always)]
+    fn if_top(self, value: __m256, top: __m256, yes: __m256, no: __m256) -> __m256 {
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            let nan = _mm256_cmp_ps::<_CMP_UNORD_Q>(value, value);
+            _mm256_blendv_ps(no, yes, _mm256_or_ps(_mm256_cmp_ps::<_CMP_GE_OQ>(value, top), nan))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load<T: Element>(self, at: *const T) -> __m256 {
         // SAFETY: `self` proves the instructions; each arm reads eight elements of `T`.
         unsafe {
@@ -163,6 +172,15 @@ impl Lanes for Avx2<f64> {
         add(a: __m256d, b: __m256d) = _mm256_add_pd;
         mul(a: __m256d, b: __m256d) = _mm256_mul_pd;
         fma(a: __m256d, b: __m256d, c: __m256d) = _mm256_fmadd_pd;
+    }
+
+    #[inline(always)]
+    fn if_top(self, value: __m256d, top: __m256d, yes: __m256d, no: __m256d) -> __m256d {
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            let nan = _mm256_cmp_pd::<_CMP_UNORD_Q>(value, value);
+            _mm256_blendv_pd(no, yes, _mm256_or_pd(_mm256_cmp_pd::<_CMP_GE_OQ>(value, top), nan))
+        }
     }
 
     #[inline(always)]

@@ -57,6 +57,15 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
+    fn if_top(self, value: __m512, top: __m512, yes: __m512, no: __m512) -> __m512 {
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            let nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(value, value);
+            _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_GE_OQ>(value, top) | nan, no, yes)
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load<T: Element>(self, at: *const T) -> __m512 {
         // SAFETY: `self` proves the instructions; each arm reads sixteen elements of `T`.
         unsafe {

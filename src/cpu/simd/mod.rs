@@ -27,6 +27,9 @@ pub(super) trait Lanes: Copy {
     /// `a * b + c`, fused if the instruction set can.
     fn fma(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
 
+    /// `yes` where `value` is at least `top` or is NaN, and `no` elsewhere.
+    fn if_top(self, value: Self::V, top: Self::V, yes: Self::V, no: Self::V) -> Self::V;
+
     /// Loads and widens. `T` is `R`, or with f32 lanes f16, bf16 or u8.
     ///
     /// # Safety
@@ -102,6 +105,10 @@ impl<S: Simd> Lanes for Scalar<S> {
     #[inline(always)]
     fn fma(self, a: S::R, b: S::R, c: S::R) -> S::R {
         if S::FUSED { a.fused(b, c) } else { a * b + c }
+    }
+    #[inline(always)]
+    fn if_top(self, value: S::R, top: S::R, yes: S::R, no: S::R) -> S::R {
+        if value >= top || value.partial_cmp(&value).is_none() { yes } else { no }
     }
     #[inline(always)]
     unsafe fn load<T: Element>(self, at: *const T) -> S::R {

@@ -32,6 +32,10 @@ impl<R: Real, const N: usize> Lanes for Portable<R, N> {
         from_fn(|i| super::Scalar(self).fma(a[i], b[i], c[i]))
     }
     #[inline(always)]
+    fn if_top(self, value: [R; N], top: [R; N], yes: [R; N], no: [R; N]) -> [R; N] {
+        from_fn(|i| super::Scalar(self).if_top(value[i], top[i], yes[i], no[i]))
+    }
+    #[inline(always)]
     unsafe fn load<T: Element>(self, at: *const T) -> [R; N] {
         // SAFETY: the caller's promise.
         let values = unsafe { at.cast::<[T; N]>().read_unaligned() };
