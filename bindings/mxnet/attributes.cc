@@ -40,19 +40,29 @@ std::optional<bool> parse_flag(std::string_view text) {
   return std::nullopt;
 }
 
-std::optional<std::array<int64_t, 2>> parse_pair(std::string_view text) {
-  if (const auto both = parse_integer(text)) return std::array<int64_t, 2>{*both, *both};
+// A Python tuple or list that is not empty.
+template <class T, std::optional<T> (*parse)(std::string_view)>
+std::optional<std::vector<T>> parse_list(std::string_view text) {
   if (text.size() < 2) return std::nullopt;
   const char open = text.front(), close = text.back();
   if (!(open == '(' && close == ')') && !(open == '[' && close == ']')) return std::nullopt;
   text = trim(text.substr(1, text.size() - 2));
-  if (!text.empty() && text.back() == ',') text.remove_suffix(1);
-  const size_t comma = text.find(',');
-  if (comma == std::string_view::npos) return std::nullopt;
-  const auto first = parse_integer(text.substr(0, comma));
-  const auto second = parse_integer(text.substr(comma + 1));
-  if (!first || !second) return std::nullopt;
-  return std::array<int64_t, 2>{*first, *second};
+  std::vector<T> values;
+  do {
+    const size_t comma = text.find(',');
+    const auto value = parse(trim(text.substr(0, comma)));
+    if (!value) return std::nullopt;
+    values.push_back(*value);
+    text.remove_prefix(comma == std::string_view::npos ? text.size() : comma + 1);
+  } while (!text.empty());
+  return values;
+}
+
+std::optional<std::array<int64_t, 2>> parse_pair(std::string_view text) {
+  if (const auto both = parse_integer(text)) return std::array<int64_t, 2>{*both, *both};
+  const auto sides = parse_list<int64_t, parse_integer>(text);
+  if (!sides || sides->size() != 2) return std::nullopt;
+  return std::array<int64_t, 2>{sides->front(), sides->back()};
 }
 
 }  // namespace
@@ -89,6 +99,10 @@ bool Attributes::get(std::string_view key, bool& value) const {
 
 bool Attributes::get(std::string_view key, std::array<int64_t, 2>& value) const {
   return read(key, value, parse_pair, "an integer or a pair such as (7, 7)");
+}
+
+bool Attributes::get(std::string_view key, std::vector<double>& value) const {
+  return read(key, value, parse_list<double, parse_real>, "numbers such as (0.25, 0.125)");
 }
 
 void Attributes::missing(std::string_view key) {

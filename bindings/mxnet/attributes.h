@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 namespace roikit::mxnet {
 
@@ -21,6 +22,8 @@ class Attributes {
   bool get(std::string_view key, bool& value) const;
   // `(7, 7)`, `[7, 7]`, or `7` for both.
   bool get(std::string_view key, std::array<int64_t, 2>& value) const;
+  // `(0.25, 0.125)`, `[0.25, 0.125]` or `(0.25,)`.
+  bool get(std::string_view key, std::vector<double>& value) const;
 
   template <class T>
   T required(std::string_view key) const {

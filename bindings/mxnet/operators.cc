@@ -19,19 +19,41 @@ Shape with_rank(const Shape& shape, size_t rank, const char* name) {
   return shape;
 }
 
+// The attributes that every form of ROIAlign has.
+template <class Params>
+void read_sampling(const Attributes& attributes, Params& p) {
+  const auto pooled = attributes.required<std::array<int64_t, 2>>("pooled_size");
+  p.pooled_size[0] = pooled[0];
+  p.pooled_size[1] = pooled[1];
+  const bool ours = attributes.get("sampling_ratio", p.sampling_ratio);
+  if (attributes.get("sample_ratio", p.sampling_ratio) && ours) {
+    throw std::invalid_argument("give sampling_ratio or sample_ratio, not both");
+  }
+  p.aligned = attributes.optional("aligned", false);
+}
+
+// Zeros for the gradient of a vector, on any device: the backward pass of no boxes writes them.
+void write_zeros(const roikit_tensor& vector, const roikit_options* options) {
+  const int64_t map_shape[] = {1, 1, 1, vector.shape[0]}, none[] = {0, 1, 1, 1}, rows[] = {0, 5};
+  const auto shaped = [&](int32_t rank, const int64_t* shape) {
+    roikit_tensor tensor = vector;
+    tensor.ndim = rank;
+    tensor.shape = shape;
+    return tensor;
+  };
+  const auto map = shaped(4, map_shape), pooled = shaped(4, none), rois = shaped(2, rows);
+  roikit_roi_align_params p;
+  roikit_roi_align_params_init(&p, sizeof p);
+  check(roikit_roi_align_backward(&pooled, nullptr, &rois, &p, &map, ROIKIT_WRITE, nullptr,
+                                  ROIKIT_SKIP, options));
+}
+
 struct RoiAlign {
   static roikit_roi_align_params params(const Attributes& attributes) {
     roikit_roi_align_params p;
     roikit_roi_align_params_init(&p, sizeof p);
-    const auto pooled = attributes.required<std::array<int64_t, 2>>("pooled_size");
-    p.pooled_size[0] = pooled[0];
-    p.pooled_size[1] = pooled[1];
+    read_sampling(attributes, p);
     attributes.get("spatial_scale", p.spatial_scale);
-    const bool ours = attributes.get("sampling_ratio", p.sampling_ratio);
-    if (attributes.get("sample_ratio", p.sampling_ratio) && ours) {
-      throw std::invalid_argument("give sampling_ratio or sample_ratio, not both");
-    }
-    p.aligned = attributes.optional("aligned", false);
     p.position_sensitive = attributes.optional("position_sensitive", false);
     return p;
   }
@@ -62,6 +84,68 @@ struct RoiAlign {
   }
 };
 
+// The inputs are the maps, the boxes and, with `use_levels`, the levels.
+struct MultiScaleRoiAlign {
+  std::vector<double> scales;
+  bool use_levels;
+  roikit_multi_scale_roi_align_params p;
+
+  explicit MultiScaleRoiAlign(const Attributes& attributes)
+      : scales(attributes.required<std::vector<double>>("spatial_scales")),
+        use_levels(attributes.optional("use_levels", false)) {
+    roikit_multi_scale_roi_align_params_init(&p, sizeof p);
+    p.spatial_scales = scales.data();
+    p.num_maps = static_cast<int64_t>(scales.size());
+    read_sampling(attributes, p);
+    attributes.get("canonical_scale", p.canonical_scale);
+    const auto level = attributes.optional<int64_t>("canonical_level", p.canonical_level);
+    p.canonical_level = static_cast<int32_t>(level);
+    if (p.canonical_level != level) throw std::invalid_argument("canonical_level: is out of range");
+  }
+  MultiScaleRoiAlign(const MultiScaleRoiAlign&) = delete;  // `p` points into `scales`.
+
+  std::vector<const roikit_tensor*> maps(const roikit_tensor* tensors) const {
+    std::vector<const roikit_tensor*> list;
+    for (size_t i = 0; i < scales.size(); ++i) list.push_back(tensors + i);
+    return list;
+  }
+  const roikit_tensor* rois(const roikit_tensor* tensors) const { return tensors + scales.size(); }
+  const roikit_tensor* levels(const roikit_tensor* tensors) const {
+    return use_levels ? rois(tensors) + 1 : nullptr;
+  }
+
+  static Shape output_shape(const Attributes& attributes, const std::vector<Shape>& inputs) {
+    const MultiScaleRoiAlign op(attributes);
+    Shape shape(4);
+    check(roikit_multi_scale_roi_align_output_shape(
+        with_rank(inputs[0], 4, "data[0]").data(),
+        with_rank(inputs[op.scales.size()], 2, "rois")[0], &op.p, shape.data()));
+    return shape;
+  }
+
+  static int count_inputs(const Attributes& attributes) {
+    const MultiScaleRoiAlign op(attributes);
+    const std::vector<Shape> inputs(op.scales.size() + 1 + op.use_levels);
+    output_shape(attributes, inputs);
+    return static_cast<int>(inputs.size());
+  }
+
+  static void forward(const Attributes& attributes, const Call& c) {
+    const MultiScaleRoiAlign op(attributes);
+    check(roikit_multi_scale_roi_align(op.maps(c.inputs).data(), op.rois(c.inputs),
+                                       op.levels(c.inputs), &op.p, c.output, ROIKIT_WRITE,
+                                       c.options));
+  }
+
+  static void backward(const Attributes& attributes, const Call& c) {
+    const MultiScaleRoiAlign op(attributes);
+    check(roikit_multi_scale_roi_align_backward(
+        c.grad_output, op.maps(c.inputs).data(), op.rois(c.inputs), op.levels(c.inputs), &op.p,
+        op.maps(c.grad_inputs).data(), nullptr, op.rois(c.grad_inputs), ROIKIT_WRITE, c.options));
+    if (op.use_levels) write_zeros(*op.levels(c.grad_inputs), c.options);
+  }
+};
+
 template <class Op>
 Operator entry(const char* name) {
   return {name, Op::count_inputs, Op::output_shape, Op::forward, Op::backward};
@@ -72,6 +156,7 @@ Operator entry(const char* name) {
 const std::vector<Operator>& operators() {
   static const std::vector<Operator> table = {
       entry<RoiAlign>("roikit_ROIAlign"),
+      entry<MultiScaleRoiAlign>("roikit_MultiScaleROIAlign"),
   };
   return table;
 }

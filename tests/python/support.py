@@ -32,6 +32,19 @@ def inputs(shape=(2, 5, 11, 13), num_rois=6, scale=1.0, dtype=np.float32, seed=0
     return rng.standard_normal(shape).astype(dtype), rois.astype(dtype)
 
 
+PYRAMID_SCALES = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
+
+
+def pyramid(num_rois=24, dtype=np.float32, channels=3, seed=0):
+    """Maps of two 160x192 images at PYRAMID_SCALES, and boxes of side 16 to 700."""
+    rng = np.random.default_rng(seed)
+    shapes = [(2, channels, int(160 * scale), int(192 * scale)) for scale in PYRAMID_SCALES]
+    corner = rng.uniform(-20, 120, (num_rois, 2))
+    size = np.geomspace(16, 700, num_rois)[:, None] * rng.uniform(0.8, 1.25, (num_rois, 2))
+    rois = np.hstack([rng.integers(0, 2, (num_rois, 1)), corner, corner + rng.permutation(size)])
+    return [rng.standard_normal(shape).astype(dtype) for shape in shapes], rois.astype(dtype)
+
+
 def noise_like(array):
     return np.random.default_rng(1).standard_normal(array.shape).astype(array.dtype)
 

@@ -9,6 +9,7 @@ import importlib
 from types import ModuleType
 
 from ._library import get_include, get_library, get_num_threads, info, set_num_threads, version
+from ._pyramid import multi_scale_roi_align, multi_scale_roi_align_backward
 from ._roi_align import roi_align, roi_align_backward
 
 __all__ = [
@@ -16,13 +17,15 @@ __all__ = [
     "get_library",
     "get_num_threads",
     "info",
+    "multi_scale_roi_align",
+    "multi_scale_roi_align_backward",
     "roi_align",
     "roi_align_backward",
     "set_num_threads",
 ]
 __version__ = version()
 
-_HOSTS = ("mxnet",)
+_HOSTS = ("mxnet", "torch")
 
 
 def __getattr__(name: str) -> ModuleType:

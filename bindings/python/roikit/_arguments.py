@@ -6,14 +6,23 @@ import operator
 from typing import Any
 
 
-def integer(value: Any, name: str) -> int:
+def integer(value: Any, name: str, bits: int = 64) -> int:
     try:
         result = operator.index(value)
     except TypeError:
         raise TypeError(f"{name}: expected an integer, got {value!r}") from None
-    if not -(2**63) <= result < 2**63:
-        raise ValueError(f"{name}: {result} does not fit in 64 bits")
+    if not -(1 << bits - 1) <= result < 1 << bits - 1:
+        raise ValueError(f"{name}: {result} does not fit in {bits} bits")
     return result
+
+
+def items(values: Any, name: str) -> list[Any]:
+    """A list, a tuple or a vector that is not empty."""
+    if not isinstance(values, (list, tuple)) and getattr(values, "ndim", None) != 1:
+        raise TypeError(f"{name}: expected a list, got {type(values).__name__}")
+    if len(values) == 0:
+        raise ValueError(f"{name}: is empty, expected at least one entry")
+    return list(values)
 
 
 def integers(values: Any, count: int, name: str) -> tuple[int, ...]:

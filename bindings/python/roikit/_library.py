@@ -54,13 +54,14 @@ def new_struct(name: str) -> Any:
     return struct
 
 
-def options(stream: int = 0, num_threads: int = 0) -> Any:
-    """The options of one call."""
-    if not (stream or num_threads):
+def options(stream: int = 0, num_threads: int = 0, parallel: int = 0) -> Any:
+    """The options of one call. `stream` and `parallel` are addresses."""
+    if not (stream or num_threads or parallel):
         return ffi.NULL
     struct = new_struct("roikit_options")
     struct.stream = ffi.cast("void *", stream)
     struct.num_threads = num_threads
+    struct.parallel = ffi.cast("void *", parallel)
     return struct
 
 

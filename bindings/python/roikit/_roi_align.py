@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ._arguments import flag, integer, integers, pair, real
+from ._arguments import flag, integer, pair, real
 from ._ffi import ffi
 from ._library import check, lib, new_struct, request
-from ._tensor import as_boxes, as_input, as_output, layout_axes, reorder
+from ._tensor import as_boxes, as_input, as_output, as_shape, layout_axes
 
 
 def make_params(
@@ -98,9 +98,7 @@ def roi_align_backward(
     grad, boxes = as_input(grad_output, "grad_output", axes), as_boxes(rois, "rois", 5)
     pooled_size = grad.require_rank(4, "grad_output")[2:]
     params = make_params(pooled_size, spatial_scale, sampling_ratio, aligned, position_sensitive)
-    shape = reorder(integers(data_shape, 4, "data_shape"), axes)
-    if min(shape) < 0:
-        raise ValueError(f"data_shape: expected no negative size, got {tuple(data_shape)}")
+    shape = as_shape(data_shape, "data_shape", axes)
     out, target = as_output(out, accumulate, grad, shape, axes)
     null, req = ffi.NULL, request(accumulate)
     check(

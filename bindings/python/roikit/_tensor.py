@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ._arguments import integers
 from ._ffi import ffi
 from ._library import lib
 
@@ -56,7 +57,7 @@ class Tensor:
     ) -> None:
         rank = len(shape)
         if strides is None:
-            strides = [math.prod(shape[axis + 1 :]) for axis in range(rank)]
+            strides = dense_strides(shape)
         if axes is not NCHW and rank == len(axes):
             shape, strides = reorder(shape, axes), reorder(strides, axes)
         self.owner, self.dtype, self.device, self.shape = owner, dtype, device, shape
@@ -73,6 +74,10 @@ class Tensor:
         return self.shape
 
 
+def dense_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
 def layout_axes(layout: str) -> Sequence[int]:
     if not isinstance(layout, str) or layout not in _AXES:
         raise ValueError(f"layout: expected 'NCHW' or 'NHWC', got {layout!r}")
@@ -82,6 +87,14 @@ def layout_axes(layout: str) -> Sequence[int]:
 def reorder(values: Sequence[int], axes: Sequence[int]) -> list[int]:
     """From the caller's order to (N, C, H, W)."""
     return [values[axis] for axis in axes]
+
+
+def as_shape(shape: Any, name: str, axes: Sequence[int]) -> list[int]:
+    """Four sizes in the caller's order, as (N, C, H, W)."""
+    sizes = reorder(integers(shape, 4, name), axes)
+    if min(sizes) < 0:
+        raise ValueError(f"{name}: expected no negative size, got {tuple(shape)}")
+    return sizes
 
 
 def _addressable(array: np.ndarray) -> bool:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import json
+import string
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
 
+from . import _pyramid
 from ._library import bundled
 from ._roi_align import make_params
 
-__all__ = ["ROIAlign", "convert", "library_path", "load"]
+__all__ = ["MultiScaleROIAlign", "ROIAlign", "convert", "library_path", "load"]
 
 _loading = threading.Lock()
 
 # For each built-in operator that `convert` replaces: ours, and the kind of each of its inputs.
-_FEATURES, _BOXES = "data", "rois"
+_FEATURES, _BOXES, _LEVELS = "data", "rois", "levels"
 _REPLACEMENTS = {"_contrib_ROIAlign": ("roikit_ROIAlign", (_FEATURES, _BOXES))}
 
 # MXNet does not tell an extension when to add to a gradient rather than overwrite it. It asks for
@@ -28,6 +30,7 @@ _REPLACEMENTS = {"_contrib_ROIAlign": ("roikit_ROIAlign", (_FEATURES, _BOXES))}
 _GUARDS = {
     _FEATURES: ("Dropout", {"p": "0", "axes": "(0, 1, 2, 3)", "cudnn_off": "True"}),
     _BOXES: ("BlockGrad", {}),
+    _LEVELS: ("BlockGrad", {}),
 }
 
 
@@ -46,8 +49,12 @@ def load() -> None:
 def _apply(
     op: str, inputs: dict[str, Any], attributes: dict[str, Any], extra: dict[str, Any]
 ) -> Any:
-    """Run `op` on NDArrays or add it to a graph; `inputs` are in order and keyed by kind."""
+    """Run `op` on NDArrays or add it to a graph; `inputs` are in order and keyed by kind.
+
+    Several inputs of one kind are numbered. `extra` holds MXNet's own arguments, or None for each.
+    """
     load()
+    extra = {key: value for key, value in extra.items() if value is not None}
     arrays = list(inputs.values())
     if all(isinstance(array, mx.nd.NDArray) for array in arrays):
         if mx.autograd.is_recording():
@@ -64,7 +71,7 @@ def _apply(
     guarded = {}
     with mx.name.NameManager():  # The result's name already has its scope's prefix.
         for kind, symbol in inputs.items():
-            guard, settings = _GUARDS[kind]
+            guard, settings = _GUARDS[kind.rstrip(string.digits)]
             name = f"{result.name}_{kind}"
             source = mx.sym.var(name) if symbol is None else symbol
             guarded[kind] = getattr(mx.sym, guard)(source, name=f"{name}_guard", **settings)
@@ -103,9 +110,45 @@ def ROIAlign(
         "position_sensitive": bool(params.position_sensitive),
         "aligned": bool(params.aligned),
     }
-    given = {"name": name, "attr": attr, "out": out}
-    extra = {key: value for key, value in given.items() if value is not None}
+    extra = {"name": name, "attr": attr, "out": out}
     return _apply("roikit_ROIAlign", {_FEATURES: data, _BOXES: rois}, attributes, extra)
+
+
+def MultiScaleROIAlign(
+    data: Sequence[Any],
+    rois: Any,
+    pooled_size: int | Sequence[int],
+    spatial_scales: Sequence[float],
+    sampling_ratio: int = 0,
+    *,
+    levels: Any = None,
+    aligned: bool = False,
+    canonical_scale: float = 224.0,
+    canonical_level: int = 4,
+    name: str | None = None,
+    attr: dict[str, str] | None = None,
+    out: Any = None,
+) -> Any:
+    """`roikit.multi_scale_roi_align` on NDArrays or Symbols."""
+    rule = (canonical_scale, canonical_level)
+    params = _pyramid.make_params(pooled_size, spatial_scales, sampling_ratio, aligned, *rule)
+    maps = _pyramid.for_each_map(data, "data", params)
+    inputs = {**{f"{_FEATURES}{index}": each for index, each in enumerate(maps)}, _BOXES: rois}
+    if levels is not None:
+        if not isinstance(levels, (mx.nd.NDArray, mx.sym.Symbol)):
+            raise TypeError(f"levels: expected an NDArray or a Symbol, got {type(levels).__name__}")
+        inputs[_LEVELS] = levels.astype("float32")  # Every input gets a gradient of its own dtype.
+    attributes = {
+        "pooled_size": tuple(params.pooled_size),
+        "spatial_scales": tuple(params.spatial_scales[0 : params.num_maps]),
+        "sampling_ratio": params.sampling_ratio,
+        "aligned": bool(params.aligned),
+        "canonical_scale": params.canonical_scale,
+        "canonical_level": params.canonical_level,
+        "use_levels": levels is not None,
+    }
+    extra = {"name": name, "attr": attr, "out": out}
+    return _apply("roikit_MultiScaleROIAlign", inputs, attributes, extra)
 
 
 def convert(symbol: Any) -> Any:
