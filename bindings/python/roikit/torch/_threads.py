@@ -1,0 +1,65 @@
+"""Where a call runs: on PyTorch's current CUDA stream, or on its OpenMP threads.
+
+Those threads spin for a while after each of PyTorch's operators, so a pool of our own would fight
+them for the cores. A call runs on them instead, wherever that is safe.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from typing import Any
+
+import torch
+
+from .._ffi import ffi
+from .._library import options
+
+# Linux's PF_FORKNOEXEC, in the ninth field of a process's stat file.
+_FORKED_WITHOUT_EXEC = 0x40
+
+
+def _born_of_fork() -> bool:
+    try:
+        with open("/proc/self/stat", "rb") as stat:
+            return bool(int(stat.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+    except OSError:
+        return False
+
+
+def _find_openmp() -> tuple[int, Any] | None:
+    """The address of the `GOMP_parallel` that PyTorch calls, and its `omp_in_parallel`."""
+    if not torch.backends.openmp.is_available() or _born_of_fork():
+        return None
+    # The loader's own order: global symbols, then the libraries that PyTorch links.
+    for scope in (ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__)):
+        if hasattr(scope, "GOMP_parallel") and hasattr(scope, "omp_in_parallel"):
+            parallel, nested = (
+                ctypes.cast(function, ctypes.c_void_p).value or 0
+                for function in (scope.GOMP_parallel, scope.omp_in_parallel)
+            )
+            return parallel, ffi.cast("int (*)(void)", nested)
+    return None
+
+
+_openmp = _find_openmp()
+
+
+def _forget_openmp() -> None:
+    """A forked child has OpenMP's record of its parent's threads, and would wait for them."""
+    global _openmp
+    _openmp = None
+
+
+os.register_at_fork(after_in_child=_forget_openmp)
+
+_options = functools.lru_cache(maxsize=64)(options)
+
+
+def options_for(tensor: torch.Tensor) -> Any:
+    """The `roikit_options` for a call on the device of `tensor`."""
+    if tensor.is_cuda:
+        return _options(torch.cuda.current_stream(tensor.device).cuda_stream)
+    parallel = _openmp[0] if _openmp and not _openmp[1]() else 0
+    return _options(0, torch.get_num_threads(), parallel)
