@@ -17,10 +17,12 @@ def figure(value: float | None) -> str:
     return f"{value:.{sum(value < bound for bound in (100, 10, 1))}f}"
 
 
-def ratio(value: float | None, least: float | None = None, most: float | None = None) -> str:
+def ratio(
+    value: float | None, least: float | None = None, most: float | None = None, unit: str = "x"
+) -> str:
     if value is None:
         return "-"
-    text = f"{figure(value)}x"
+    text = f"{figure(value)}{unit}"
     if least is not None:
         return f"{text} (≥ {least:g})" if value >= least else f"**{text} (≥ {least:g}: MISS)**"
     if most is not None:

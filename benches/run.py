@@ -15,9 +15,10 @@ import tempfile
 from pathlib import Path
 
 import suite_roi_align
+import suite_torch
 from measure import CORES, Bench
 
-SUITES = {"roi_align": suite_roi_align}
+SUITES = {"roi_align": suite_roi_align, "torch": suite_torch}
 
 
 def processor() -> str:

@@ -39,6 +39,11 @@ ROI_ALIGN = {
 }
 HEADS = ("box", "mask", "c4", "train")
 
+# The first map of a pyramid on such an image; each of the others has half the sides and scale.
+IMAGE = (800, 1216)
+PYRAMID = Pooling((1, 256, 200, 304), 1000, 7, 1 / 4, 2, (16, 700))
+PYRAMID_LEVELS = 4
+
 # crop_and_resize and deformable pooling (4 samples a bin side, trans_std 0.1) reuse these rows.
 CROP_AND_RESIZE = ("box", "mask", "rgb")
 DEFORM_POOL = ("box", "c4")
@@ -62,6 +67,14 @@ def pooling_inputs(work: Pooling, seed: int = 0) -> tuple[np.ndarray, np.ndarray
     image = np.sort(rng.integers(0, batch, (work.num_rois, 1)), axis=0)
     rois = np.hstack([image, corner, corner + size]).astype(np.float32)
     return rng.standard_normal(work.shape, dtype=np.float32), rois
+
+
+def pyramid_inputs(seed: int = 0) -> tuple[list[np.ndarray], np.ndarray]:
+    """The maps of the `pyramid` row from fine to coarse, and its boxes."""
+    first, rois = pooling_inputs(PYRAMID, seed)
+    rng, (batch, channels, height, width) = np.random.default_rng(seed + 1), PYRAMID.shape
+    shapes = [(batch, channels, height >> k, width >> k) for k in range(1, PYRAMID_LEVELS)]
+    return [first, *(rng.standard_normal(shape, dtype=np.float32) for shape in shapes)], rois
 
 
 def conv_inputs(work: Conv, seed: int = 0) -> tuple[np.ndarray, ...]:

@@ -1,0 +1,158 @@
+"""The public PyTorch API of roikit and of torchvision, allocation included."""
+
+from __future__ import annotations
+
+import importlib
+import time
+from typing import Any, Callable
+
+import numpy as np
+
+from measure import CORES, Call, Job
+from runners_roi_align import inputs
+from workloads import IMAGE, PYRAMID, PYRAMID_LEVELS, pyramid_inputs
+
+# Calls in one timing of a single box, which is too short for the clock alone.
+REPEATS = 200
+
+
+def pooling(job: Job, ops: Any) -> tuple[Callable[[], Any], list[Any]]:
+    """The forward call of a row, and its maps."""
+    import torch
+
+    work, maps, rois = (PYRAMID, *pyramid_inputs()) if job.row == "pyramid" else inputs(job.row)[:3]
+    layout = torch.channels_last if job.layout == "NHWC" else torch.contiguous_format
+    maps = [torch.from_numpy(each) for each in (maps if job.row == "pyramid" else [maps])]
+    maps = [each.contiguous(memory_format=layout) for each in maps]
+    maps = [each.requires_grad_(job.direction == "backward") for each in maps]
+    rois = torch.from_numpy(rois)
+    if job.row != "pyramid":
+        settings = (work.pooled, work.spatial_scale, work.sampling_ratio)
+        return lambda: ops.roi_align(maps[0], rois, *settings), maps
+    names = [str(level) for level in range(PYRAMID_LEVELS)]
+    pooler = ops.MultiScaleRoIAlign(names, work.pooled, work.sampling_ratio)
+    return lambda: pooler(dict(zip(names, maps)), [rois[:, 1:]], [IMAGE]), maps
+
+
+def operator(job: Job, ops: Any) -> Call:
+    import torch
+
+    forward, maps = pooling(job, ops)
+    latest = []
+    if job.direction == "backward":
+        pooled = forward()
+        grad = torch.randn(pooled.shape)
+
+    def run() -> None:
+        latest.clear()
+        if job.direction == "forward":
+            latest.append(forward())
+        else:
+            latest.extend(torch.autograd.grad(pooled, maps, grad, retain_graph=True))
+
+    return Call(run, lambda: np.concatenate([each.numpy().ravel() for each in latest]))
+
+
+def one_box(job: Job, ops: Any) -> Call:
+    """On a single channel, so that the time is that of the call and not of the kernel."""
+    import torch
+
+    data, rois = torch.randn(1, 1, 50, 76), torch.tensor([[0.0, 16, 24, 200, 180]])
+    data.requires_grad_(job.direction == "recording")
+
+    def call() -> Any:
+        return ops.roi_align(data, rois, 7, 1 / 16, 2)
+
+    def run() -> float:
+        start = time.perf_counter()
+        for _ in range(REPEATS):
+            call()
+        return (time.perf_counter() - start) / REPEATS
+
+    return Call(run, lambda: call().detach().numpy(), self_timed=True)
+
+
+def timed_pooler(pooler: Any) -> tuple[list[float], list[Any]]:
+    """Lists that receive the instants at which `pooler` starts and ends, and its results."""
+    import torch
+
+    instants, results = [], []
+
+    def mark(*_: Any) -> None:
+        instants.append(time.perf_counter())
+
+    class Entrance(torch.autograd.Function):
+        """Its backward runs once the gradients of all maps are complete."""
+
+        @staticmethod
+        def forward(ctx: Any, *maps: Any) -> Any:
+            ctx.set_materialize_grads(False)
+            return maps
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Any) -> Any:
+            mark()
+            return grads
+
+    def before(_: Any, args: Any) -> Any:
+        maps = dict(zip(args[0], Entrance.apply(*args[0].values())))
+        mark()
+        return maps, *args[1:]
+
+    def after(_: Any, args: Any, result: Any) -> None:
+        mark()
+        results.append(result.detach())
+        if result.requires_grad:
+            result.register_hook(mark)
+
+    pooler.register_forward_pre_hook(before)
+    pooler.register_forward_hook(after)
+    return instants, results
+
+
+def detector(job: Job, ops: Any) -> Call:
+    """One step of the whole model; `job.layout` says whether to report all of it or the pooler."""
+    import torch
+    from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_fpn
+
+    model = fasterrcnn_mobilenet_v3_large_fpn(weights=None, weights_backbone=None)
+    if hasattr(ops, "convert"):
+        ops.convert(model)
+    images, boxes = [torch.rand(3, *IMAGE)], torch.from_numpy(pyramid_inputs()[1][:8, 1:])
+    targets = [{"boxes": boxes, "labels": torch.ones(len(boxes), dtype=torch.long)}]
+    training = job.direction == "training"
+    if not training:
+        # Untrained running statistics would let the features vanish, and the proposals with them.
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1.0
+        with torch.no_grad():
+            model.backbone(model.transform(images)[0].tensors)
+    model.train(training)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
+    instants, results = timed_pooler(model.roi_heads.box_roi_pool)
+
+    def run() -> float:
+        del instants[:], results[:]
+        start = time.perf_counter()
+        with torch.set_grad_enabled(training):
+            output = model(images, targets if training else None)
+        if training:
+            optimizer.zero_grad()
+            sum(output.values()).backward()
+            optimizer.step()
+        whole = time.perf_counter() - start
+        assert (len(instants), len(results[0])) == ((4, 512) if training else (2, 1000))
+        return whole if job.layout == "whole" else sum(instants[1::2]) - sum(instants[::2])
+
+    return Call(run, lambda: results[0].numpy(), self_timed=True)
+
+
+def pytorch(job: Job, module: str) -> Call:
+    import torch
+
+    torch.set_num_threads(CORES)
+    torch.manual_seed(0)
+    runner = {"one_box": one_box, "detector": detector}.get(job.row, operator)
+    call = runner(job, importlib.import_module(module))
+    return call._replace(version=importlib.import_module(module.split(".")[0]).__version__)
