@@ -128,6 +128,19 @@ typedef struct roikit_options {
                    unsigned int flags);
 } roikit_options;
 
+// Where a deformable convolution's kernel lies before the offsets move it. Pairs are {y, x}. The
+// kernel's size and the numbers of groups follow from the tensors' shapes.
+typedef struct roikit_deform_conv2d_params {
+  // Set by `roikit_deform_conv2d_params_init`.
+  size_t size;
+  // Pixels from one output's kernel to the next. Default {1, 1}.
+  int64_t stride[2];
+  // Zeros on each side of the map. Default {0, 0}.
+  int64_t padding[2];
+  // Pixels from one tap of the kernel to the next. Default {1, 1}.
+  int64_t dilation[2];
+} roikit_deform_conv2d_params;
+
 // What `roikit_deform_psroi_pool` computes.
 typedef struct roikit_deform_psroi_pool_params {
   // Set by `roikit_deform_psroi_pool_params_init`.
@@ -338,6 +351,65 @@ roikit_status roikit_crop_and_resize_backward(const struct roikit_tensor *grad_o
                                               const struct roikit_tensor *grad_boxes,
                                               int32_t grad_boxes_req,
                                               const struct roikit_options *options);
+
+// Sets the defaults: `roikit_deform_conv2d_params_init(&params, sizeof params)`.
+void roikit_deform_conv2d_params_init(struct roikit_deform_conv2d_params *params, size_t size);
+
+// Checks `params`, and gives the shape of `roikit_deform_conv2d`'s output. Each shape has four
+// entries.
+roikit_status roikit_deform_conv2d_output_shape(const int64_t *data_shape,
+                                                const int64_t *weight_shape,
+                                                const struct roikit_deform_conv2d_params *params,
+                                                int64_t *output_shape);
+
+// Gives the bytes of `options->workspace` that `roikit_deform_conv2d` needs for these inputs, or
+// if `backward` is 1 that `roikit_deform_conv2d_backward` does. It is 0 on the CPU. No element is
+// read.
+roikit_status roikit_deform_conv2d_workspace_size(const struct roikit_tensor *data,
+                                                  const struct roikit_tensor *offset,
+                                                  const struct roikit_tensor *weight,
+                                                  const struct roikit_deform_conv2d_params *params,
+                                                  int32_t backward,
+                                                  size_t *workspace_size);
+
+// Modulated deformable convolution: each tap is a bilinear sample of `data`, moved by its own
+// offset and scaled by its own mask. The map is surrounded by zeros.
+//
+// `data` is (N, C, H, W), `weight` is (O, C / groups, KH, KW) and `bias` is (O). `offset` is
+// (N, offset groups * KH * KW * 2, OH, OW): for each group and tap, a shift in y and then in x.
+// `mask` is (N, offset groups * KH * KW, OH, OW). `bias` and `mask` may be NULL. Each input is
+// float32, float64, float16 or bfloat16. `output` has the dtype of `data` and the shape from
+// `roikit_deform_conv2d_output_shape`.
+roikit_status roikit_deform_conv2d(const struct roikit_tensor *data,
+                                   const struct roikit_tensor *offset,
+                                   const struct roikit_tensor *weight,
+                                   const struct roikit_tensor *bias,
+                                   const struct roikit_tensor *mask,
+                                   const struct roikit_deform_conv2d_params *params,
+                                   const struct roikit_tensor *output,
+                                   int32_t output_req,
+                                   const struct roikit_options *options);
+
+// The gradients of `roikit_deform_conv2d`, each with the shape and dtype of its input. Any of
+// them may be NULL, and is then not computed. `bias` may be NULL even if `grad_bias` is not.
+roikit_status roikit_deform_conv2d_backward(const struct roikit_tensor *grad_output,
+                                            const struct roikit_tensor *data,
+                                            const struct roikit_tensor *offset,
+                                            const struct roikit_tensor *weight,
+                                            const struct roikit_tensor *bias,
+                                            const struct roikit_tensor *mask,
+                                            const struct roikit_deform_conv2d_params *params,
+                                            const struct roikit_tensor *grad_data,
+                                            int32_t grad_data_req,
+                                            const struct roikit_tensor *grad_offset,
+                                            int32_t grad_offset_req,
+                                            const struct roikit_tensor *grad_weight,
+                                            int32_t grad_weight_req,
+                                            const struct roikit_tensor *grad_bias,
+                                            int32_t grad_bias_req,
+                                            const struct roikit_tensor *grad_mask,
+                                            int32_t grad_mask_req,
+                                            const struct roikit_options *options);
 
 // Sets the defaults: `roikit_deform_psroi_pool_params_init(&params, sizeof params)`.
 void roikit_deform_psroi_pool_params_init(struct roikit_deform_psroi_pool_params *params,

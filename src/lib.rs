@@ -33,12 +33,16 @@ mod tensor;
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use geometry::crop::{CropAndResizeParams, CropMethod};
+pub use geometry::deform_conv::{DeformConv2dGrads, DeformConv2dInputs, DeformConv2dParams};
 pub use geometry::deform_pool::DeformPsroiPoolParams;
 pub use geometry::pyramid::MultiScaleRoiAlignParams;
 pub use geometry::roi_align::{RoiAlignMode, RoiAlignParams};
 pub use geometry::rotated::RoiAlignRotatedParams;
 pub use half::{bf16, f16};
 pub use ops::crop::{crop_and_resize, crop_and_resize_backward, crop_and_resize_output_shape};
+pub use ops::deform_conv::{
+    deform_conv2d, deform_conv2d_backward, deform_conv2d_output_shape, deform_conv2d_workspace_size,
+};
 pub use ops::deform_pool::{
     deform_psroi_pool, deform_psroi_pool_backward, deform_psroi_pool_output_shape,
 };

@@ -7,6 +7,7 @@
 
 mod call;
 mod contract;
+pub(crate) mod conv;
 mod cost;
 mod gather;
 mod kernel;

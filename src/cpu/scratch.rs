@@ -3,6 +3,7 @@
 use std::alloc::{Layout, alloc, dealloc};
 use std::cell::Cell;
 use std::ptr::NonNull;
+use std::thread::LocalKey;
 
 use super::simd::{LINE, MAX_LANES};
 use crate::dtype::Real;
@@ -14,6 +15,8 @@ const HUGE_PAGE: usize = 2 << 20;
 const HUGE_FROM: usize = 256 << 10;
 /// A larger buffer is freed after its call; next to such a call its page faults are small.
 const KEEP_UP_TO: usize = 16 << 20;
+/// Likewise for the one buffer that all the threads of a call share.
+const KEEP_SHARED_UP_TO: usize = 48 << 20;
 
 /// Asks the kernel to back the whole huge pages within a range with huge pages.
 pub(crate) fn advise_huge_pages(start: *mut u8, bytes: usize) {
@@ -64,6 +67,7 @@ impl Drop for Buffer {
 thread_local! {
     /// The buffers of this thread's latest call, so that the next one has no page faults.
     static KEPT: Cell<Vec<Buffer>> = const { Cell::new(Vec::new()) };
+    static KEPT_SHARED: Cell<Vec<Buffer>> = const { Cell::new(Vec::new()) };
 }
 
 /// One thread's `N` regions of scratch. Each starts on a cache line, holds stale but valid numbers,
@@ -76,11 +80,28 @@ pub(super) fn with_scratch<R: Real, const N: usize, T>(
     lengths: [usize; N],
     work: impl FnOnce(&mut [Regions<R, N>]) -> T,
 ) -> Result<T> {
+    with_buffers((&KEPT, KEEP_UP_TO), threads, lengths, work)
+}
+
+/// Calls `work` with one set of regions, for all threads. It may in turn call [`with_scratch`].
+pub(super) fn with_shared<R: Real, const N: usize, T>(
+    lengths: [usize; N],
+    work: impl FnOnce(&mut Regions<R, N>) -> T,
+) -> Result<T> {
+    with_buffers((&KEPT_SHARED, KEEP_SHARED_UP_TO), 1, lengths, |regions| work(&mut regions[0]))
+}
+
+fn with_buffers<R: Real, const N: usize, T>(
+    (cache, keep_up_to): (&'static LocalKey<Cell<Vec<Buffer>>>, usize),
+    threads: usize,
+    lengths: [usize; N],
+    work: impl FnOnce(&mut [Regions<R, N>]) -> T,
+) -> Result<T> {
     let lengths = lengths.map(|len| (len + MAX_LANES).next_multiple_of(LINE / size_of::<R>()));
     let total: usize = lengths.iter().sum();
     let bytes = total.checked_mul(size_of::<R>()).ok_or_else(Error::out_of_memory)?;
     // There is no cache while the thread is exiting.
-    let mut buffers = KEPT.try_with(Cell::take).unwrap_or_default();
+    let mut buffers = cache.try_with(Cell::take).unwrap_or_default();
     buffers.retain(|buffer| buffer.layout.size() >= bytes);
     while buffers.len() < threads {
         buffers.try_push(Buffer::new(bytes)?)?;
@@ -93,7 +114,7 @@ pub(super) fn with_scratch<R: Real, const N: usize, T>(
         Regions(lengths.map(|len| rest.split_off_mut(..len).expect("the lengths add up")))
     }))?;
     let result = work(&mut regions);
-    buffers.retain(|buffer| buffer.layout.size() <= KEEP_UP_TO);
-    let _ = KEPT.try_with(|kept| kept.set(buffers));
+    buffers.retain(|buffer| buffer.layout.size() <= keep_up_to);
+    let _ = cache.try_with(|kept| kept.set(buffers));
     Ok(result)
 }

@@ -7,6 +7,7 @@
 
 mod caffe2;
 mod crop;
+mod deform_conv;
 mod deform_pool;
 mod pyramid;
 mod roi_align;

@@ -6,6 +6,7 @@
 
 mod axis;
 pub(crate) mod crop;
+pub(crate) mod deform_conv;
 pub(crate) mod deform_pool;
 pub(crate) mod points;
 pub(crate) mod pyramid;

@@ -2,6 +2,7 @@
 
 mod check;
 pub(crate) mod crop;
+pub(crate) mod deform_conv;
 pub(crate) mod deform_pool;
 mod pooling;
 pub(crate) mod pyramid;

@@ -3,6 +3,7 @@
 //! To test a new operator, add its definition to `oracle.rs`, implement `harness::Operator`, and
 //! call `operator_tests!` with its cases. To test a new device, implement `harness::Target`.
 
+mod deform_conv;
 mod harness;
 mod oracle;
 mod roi_align;

@@ -8,7 +8,7 @@ use roikit::{DType, RoiAlignParams};
 use crate::harness::Array;
 
 /// Rounds one step of a position. For + - * /, f64 rounded to f32 equals f32 arithmetic.
-fn rounding(features: DType) -> fn(f64) -> f64 {
+pub fn rounding(features: DType) -> fn(f64) -> f64 {
     if features == DType::F64 { |value| value } else { |value| f64::from(value as f32) }
 }
 

@@ -8,11 +8,14 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
+from ._deform_conv import deform_conv2d, deform_conv2d_backward
 from ._library import get_include, get_library, get_num_threads, info, set_num_threads, version
 from ._pyramid import multi_scale_roi_align, multi_scale_roi_align_backward
 from ._roi_align import roi_align, roi_align_backward
 
 __all__ = [
+    "deform_conv2d",
+    "deform_conv2d_backward",
     "get_include",
     "get_library",
     "get_num_threads",

@@ -1,0 +1,178 @@
+//! Exact answers, odd offsets, empty and large tensors.
+
+use roikit::DType::{F32, F64};
+use roikit::{DeformConv2dGrads, DeformConv2dInputs, Options, Tensor, TensorMut};
+
+use super::Case;
+use crate::harness::process::{isolated, watch_allocations};
+use crate::harness::{Array, Call, Cpu, FLOATS, Operator, Plan, targets};
+
+#[test]
+fn identity_weights_under_a_mask_of_one_half_give_half_the_input_exactly() {
+    let case = Case { bias: false, ..Case::new([2, 18, 5, 7], 18, [3, 3]).grouped(1, 2) };
+    for dtype in FLOATS {
+        let mut inputs = case.inputs(dtype);
+        inputs[1].values.fill(0.0);
+        inputs[2] = Array::from_fn(dtype, &inputs[2].shape, |i| (i % (19 * 9) == 4).into());
+        inputs[3].values.fill(0.5);
+        let [forward, _] = Call::both_from(&case, inputs);
+        for target in targets() {
+            let output = &forward.run(&*target, Plan::NCHW)[0];
+            output.assert_each(&forward.inputs[0], &target, |got, input| 2.0 * got == input);
+        }
+    }
+}
+
+#[test]
+fn each_gradient_alone_has_the_bits_that_it_has_among_the_others() {
+    let case = Case::new([2, 20, 7, 9], 6, [3, 3]).grouped(2, 2);
+    let [_, backward] = Call::both(&case, F32);
+    for target in targets().iter().step_by(5) {
+        let all = backward.run(&**target, Plan::NCHW);
+        for (index, expected) in all.iter().enumerate() {
+            let alone = Call { operator: &Alone(case, index), ..backward.clone() };
+            alone.run(&**target, Plan::NCHW)[index].assert_same_bits(expected, &(index, target));
+        }
+    }
+}
+
+/// A case that asks for only one gradient.
+#[derive(Debug)]
+struct Alone(Case, usize);
+
+impl Operator for Alone {
+    fn inputs(&self, dtype: roikit::DType) -> Vec<Array> {
+        self.0.inputs(dtype)
+    }
+
+    fn oracle(&self, inputs: &[Array]) -> Array {
+        self.0.oracle(inputs)
+    }
+
+    fn oracle_backward(&self, grad_output: &Array, inputs: &[Array]) -> Vec<Array> {
+        self.0.oracle_backward(grad_output, inputs)
+    }
+
+    fn forward(&self, inputs: &[Tensor], to: TensorMut, options: &Options) -> roikit::Result<()> {
+        self.0.forward(inputs, to, options)
+    }
+
+    fn backward(
+        &self,
+        grad_output: Tensor,
+        inputs: &[Tensor],
+        grads: Vec<Option<TensorMut>>,
+        options: &Options,
+    ) -> roikit::Result<()> {
+        let grads = grads.into_iter().enumerate().map(|(i, grad)| grad.filter(|_| i == self.1));
+        self.0.backward(grad_output, inputs, grads.collect(), options)
+    }
+}
+
+#[test]
+fn vast_and_infinite_offsets_sample_zeros() {
+    let case = Case::new([1, 9, 6, 7], 4, [3, 3]);
+    let far = [f64::INFINITY, f64::NEG_INFINITY, 3e38, -3e38, 2f64.powi(31), -(2f64.powi(63))];
+    for dtype in [F32, F64] {
+        let mut inputs = case.inputs(dtype);
+        for (offset, &far) in inputs[1].values.iter_mut().step_by(5).zip(far.iter().cycle()) {
+            *offset = far;
+        }
+        for call in Call::both_from(&case, inputs) {
+            targets().iter().for_each(|target| drop(call.check(&**target, Plan::NCHW)));
+        }
+    }
+}
+
+#[test]
+fn a_nan_offset_spoils_its_own_pixel_and_adds_nothing_to_the_map() {
+    let case = Case::new([1, 9, 6, 7], 4, [3, 3]);
+    // The y offset of tap 1 at pixel 17.
+    let (area, pixel, index) = (42, 17, 2 * 42 + 17);
+    let mut inputs = case.inputs(F32);
+    inputs[1].values[index] = f64::INFINITY;
+    let [mut forward, mut backward] = Call::both_from(&case, inputs);
+    (forward.inputs[1].values[index], backward.inputs[2].values[index]) = (f64::NAN, f64::NAN);
+    for target in targets() {
+        let mut output = forward.run(&*target, Plan::NCHW).remove(0);
+        for i in (pixel..output.values.len()).step_by(area) {
+            assert!(output.values[i].is_nan(), "{target:?}");
+            output.values[i] = forward.expected[0].values[i];
+        }
+        output.assert_close(&forward.expected[0], &target);
+        let grads = backward.run(&*target, Plan::NCHW);
+        grads[0].assert_close(&backward.expected[0], &target);
+        assert!(grads[1].values[index].is_nan(), "{target:?}");
+    }
+}
+
+#[test]
+fn other_inputs_may_be_wider_than_the_data() {
+    let case = Case { dtypes: [Some(F64); 4], ..Case::new([2, 5, 4, 6], 3, [2, 3]) };
+    for call in Call::both(&case, F32) {
+        for (got, expected) in call.run(&Cpu::parallel(2), Plan::NHWC).iter().zip(&call.expected) {
+            got.cast(F32).assert_close(expected, &call);
+        }
+    }
+}
+
+#[test]
+fn empty_tensors_succeed() {
+    for case in [
+        Case::new([0, 4, 5, 5], 3, [3, 3]),
+        Case::new([2, 0, 5, 5], 3, [3, 3]),
+        Case::new([2, 4, 5, 5], 0, [3, 3]),
+        Case::new([2, 4, 0, 5], 3, [1, 1]).spaced([1, 1], [1, 1], [1, 1]),
+    ] {
+        for call in Call::both(&case, F32) {
+            for (turn, target) in targets().iter().enumerate() {
+                call.check(&**target, Plan::NCHW.adding(turn % 2 == 1));
+            }
+        }
+    }
+}
+
+/// Sizes at which the engine's own choices, unforced, include threads and several tiles.
+#[test]
+fn larger_calls_match_the_oracle_on_any_number_of_threads() {
+    for case in [
+        Case::new([2, 64, 15, 21], 24, [3, 3]).grouped(1, 2),
+        Case::new([1, 40, 9, 14], 270, [3, 3]),
+    ] {
+        for call in Call::both(&case, F32) {
+            let alone = call.check(&Cpu { threads: 1, ..Cpu::default() }, Plan::NCHW);
+            for threads in [3, 64] {
+                let outputs = call.run(&Cpu { threads, ..Cpu::default() }, Plan::NHWC);
+                assert!(Cpu::dispatch().threads > 1);
+                outputs.iter().zip(&alone).for_each(|(a, b)| a.assert_same_bits(b, &call));
+            }
+        }
+    }
+}
+
+/// A copy of this map would take 77 MB.
+#[test]
+fn scratch_stays_under_64_mb_a_thread() {
+    isolated(&[&[]], |_| {
+        let (side, ones) = (1100, [1.0f32]);
+        let all = |shape: &[usize]| Tensor::strided(&ones, 0, shape, &[0; 4]).unwrap();
+        let (data, offset, weight) =
+            (all(&[1, 1, side, side]), all(&[1, 2, side, side]), all(&[1; 4]));
+        let inputs = DeformConv2dInputs { data, offset, weight, bias: None, mask: None };
+        let (mut grad, mut sum) = (vec![f32::NAN; side * side], [f32::NAN]);
+        let grads = DeformConv2dGrads {
+            data: TensorMut::new(&mut grad, data.shape()).ok(),
+            weight: TensorMut::new(&mut sum, &[1; 4]).ok(),
+            ..DeformConv2dGrads::default()
+        };
+        let (params, options) = (Default::default(), Options::default().num_threads(1));
+        let (result, peak) = watch_allocations(isize::MAX, || {
+            roikit::deform_conv2d_backward(data, &inputs, &params, grads, &options)
+        });
+        result.unwrap();
+        assert!((1..=64 << 20).contains(&peak), "{peak} bytes");
+        // Every sample is one pixel down and to the right.
+        assert_eq!(sum[0], (side - 1).pow(2) as f32);
+        assert!(grad.iter().enumerate().all(|(i, &g)| g == f32::from(i >= side && i % side > 0)));
+    });
+}
