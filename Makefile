@@ -13,13 +13,20 @@ pytest = $(call python,$(1)) -m pytest -q
 
 export PATH := $(PATH):$(tools)
 
+# NVIDIA's wheels supply nvcc on Linux, unless ROIKIT_CUDA=0. build.rs prefers a toolkit to them.
+ifeq ($(shell uname -s)$(filter 0,$(ROIKIT_CUDA)),Linux)
+nvcc := $(envs)/nvcc/.ready
+export ROIKIT_FALLBACK_NVCC := $(envs)/nvcc/nvidia/cu13/bin/nvcc
+endif
+
 .PHONY: demo test bench lint wheel clean
+.PHONY: gpu-kit test-cuda
 .PHONY: test-rust test-c test-numpy test-mxnet test-torch test-install
 
 demo: wheel $(envs)/mxnet/.ready
 	PYTHONPATH=$(site):benches $(envs)/mxnet/bin/python examples/demo.py
 
-test: test-rust test-c test-numpy test-mxnet test-torch test-install
+test: test-rust test-c test-numpy test-mxnet test-torch test-cuda test-install
 
 bench: wheel $(envs)/torch/.ready $(envs)/mxnet/.ready $(envs)/caffe2/.ready
 	ROIKIT_ENVS=$(envs) $(call python,torch) benches/run.py $(ARGS)
@@ -55,15 +62,28 @@ test-mxnet: wheel $(envs)/mxnet/.ready
 test-torch: wheel $(envs)/torch/.ready
 	$(call pytest,torch) tests/python/test_torch*.py
 
+# The kernels and their launch code, on a stand-in for the driver.
+test-cuda: wheel $(envs)/torch/.ready
+	$(call pytest,torch) tests/cuda
+
+gpu-kit:
+	$(PYTHON) tests/cuda/artifacts.py build/gpu-kit
+
+lint wheel test-rust test-c gpu-kit: $(nvcc)
+
 # What a user does: pip, in an empty environment.
 test-install:
 	$(PYTHON) -m venv --clear build/install
-	build/install/bin/pip install --quiet .
+	env -u ROIKIT_FALLBACK_NVCC build/install/bin/pip install --quiet .
 	build/install/bin/python -I -m roikit
 
 $(envs)/tools/.ready: requirements/tools.txt
 	test -d $(@D) || $(PYTHON) -m venv $(@D)
 	$(tools)/python -m pip install --quiet -r $<
+	touch $@
+
+$(envs)/nvcc/.ready: requirements/nvcc.txt | $(envs)/tools/.ready
+	$(tools)/uv pip install --quiet --python $(tools)/python --target $(@D) -r $<
 	touch $@
 
 $(envs)/caffe2/.ready: requirements/caffe2.txt

@@ -12,9 +12,21 @@ set(ROIKIT_CARGO_TARGET_DIR "${default_target_dir}" CACHE PATH "Where Cargo buil
 set(ROIKIT_SHARED "${ROIKIT_CARGO_TARGET_DIR}/release/libroikit${CMAKE_SHARED_LIBRARY_SUFFIX}")
 set(ROIKIT_STATIC "${ROIKIT_CARGO_TARGET_DIR}/release/libroikit${CMAKE_STATIC_LIBRARY_SUFFIX}")
 
+# pip has installed NVIDIA's nvcc wheels for this build. build.rs prefers a toolkit to them.
+set(cargo_environment)
+if(SKBUILD AND NOT DEFINED ENV{ROIKIT_FALLBACK_NVCC})
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+      "from importlib.metadata import files; print(*(f.locate() for f in files('nvidia-cuda-nvcc') if f.name == 'nvcc'))"
+    OUTPUT_VARIABLE wheel_nvcc OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(cargo_environment "ROIKIT_FALLBACK_NVCC=${wheel_nvcc}")
+endif()
+
 # Always run: Cargo knows best what is out of date.
 add_custom_target(roikit_cargo ALL
-  COMMAND "${CARGO}" build --release --lib --target-dir "${ROIKIT_CARGO_TARGET_DIR}"
+  COMMAND "${CMAKE_COMMAND}" -E env ${cargo_environment}
+    "${CARGO}" build --release --lib --target-dir "${ROIKIT_CARGO_TARGET_DIR}"
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
   BYPRODUCTS "${ROIKIT_SHARED}" "${ROIKIT_STATIC}"
   USES_TERMINAL VERBATIM)

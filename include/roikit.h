@@ -313,6 +313,73 @@ roikit_status roikit_caffe2_roi_align_backward_f64(int64_t nthreads,
                                                    const double *bottom_rois,
                                                    int roi_cols);
 
+// `roikit_caffe2_roi_align_forward` on the GPU that holds the buffers. It queues the work on
+// `stream`, a `cudaStream_t` or `CUstream`, and does not wait for it. A bad row of `bottom_rois`
+// therefore gives NaN instead of an error.
+roikit_status roikit_caffe2_roi_align_forward_cuda(int64_t nthreads,
+                                                   const float *bottom_data,
+                                                   float spatial_scale,
+                                                   int channels,
+                                                   int height,
+                                                   int width,
+                                                   int pooled_height,
+                                                   int pooled_width,
+                                                   int sampling_ratio,
+                                                   const float *bottom_rois,
+                                                   int roi_cols,
+                                                   float *top_data,
+                                                   int order,
+                                                   void *stream);
+
+// `roikit_caffe2_roi_align_backward` on the GPU that holds the buffers, queued on `stream`. It
+// touches only images that `bottom_rois` names. A bad row adds nothing.
+roikit_status roikit_caffe2_roi_align_backward_cuda(int64_t nthreads,
+                                                    const float *top_diff,
+                                                    int num_rois,
+                                                    float spatial_scale,
+                                                    int channels,
+                                                    int height,
+                                                    int width,
+                                                    int pooled_height,
+                                                    int pooled_width,
+                                                    int sampling_ratio,
+                                                    float *bottom_diff,
+                                                    const float *bottom_rois,
+                                                    int roi_cols,
+                                                    void *stream);
+
+// `roikit_caffe2_roi_align_forward_cuda` for doubles.
+roikit_status roikit_caffe2_roi_align_forward_f64_cuda(int64_t nthreads,
+                                                       const double *bottom_data,
+                                                       double spatial_scale,
+                                                       int channels,
+                                                       int height,
+                                                       int width,
+                                                       int pooled_height,
+                                                       int pooled_width,
+                                                       int sampling_ratio,
+                                                       const double *bottom_rois,
+                                                       int roi_cols,
+                                                       double *top_data,
+                                                       int order,
+                                                       void *stream);
+
+// `roikit_caffe2_roi_align_backward_cuda` for doubles.
+roikit_status roikit_caffe2_roi_align_backward_f64_cuda(int64_t nthreads,
+                                                        const double *top_diff,
+                                                        int num_rois,
+                                                        double spatial_scale,
+                                                        int channels,
+                                                        int height,
+                                                        int width,
+                                                        int pooled_height,
+                                                        int pooled_width,
+                                                        int sampling_ratio,
+                                                        double *bottom_diff,
+                                                        const double *bottom_rois,
+                                                        int roi_cols,
+                                                        void *stream);
+
 // Sets the defaults: `roikit_crop_and_resize_params_init(&params, sizeof params)`.
 void roikit_crop_and_resize_params_init(struct roikit_crop_and_resize_params *params, size_t size);
 

@@ -26,6 +26,7 @@ mod dtype;
 mod error;
 mod ffi;
 mod geometry;
+mod gpu;
 mod ops;
 mod options;
 mod tensor;

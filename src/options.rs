@@ -93,6 +93,9 @@ pub struct Options {
     pub(crate) stream: usize,
     pub(crate) workspace: usize,
     pub(crate) workspace_size: usize,
+    /// For Caffe2's signature on a GPU, where the boxes cannot be read to find the batch size: the
+    /// map is given as one dense image, and as many follow it as the boxes name.
+    pub(crate) open_batch: bool,
 }
 
 impl Options {

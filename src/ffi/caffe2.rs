@@ -1,12 +1,13 @@
 //! ROIAlign with the parameter lists of Caffe2's kernels.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
 use super::roi_align::sampling_ratio;
 use super::sized::count;
 use super::status::{guard, roikit_status};
 use crate::dtype::Element;
 use crate::error::{Result, fail};
+use crate::gpu;
 use crate::tensor::{Device, Tensor, TensorMut, nhwc_strides};
 use crate::{Options, RoiAlignParams, roi_align, roi_align_backward};
 
@@ -25,6 +26,8 @@ struct Call<T> {
     sampling_ratio: c_int,
     bottom_rois: *const T,
     roi_cols: c_int,
+    /// `None` on the CPU.
+    stream: Option<*mut c_void>,
 }
 
 /// The same call in the terms of the tensor interface.
@@ -33,6 +36,7 @@ struct Translated<'a> {
     rois: Tensor<'a>,
     bottom: [usize; 4],
     top: [usize; 4],
+    options: Options,
 }
 
 impl<T: Element> Call<T> {
@@ -61,10 +65,39 @@ impl<T: Element> Call<T> {
         }
         let shape = [nthreads.checked_div(per_roi).unwrap_or(0), self.roi_cols as usize];
         // SAFETY: the caller's promise.
-        let rois = unsafe { view("bottom_rois", self.bottom_rois, &shape, None) }?;
-        let bottom = [images_named(&rois), channels, height, width];
+        let rois = unsafe { self.view("bottom_rois", self.bottom_rois, &shape, None) }?;
+        let (images, options) = match self.stream {
+            Some(stream) if !rois.is_empty() => {
+                // SAFETY: the caller's promise.
+                (1, Options { open_batch: true, ..unsafe { Options::default().stream(stream) } })
+            }
+            _ => (images_named(&rois), Options::default()),
+        };
+        let bottom = [images, channels, height, width];
         let top = [shape[0], channels, pooled[0], pooled[1]];
-        Ok(Translated { params, rois, bottom, top })
+        Ok(Translated { params, rois, bottom, top, options })
+    }
+
+    /// # Safety
+    /// As for [`Tensor::from_raw`].
+    unsafe fn view<'a>(
+        &self,
+        name: &str,
+        data: *const T,
+        shape: &[usize],
+        strides: Option<[isize; 4]>,
+    ) -> Result<Tensor<'a>> {
+        let strides = strides.as_ref().map(|strides| &strides[..]);
+        // An empty buffer goes where the boxes are. With no boxes there is no work for any device.
+        let device = match self.stream {
+            Some(_) if !shape.contains(&0) => gpu::device_of(data.cast()),
+            Some(_) if self.nthreads != 0 => gpu::device_of(self.bottom_rois.cast()),
+            _ => Ok(Device::Cpu),
+        };
+        // SAFETY: the caller's promise.
+        let view =
+            |device| unsafe { Tensor::from_raw(data.cast(), T::DTYPE, device, shape, strides) };
+        device.and_then(view).map_err(|error| error.about(name))
     }
 
     /// # Safety
@@ -76,10 +109,11 @@ impl<T: Element> Call<T> {
         let strides = |shape| (order == ROIKIT_NHWC).then(|| nhwc_strides(shape));
         // SAFETY: the caller's promise.
         unsafe {
-            let Translated { params, rois, bottom, top } = self.translate()?;
-            let data = view("bottom_data", bottom_data, &bottom, strides(bottom))?;
-            let output = TensorMut::from_view(view("top_data", top_data, &top, strides(top))?)?;
-            roi_align(data, rois, &params, output, &Options::default())
+            let Translated { params, rois, bottom, top, options } = self.translate()?;
+            let data = self.view("bottom_data", bottom_data, &bottom, strides(bottom))?;
+            let output =
+                TensorMut::from_view(self.view("top_data", top_data, &top, strides(top))?)?;
+            roi_align(data, rois, &params, output, &options)
         }
     }
 
@@ -104,27 +138,14 @@ impl<T: Element> Call<T> {
         count("num_rois", num_rois)?;
         // SAFETY: the caller's promise.
         unsafe {
-            let Translated { params, rois, bottom, top } = self.translate()?;
-            let grad_output = view("top_diff", top_diff, &top, None)?;
-            let grad = TensorMut::from_view(view("bottom_diff", bottom_diff, &bottom, None)?)?;
+            let Translated { params, rois, bottom, top, options } = self.translate()?;
+            let grad_output = self.view("top_diff", top_diff, &top, None)?;
+            let grad =
+                TensorMut::from_view(self.view("bottom_diff", bottom_diff, &bottom, None)?)?;
             let grad = Some(grad.accumulate(true));
-            roi_align_backward(grad_output, None, rois, &params, grad, None, &Options::default())
+            roi_align_backward(grad_output, None, rois, &params, grad, None, &options)
         }
     }
-}
-
-/// # Safety
-/// As for [`Tensor::from_raw`].
-unsafe fn view<'a, T: Element>(
-    name: &str,
-    data: *const T,
-    shape: &[usize],
-    strides: Option<[isize; 4]>,
-) -> Result<Tensor<'a>> {
-    let strides = strides.as_ref().map(|strides| &strides[..]);
-    // SAFETY: the caller's promise.
-    unsafe { Tensor::from_raw(data.cast(), T::DTYPE, Device::Cpu, shape, strides) }
-        .map_err(|error| error.about(name))
 }
 
 /// The batch size that the boxes imply. An index that can name no image is left out, for the
@@ -160,9 +181,17 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_forward(
     top_data: *mut f32,
     order: c_int,
 ) -> roikit_status {
-    let map = [channels, height, width];
-    let pooled = [pooled_height, pooled_width];
-    let call = Call { nthreads, spatial_scale, map, pooled, sampling_ratio, bottom_rois, roi_cols };
+    let (map, pooled, stream) = ([channels, height, width], [pooled_height, pooled_width], None);
+    let call = Call {
+        nthreads,
+        spatial_scale,
+        map,
+        pooled,
+        sampling_ratio,
+        bottom_rois,
+        roi_cols,
+        stream,
+    };
     // SAFETY: the buffers are as the header asks.
     guard(|| unsafe { call.forward(bottom_data, top_data, order) })
 }
@@ -187,9 +216,17 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_backward(
     bottom_rois: *const f32,
     roi_cols: c_int,
 ) -> roikit_status {
-    let map = [channels, height, width];
-    let pooled = [pooled_height, pooled_width];
-    let call = Call { nthreads, spatial_scale, map, pooled, sampling_ratio, bottom_rois, roi_cols };
+    let (map, pooled, stream) = ([channels, height, width], [pooled_height, pooled_width], None);
+    let call = Call {
+        nthreads,
+        spatial_scale,
+        map,
+        pooled,
+        sampling_ratio,
+        bottom_rois,
+        roi_cols,
+        stream,
+    };
     // SAFETY: the buffers are as the header asks.
     guard(|| unsafe { call.backward(top_diff, num_rois, bottom_diff) })
 }
@@ -211,9 +248,17 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_forward_f64(
     top_data: *mut f64,
     order: c_int,
 ) -> roikit_status {
-    let map = [channels, height, width];
-    let pooled = [pooled_height, pooled_width];
-    let call = Call { nthreads, spatial_scale, map, pooled, sampling_ratio, bottom_rois, roi_cols };
+    let (map, pooled, stream) = ([channels, height, width], [pooled_height, pooled_width], None);
+    let call = Call {
+        nthreads,
+        spatial_scale,
+        map,
+        pooled,
+        sampling_ratio,
+        bottom_rois,
+        roi_cols,
+        stream,
+    };
     // SAFETY: the buffers are as the header asks.
     guard(|| unsafe { call.forward(bottom_data, top_data, order) })
 }
@@ -235,9 +280,156 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_backward_f64(
     bottom_rois: *const f64,
     roi_cols: c_int,
 ) -> roikit_status {
-    let map = [channels, height, width];
-    let pooled = [pooled_height, pooled_width];
-    let call = Call { nthreads, spatial_scale, map, pooled, sampling_ratio, bottom_rois, roi_cols };
+    let (map, pooled, stream) = ([channels, height, width], [pooled_height, pooled_width], None);
+    let call = Call {
+        nthreads,
+        spatial_scale,
+        map,
+        pooled,
+        sampling_ratio,
+        bottom_rois,
+        roi_cols,
+        stream,
+    };
+    // SAFETY: the buffers are as the header asks.
+    guard(|| unsafe { call.backward(top_diff, num_rois, bottom_diff) })
+}
+
+/// `roikit_caffe2_roi_align_forward` on the GPU that holds the buffers. It queues the work on
+/// `stream`, a `cudaStream_t` or `CUstream`, and does not wait for it. A bad row of `bottom_rois`
+/// therefore gives NaN instead of an error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_caffe2_roi_align_forward_cuda(
+    nthreads: i64,
+    bottom_data: *const f32,
+    spatial_scale: f32,
+    channels: c_int,
+    height: c_int,
+    width: c_int,
+    pooled_height: c_int,
+    pooled_width: c_int,
+    sampling_ratio: c_int,
+    bottom_rois: *const f32,
+    roi_cols: c_int,
+    top_data: *mut f32,
+    order: c_int,
+    stream: *mut c_void,
+) -> roikit_status {
+    let (map, pooled, stream) =
+        ([channels, height, width], [pooled_height, pooled_width], Some(stream));
+    let call = Call {
+        nthreads,
+        spatial_scale,
+        map,
+        pooled,
+        sampling_ratio,
+        bottom_rois,
+        roi_cols,
+        stream,
+    };
+    // SAFETY: the buffers are as the header asks.
+    guard(|| unsafe { call.forward(bottom_data, top_data, order) })
+}
+
+/// `roikit_caffe2_roi_align_backward` on the GPU that holds the buffers, queued on `stream`. It
+/// touches only images that `bottom_rois` names. A bad row adds nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_caffe2_roi_align_backward_cuda(
+    nthreads: i64,
+    top_diff: *const f32,
+    num_rois: c_int,
+    spatial_scale: f32,
+    channels: c_int,
+    height: c_int,
+    width: c_int,
+    pooled_height: c_int,
+    pooled_width: c_int,
+    sampling_ratio: c_int,
+    bottom_diff: *mut f32,
+    bottom_rois: *const f32,
+    roi_cols: c_int,
+    stream: *mut c_void,
+) -> roikit_status {
+    let (map, pooled, stream) =
+        ([channels, height, width], [pooled_height, pooled_width], Some(stream));
+    let call = Call {
+        nthreads,
+        spatial_scale,
+        map,
+        pooled,
+        sampling_ratio,
+        bottom_rois,
+        roi_cols,
+        stream,
+    };
+    // SAFETY: the buffers are as the header asks.
+    guard(|| unsafe { call.backward(top_diff, num_rois, bottom_diff) })
+}
+
+/// `roikit_caffe2_roi_align_forward_cuda` for doubles.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_caffe2_roi_align_forward_f64_cuda(
+    nthreads: i64,
+    bottom_data: *const f64,
+    spatial_scale: f64,
+    channels: c_int,
+    height: c_int,
+    width: c_int,
+    pooled_height: c_int,
+    pooled_width: c_int,
+    sampling_ratio: c_int,
+    bottom_rois: *const f64,
+    roi_cols: c_int,
+    top_data: *mut f64,
+    order: c_int,
+    stream: *mut c_void,
+) -> roikit_status {
+    let (map, pooled, stream) =
+        ([channels, height, width], [pooled_height, pooled_width], Some(stream));
+    let call = Call {
+        nthreads,
+        spatial_scale,
+        map,
+        pooled,
+        sampling_ratio,
+        bottom_rois,
+        roi_cols,
+        stream,
+    };
+    // SAFETY: the buffers are as the header asks.
+    guard(|| unsafe { call.forward(bottom_data, top_data, order) })
+}
+
+/// `roikit_caffe2_roi_align_backward_cuda` for doubles.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_caffe2_roi_align_backward_f64_cuda(
+    nthreads: i64,
+    top_diff: *const f64,
+    num_rois: c_int,
+    spatial_scale: f64,
+    channels: c_int,
+    height: c_int,
+    width: c_int,
+    pooled_height: c_int,
+    pooled_width: c_int,
+    sampling_ratio: c_int,
+    bottom_diff: *mut f64,
+    bottom_rois: *const f64,
+    roi_cols: c_int,
+    stream: *mut c_void,
+) -> roikit_status {
+    let (map, pooled, stream) =
+        ([channels, height, width], [pooled_height, pooled_width], Some(stream));
+    let call = Call {
+        nthreads,
+        spatial_scale,
+        map,
+        pooled,
+        sampling_ratio,
+        bottom_rois,
+        roi_cols,
+        stream,
+    };
     // SAFETY: the buffers are as the header asks.
     guard(|| unsafe { call.backward(top_diff, num_rois, bottom_diff) })
 }

@@ -6,6 +6,7 @@ use crate::cpu;
 use crate::error::{Result, fail};
 use crate::geometry::roi_align::{RoiAlign, RoiAlignMode, RoiAlignParams};
 use crate::geometry::rois::Rois;
+use crate::gpu;
 use crate::options::Options;
 use crate::tensor::{Device, Tensor, TensorMut};
 
@@ -39,7 +40,8 @@ pub fn roi_align_output_shape(
 ///
 /// # Errors
 /// If an argument does not fit the others, or a row names no image of the batch or has a scaled
-/// coordinate that is not finite or is beyond 2^24. Nothing has then been written.
+/// coordinate that is not finite or is beyond 2^24. Nothing has then been written. On a GPU the
+/// call only queues the work, so such a row gives NaN instead, and no gradient.
 pub fn roi_align(
     data: Tensor,
     rois: Tensor,
@@ -55,7 +57,10 @@ pub fn roi_align(
             let geometry = RoiAlign::new(params, rois, data.dims());
             cpu::gather(&geometry, &[data], &output, options)
         }
-        device => fail!(Unsupported, "data: is on {device}, but this build has no GPU kernels"),
+        Device::Cuda(ordinal) => {
+            let operator = gpu::roi_align::RoiAlign::new(params, rois, options)?;
+            operator.forward(&gpu::Queue::open(ordinal, options)?, &data, &output)
+        }
     }
 }
 
@@ -103,8 +108,16 @@ pub fn roi_align_backward(
             grad_rois.iter().filter(|_| !params.rois_gradient).for_each(cpu::store_zeros);
             Ok(())
         }
-        device => {
-            fail!(Unsupported, "grad_output: is on {device}, but this build has no GPU kernels")
+        Device::Cuda(ordinal) => {
+            if params.rois_gradient && grad_rois.is_some() {
+                fail!(Unsupported, "rois_gradient: is set, but it has no GPU kernel");
+            }
+            let operator = gpu::roi_align::RoiAlign::new(params, rois, options)?;
+            let queue = gpu::Queue::open(ordinal, options)?;
+            if let Some(grad_data) = &grad_data {
+                operator.backward(&queue, &grad_output, grad_data)?;
+            }
+            grad_rois.iter().try_for_each(|grad| gpu::store_zeros(&queue, grad))
         }
     }
 }

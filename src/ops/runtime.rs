@@ -2,6 +2,7 @@
 
 use crate::cpu;
 use crate::error::Result;
+use crate::gpu;
 use crate::options::Isa;
 
 /// Sets the number of threads for calls that bring no limit of their own. 0 restores the default:
@@ -32,7 +33,7 @@ pub fn isa() -> Result<Isa> {
 
 /// One line for people on whether GPU calls can work, and if not, why.
 pub fn gpu_state() -> String {
-    "unavailable: this build has no GPU kernels".into()
+    gpu::state()
 }
 
 impl Isa {

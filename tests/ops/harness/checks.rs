@@ -65,7 +65,7 @@ pub fn broadcast_inputs_match_the_oracle(cases: &[impl Operator]) {
     for call in calls(cases, &[DType::F32]) {
         for axis in 0..4 {
             let call = call.with_source(call.inputs[0].repeated(axis));
-            for target in targets().iter().skip(axis).step_by(4) {
+            for target in targets().iter().skip(axis % targets().len()).step_by(4) {
                 call.check(
                     &**target,
                     Plan { input: Layout::Broadcast(axis), ..random_plan(&mut rng) },

@@ -3,6 +3,7 @@
 mod array;
 mod buffer;
 pub mod checks;
+pub mod gpu;
 pub mod process;
 mod target;
 mod tester;

@@ -6,6 +6,7 @@ use roikit::testing::{Strategy, Tuning, last_dispatch};
 use roikit::{Device, Isa, Options, Result, Tensor, TensorMut};
 
 use super::Buffer;
+use super::gpu::Gpu;
 
 /// One direction of an operator, from its inputs to its outputs.
 pub type Body<'a> = &'a dyn Fn(&[Tensor], Vec<TensorMut>, &Options) -> Result<()>;
@@ -17,8 +18,11 @@ pub trait Target: Debug {
     fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()>;
 }
 
-/// Every target that this machine has.
+/// Every target that this machine's CPU has or, with `ROIKIT_TEST_GPU` set, its GPU.
 pub fn targets() -> Vec<Box<dyn Target>> {
+    if std::env::var_os("ROIKIT_TEST_GPU").is_some() {
+        return vec![Box::new(Gpu::Bare), Box::new(Gpu::OwnContext)];
+    }
     Cpu::all().into_iter().map(|cpu| Box::new(cpu) as _).collect()
 }
 

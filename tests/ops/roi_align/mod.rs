@@ -1,5 +1,6 @@
 //! ROIAlign's entry in the shared tester.
 
+mod gpu;
 mod refusals;
 mod sizes;
 mod values;

@@ -1,0 +1,49 @@
+// The little that differs between nvcc and a host compiler, for which the tests supply their own
+// definitions. Both compile without contraction: a product is fused only where fma() says so.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+using i32 = int32_t;
+using i64 = int64_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+using f64 = double;
+template <class T, int N>
+using Array = T[N];
+
+#include "abi.h"
+
+#ifdef __CUDACC__
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+// A kernel has one of these, and it starts undefined.
+#define BLOCK_SHARED(Type, name) __shared__ Type name
+
+// The entry point for a row of the table. Doubles always get the registers of two blocks.
+#define KERNEL(name, T, Args, blocks)                                               \
+  extern "C" __global__ void __launch_bounds__(THREADS, sizeof(T) < 8 ? blocks : 2) \
+      name##_##T(const __grid_constant__ Args args) {                               \
+    name<T>(args);                                                                  \
+  }
+
+DEVICE float from_half_bits(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE uint16_t to_half_bits(float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+#endif
+
+constexpr int WARP = 32;
+constexpr u32 WHOLE_WARP = 0xffffffff;

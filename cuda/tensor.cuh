@@ -1,0 +1,72 @@
+// Elements, and reading and writing them through a View.
+#pragma once
+
+#include "platform.cuh"
+
+using float32 = float;
+using float64 = double;
+struct float16 {
+  uint16_t bits;
+};
+struct bfloat16 {
+  uint16_t bits;
+};
+
+DEVICE float widen(float value) { return value; }
+DEVICE double widen(double value) { return value; }
+DEVICE float widen(float16 value) { return from_half_bits(value.bits); }
+DEVICE float widen(bfloat16 value) { return __uint_as_float(u32(value.bits) << 16); }
+
+// The type of positions, weights and sums for features of type T.
+template <class T>
+using RealFor = decltype(widen(T()));
+
+DEVICE void narrow(float value, float* to) { *to = value; }
+DEVICE void narrow(double value, double* to) { *to = value; }
+DEVICE void narrow(float value, float16* to) { to->bits = to_half_bits(value); }
+DEVICE void narrow(float value, bfloat16* to) {
+  // To nearest, ties to even. The carry would turn some NaNs into numbers.
+  const u32 bits = __float_as_uint(value);
+  to->bits = uint16_t(value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+// nvcc sees that an address from a kernel argument is global. Saying so with
+// __cvta_global_to_generic sends nvcc 13.0 into an endless loop.
+template <class T>
+DEVICE T* elements(const View& view) {
+  return reinterpret_cast<T*>(view.data);
+}
+
+// Writes or adds, as the view asks, and rounds once.
+template <class T>
+DEVICE void store(const View& view, i64 offset, RealFor<T> value) {
+  T* at = elements<T>(view) + offset;
+  narrow(view.accumulate ? widen(*at) + value : value, at);
+}
+
+// An element of a matrix whose dtype is known only at run time, such as the boxes.
+template <class Real>
+DEVICE Real load_any(const View& view, i64 row, int column) {
+  const i64 offset = row * view.stride[0] + column * view.stride[1];
+  if (view.dtype == FLOAT32) return Real(elements<float32>(view)[offset]);
+  if (view.dtype == FLOAT64) return Real(elements<float64>(view)[offset]);
+  const uint16_t bits = elements<uint16_t>(view)[offset];
+  return Real(view.dtype == FLOAT16 ? widen(float16{bits}) : widen(bfloat16{bits}));
+}
+
+template <class T>
+DEVICE T ceil_div(T count, T size) {
+  return (count + size - 1) / size;
+}
+
+template <class T>
+DEVICE T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+// Takes the remainder off a flat index, and leaves the quotient.
+DEVICE i64 peel(i64& index, i64 size) {
+  const i64 whole = index;
+  index = whole / size;
+  return whole - index * size;
+}

@@ -1,0 +1,9 @@
+//! NVIDIA GPUs: plans for launching the kernels in cuda/. A call only queues work.
+
+mod abi;
+mod driver;
+mod engines;
+pub(crate) mod roi_align;
+
+pub(crate) use driver::{Queue, device_of, state};
+pub(crate) use engines::store_zeros;

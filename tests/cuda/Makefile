@@ -1,0 +1,23 @@
+# Builds the stand-in for libcuda as $(OUT)/{plain,sanitized}/libcuda.so.
+# GENERATED is build.rs's OUT_DIR, and CUDA_INCLUDE the folder of NVIDIA's cuda.h.
+kernels := $(abspath ../../cuda)
+headers := shim.h threads.h $(wildcard $(kernels)/*) $(GENERATED)/abi.h $(GENERATED)/kernels.cu
+
+flags := -std=c++17 -O1 -g1 -march=native -ffp-contract=off -fno-strict-aliasing -fPIC
+flags += -fvisibility=hidden -Wall -Wextra -Werror
+# Fibers switch stacks behind the sanitizer's back, so it guards only the heap: GPU and shared memory.
+$(OUT)/sanitized/%: sanitize := -fsanitize=address,bounds,alignment,signed-integer-overflow,float-cast-overflow,integer-divide-by-zero,shift \
+	-fno-sanitize-recover=all --param asan-stack=0
+
+.SECONDARY:
+
+$(OUT)/%/libcuda.so: $(OUT)/%/kernels.o $(OUT)/driver.o $(OUT)/threads.o
+	$(CXX) -shared -Wl,-soname,libcuda.so $(sanitize) $^ -o $@
+
+$(OUT)/%/kernels.o: $(headers) Makefile
+	mkdir -p $(@D)
+	$(CXX) $(flags) $(sanitize) -I$(kernels) -I$(GENERATED) -include shim.h -x c++ -c $(GENERATED)/kernels.cu -o $@
+
+$(OUT)/%.o: %.cc threads.h Makefile
+	mkdir -p $(@D)
+	$(CXX) $(flags) -O2 -isystem $(CUDA_INCLUDE) '-DPTX_PATH="$(GENERATED)/kernels.ptx"' -c $< -o $@

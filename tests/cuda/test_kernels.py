@@ -1,0 +1,113 @@
+"""The real kernel source and launch code on the stand-in, and proof that faults in them show."""
+
+import ctypes as c
+import re
+import subprocess
+import sys
+
+import artifacts
+import pytest
+
+GPU_TESTS = (artifacts.HERE / "gpu_tests.txt").read_text().split()
+QUICK = "gpu::quick_"
+# On so narrow a grid each block takes several tasks, and reuses its shared memory.
+ORDERS = ({"max_grid": 3}, {"max_grid": 3, "reversed": 1})
+BARRIERS = [
+    f"{file}:{number}"
+    for file in sorted((artifacts.ROOT / "cuda").iterdir())
+    for number, line in enumerate(file.read_text().splitlines(), 1)
+    if "__syncthreads" in line
+]
+
+
+def test_each_listed_name_selects_a_test(tester):
+    listing = tester("--list")[1]
+    assert [name for name in GPU_TESTS if name not in listing] == []
+
+
+@pytest.mark.parametrize("settings", [{"sanitized": True}, ORDERS[1]], ids=["asan", "reversed"])
+def test_the_shared_tester_passes(tester, settings):
+    passed, output = tester(*GPU_TESTS, **settings)
+    assert passed, output
+
+
+def test_the_quick_tests_pass_with_every_barrier(tester):
+    assert all(tester(QUICK, drop_barrier="nowhere:1", **order)[0] for order in ORDERS)
+
+
+@pytest.mark.parametrize("barrier", BARRIERS, ids=lambda site: site.rsplit("/", 1)[1])
+def test_removing_a_barrier_fails(tester, barrier):
+    assert not all(tester(QUICK, drop_barrier=barrier, **order)[0] for order in ORDERS)
+
+
+def test_swapping_two_arguments_fails(tester, generated):
+    found = re.findall(
+        r"offsetof\(RoiAlignArgs, (\w+)\) == (\d+)", (generated / "abi.h").read_text()
+    )
+    at = dict(found)
+    assert tester(QUICK, swap=f"{at['aligned']},{at['aligned']}")[0]
+    assert not tester(QUICK, swap=f"{at['aligned']},{at['sampling_ratio']}")[0]
+
+
+def test_a_misaligned_vector_is_refused(tester):
+    passed, output = tester("quick_every_way", nudge=4)
+    assert not passed and "MISALIGNED_ADDRESS" in output
+
+
+def test_an_old_driver_is_named(tester):
+    assert tester("says_what_is_missing", version=11040)[0]
+    passed, output = tester("quick_every_way", version=11040)
+    assert not passed and "is for CUDA 11.4, expected 12.0 or later" in output
+
+
+def test_the_stand_in_refuses_bad_launches(driver, context, generated):
+    invalid_value, invalid_context = 1, 201
+    module, function = c.c_void_p(), c.c_void_p()
+    assert (
+        driver.cuModuleLoadData(c.byref(module), (generated / "kernels.fatbin").read_bytes()) == 0
+    )
+    assert driver.cuModuleGetFunction(c.byref(function), module, b"store_zeros_float32") == 0
+    view_size = int(re.search(r"sizeof\(View\) == (\d+)", (generated / "abi.h").read_text())[1])
+
+    def launch(grid=(1, 1), threads=256, shared=0, size=view_size):
+        empty_view, size = c.create_string_buffer(size), c.c_size_t(size)
+        extra = (c.c_void_p * 5)(1, c.addressof(empty_view), 2, c.addressof(size), 0)
+        shape = map(c.c_uint, (*grid, 1, threads, 1, 1, shared))
+        return driver.cuLaunchKernel(function, *shape, None, None, extra)
+
+    assert launch() == 0
+    assert driver.cuStreamSynchronize(None) == 0
+    grids = [{"grid": grid} for grid in [(0, 1), (2**31, 1), (1, 65536)]]
+    for bad in [*grids, {"threads": 288}, {"shared": 49153}, {"size": view_size + 8}]:
+        assert launch(**bad) == invalid_value, bad
+    driver.cuCtxPopCurrent_v2(c.byref(c.c_void_p()))
+    status = launch()
+    driver.cuCtxPushCurrent_v2(context)
+    assert status == invalid_context
+
+
+def test_only_double_kernels_may_spill(generated):
+    pattern = r"entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill"
+    report = re.findall(pattern, (generated / "ptxas.txt").read_text(), re.DOTALL)
+    kernels = (generated / "kernels.cu").read_text().count("KERNEL(")
+    assert len(report) == kernels * len({row[1] for row in report}) > 0
+    assert [row for row in report if row[2:] != ("0", "0") and "float64" not in row[0]] == []
+
+
+def test_the_ptx_loads_vectors_and_has_no_float_atomics(generated):
+    ptx = (generated / "kernels.ptx").read_text()
+    assert "ld.global.nc.v4.u32" in ptx
+    assert set(re.findall(r"(?<=\s)(?:atom|red)\.\S+", ptx)) == {"atom.shared.min.u32"}
+
+
+def test_the_library_links_no_cuda_library():
+    dynamic = subprocess.check_output(["readelf", "-d", artifacts.release()[0]], text=True)
+    assert "libc.so" in dynamic and "NODELETE" in dynamic
+    assert not re.search(r"\[lib(cu|nv)", dynamic)
+
+
+def test_the_gpu_kit_rehearses_on_the_cpu(tmp_path):
+    artifacts.make_kit(tmp_path)
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 50e6
+    output = subprocess.check_output([sys.executable, "-E", tmp_path / "gpu_kit.py", "--cpu"])
+    assert b"all results are right" in output and b"nan" not in output

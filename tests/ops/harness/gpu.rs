@@ -1,0 +1,205 @@
+//! A CUDA device as a target, through the real driver or the stand-in of tests/cuda.
+
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use cudarc::driver::result::{self, stream::StreamKind};
+use cudarc::driver::sys::{self, CUcontext, CUstream};
+use roikit::{Device, Options, Result};
+
+use super::{Body, Buffer, Target};
+
+/// How a host makes its call. In each, the memory is on `cuda:0`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Gpu {
+    /// On the default stream, from a thread with no context.
+    Bare,
+    /// On a stream of the host's own context, which is current.
+    OwnContext,
+    /// On such a stream, from a thread with no context.
+    StreamOnly,
+    /// On the default stream, while the last device is current.
+    Elsewhere,
+    /// Captured into a graph, which is then launched. The context must have had a call before.
+    Captured,
+}
+
+/// Keeps a context current until it is dropped.
+pub struct Current;
+
+impl Current {
+    pub fn primary(ordinal: i32) -> Self {
+        result::init().unwrap();
+        // SAFETY: the driver gave this device.
+        Self::push(
+            unsafe { result::primary_ctx::retain(result::device::get(ordinal).unwrap()) }.unwrap(),
+        )
+    }
+
+    fn own() -> Self {
+        static OWN: OnceLock<usize> = OnceLock::new();
+        let create = || {
+            result::init().unwrap();
+            let mut context = null_mut();
+            // SAFETY: the driver is initialised.
+            unsafe { sys::cuCtxCreate_v2(&mut context, 0, 0) }.result().unwrap();
+            drop(Self);
+            context as usize
+        };
+        Self::push(*OWN.get_or_init(create) as CUcontext)
+    }
+
+    fn push(context: CUcontext) -> Self {
+        // SAFETY: no context is ever destroyed.
+        unsafe { sys::cuCtxPushCurrent_v2(context) }.result().unwrap();
+        Self
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: undoes one push.
+        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+    }
+}
+
+/// Memory of the current context, which must be current at the drop too.
+pub struct Memory(u64);
+
+impl Memory {
+    pub fn new(bytes: usize) -> Self {
+        // SAFETY: each test writes what it reads.
+        Self(unsafe { result::malloc_sync(bytes) }.unwrap())
+    }
+
+    pub fn of<T>(values: &[T], stream: CUstream) -> Self {
+        let memory = Self::new(size_of_val(values));
+        memory.write(0, values, stream);
+        memory
+    }
+
+    pub fn address<T>(&self) -> *mut T {
+        self.0 as _
+    }
+
+    pub fn write<T>(&self, first: usize, values: &[T], stream: CUstream) {
+        // SAFETY: the driver checks the range, and `values` outlives the wait.
+        unsafe {
+            result::memcpy_htod_async(self.0 + (first * size_of::<T>()) as u64, values, stream)
+                .unwrap();
+            result::stream::synchronize(stream).unwrap();
+        }
+    }
+
+    /// Waits for `stream`, and for no other.
+    pub fn read<T>(&self, first: usize, values: &mut [T], stream: CUstream) {
+        // SAFETY: as for `write`.
+        unsafe {
+            result::memcpy_dtoh_async(values, self.0 + (first * size_of::<T>()) as u64, stream)
+                .unwrap();
+            result::stream::synchronize(stream).unwrap();
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: from `new`. After a fault this fails, and the test has failed already.
+        let _ = unsafe { result::free_sync(self.0) };
+    }
+}
+
+pub fn new_stream() -> CUstream {
+    result::stream::create(StreamKind::NonBlocking).unwrap()
+}
+
+/// Captures what `call` queues, checks that none of it has run, and launches it.
+fn through_graph(
+    stream: CUstream,
+    call: impl FnOnce() -> Result<()>,
+    check: impl FnOnce(),
+) -> Result<()> {
+    let (mode, mut runnable) =
+        (sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, null_mut());
+    // SAFETY: the stream is alive, and its context is current.
+    unsafe {
+        result::stream::begin_capture(stream, mode).unwrap();
+        let outcome = call();
+        let graph = result::stream::end_capture(stream).unwrap();
+        check();
+        sys::cuGraphInstantiateWithFlags(&mut runnable, graph, 0).result().unwrap();
+        result::graph::launch(runnable, stream).unwrap();
+        outcome
+    }
+}
+
+impl Gpu {
+    pub const ALL: [Self; 5] =
+        [Self::Bare, Self::OwnContext, Self::StreamOnly, Self::Elsewhere, Self::Captured];
+
+    fn uses_default_stream(self) -> bool {
+        matches!(self, Self::Bare | Self::Elsewhere)
+    }
+
+    fn home(self) -> Current {
+        if self.uses_default_stream() { Current::primary(0) } else { Current::own() }
+    }
+
+    fn stream(self) -> CUstream {
+        thread_local!(static OWN: CUstream = new_stream());
+        if self.uses_default_stream() { null_mut() } else { OWN.with(|stream| *stream) }
+    }
+
+    /// What is current during the call.
+    fn caller(self) -> Option<Current> {
+        match self {
+            Self::Bare | Self::StreamOnly => None,
+            Self::Elsewhere => Some(Current::primary(result::device::get_count().unwrap() - 1)),
+            Self::OwnContext | Self::Captured => Some(self.home()),
+        }
+    }
+}
+
+impl Target for Gpu {
+    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        let (home, device) = (self.home(), Device::Cuda(0));
+        let stream = self.stream();
+        let upload = |buffers: &mut [Buffer]| -> Vec<_> {
+            buffers.iter_mut().map(|buffer| Memory::of(buffer.bytes_mut(), stream)).collect()
+        };
+        let (from, to) = (upload(inputs), upload(outputs));
+        drop(home);
+
+        let caller = self.caller();
+        let before = result::ctx::get_current().unwrap();
+        // SAFETY: the copies outlive the wait below, and the stream is never destroyed.
+        let call = || unsafe {
+            let inputs =
+                inputs.iter().zip(&from).map(|(buffer, at)| buffer.input(at.address(), device));
+            let outputs =
+                outputs.iter().zip(&to).map(|(buffer, at)| buffer.output(at.address(), device));
+            let inputs = inputs.collect::<Result<Vec<_>>>()?;
+            body(
+                &inputs,
+                outputs.collect::<Result<_>>()?,
+                &Options::default().stream(stream.cast()),
+            )
+        };
+        let untouched = || {
+            let (mut now, mut then) = (outputs[0].clone(), outputs[0].clone());
+            to[0].read(0, now.bytes_mut(), stream);
+            assert!(now.bytes_mut() == then.bytes_mut(), "work escaped the capture");
+        };
+        let outcome =
+            if *self == Self::Captured { through_graph(stream, call, untouched) } else { call() };
+        assert_eq!(result::ctx::get_current().unwrap(), before, "the thread's context has changed");
+        drop(caller);
+
+        let _home = self.home();
+        for (buffer, memory) in outputs.iter_mut().zip(&to) {
+            memory.read(0, buffer.bytes_mut(), stream);
+        }
+        drop((from, to));
+        outcome
+    }
+}
