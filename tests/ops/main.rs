@@ -1,11 +1,13 @@
 //! Every operator against its oracle and the contract. One binary, so that it links once.
 //!
-//! To test a new operator, add its definition to `oracle.rs`, implement `harness::Operator`, and
+//! To test a new operator, add its definition to `oracle/`, implement `harness::Operator`, and
 //! call `operator_tests!` with its cases. To test a new device, implement `harness::Target`.
 
+mod crop;
 mod deform_conv;
 mod harness;
 mod oracle;
 mod roi_align;
+mod rotated;
 mod runtime;
 mod views;

@@ -45,6 +45,9 @@ pub fn every_strategy_runs_on_every_isa_and_dtype(cases: &[impl Operator]) {
         // Under the tightest limit on scratch, some strategies fit no case.
         for cpu in Cpu::all().into_iter().filter(|cpu| cpu.tuning.scratch_limit != Some(Cpu::TIGHT))
         {
+            if cpu.tuning.strategy == Some(Strategy::Lines) && !cases[0].has_taps() {
+                continue;
+            }
             let forward_only =
                 matches!(cpu.tuning.strategy, Some(Strategy::Footprints | Strategy::InPlace));
             for direction in 0..if forward_only { 1 } else { 2 } {
@@ -137,7 +140,7 @@ pub fn halves_are_the_f32_result_rounded_once(cases: &[impl Operator]) {
 /// those with a sample next to it, where the oracle multiplies it by zero.
 pub fn a_non_finite_value_reaches_what_it_touches_and_no_more(cases: &[impl Operator]) {
     let (mut rng, mut reached) = (Rng(5), false);
-    for call in calls(cases, &[DType::F32]) {
+    for call in calls(cases, &[DType::F32]).filter(|c| c.is_backward || c.operator.is_linear()) {
         let Array { dtype, shape, values } = &call.inputs[0];
         let poisoned = |i: usize| i.is_multiple_of(97);
         let poison = rng.pick(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY]);
@@ -156,6 +159,22 @@ pub fn a_non_finite_value_reaches_what_it_touches_and_no_more(cases: &[impl Oper
         }
     }
     assert!(reached, "no case samples a poisoned value");
+}
+
+/// The gradient by input `index`, which is f64 and clear of kinks, against the forward call.
+pub fn gradient_matches_finite_differences(case: &impl Operator, index: usize) {
+    const STEP: f64 = 1e-6;
+    let ([forward, backward], cpu) = (Call::both(case, DType::F64), Cpu::default());
+    let grad = &backward.check(&cpu, Plan::NCHW)[index];
+    assert!(grad.dot(grad) > 0.0);
+    for (i, &slope) in grad.values.iter().enumerate() {
+        let [below, above] = [-STEP, STEP].map(|step| {
+            let mut call = forward.clone();
+            call.inputs[index].values[i] += step;
+            call.run(&cpu, Plan::NCHW)[0].dot(&backward.inputs[0])
+        });
+        assert_abs_diff_eq!(slope, (above - below) / (2.0 * STEP), epsilon = 1e-6);
+    }
 }
 
 /// `PROPTEST_CASES` lengthens the run.

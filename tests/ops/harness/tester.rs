@@ -16,6 +16,21 @@ pub trait Operator: Debug + Sync {
         1
     }
 
+    /// False for a maximum, which need not be spoilt by a value that it reads.
+    fn is_linear(&self) -> bool {
+        true
+    }
+
+    /// False if bins are sampled point by point, which cannot be done along x.
+    fn has_taps(&self) -> bool {
+        true
+    }
+
+    /// The outputs whose gradient hangs on a rounding. They are given none.
+    fn undecided(&self, _inputs: &[Array]) -> Vec<usize> {
+        Vec::new()
+    }
+
     fn oracle(&self, inputs: &[Array]) -> Array;
 
     /// A gradient for each input that has one.
@@ -83,7 +98,8 @@ impl<'a> Call<'a> {
         let blank = Self { operator, is_backward: false, inputs: vec![], expected: vec![] };
         let forward = blank.with_inputs(inputs.clone());
         let output = &forward.expected[0];
-        let grad_output = Array::random(output.dtype, &output.shape, 1);
+        let mut grad_output = Array::random(output.dtype, &output.shape, 1);
+        operator.undecided(&inputs).into_iter().for_each(|i| grad_output.values[i] = 0.0);
         let backward = Self { is_backward: true, ..blank };
         [forward, backward.with_inputs([vec![grad_output], inputs].concat())]
     }

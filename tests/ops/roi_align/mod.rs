@@ -1,11 +1,13 @@
 //! ROIAlign's entry in the shared tester.
 
+mod box_gradient;
 mod gpu;
-mod refusals;
+mod max;
+pub mod refusals;
 mod sizes;
-mod values;
+pub mod values;
 
-use roikit::{DType, Options, Result, RoiAlignParams, Tensor, TensorMut};
+use roikit::{DType, Options, Result, RoiAlignMode, RoiAlignParams, Tensor, TensorMut};
 
 use crate::harness::{Array, Operator, Rng, operator_tests};
 use crate::oracle;
@@ -59,7 +61,7 @@ impl Case {
 }
 
 /// The two edges of a box along an axis of the map.
-fn edges(rng: &mut Rng, side: f64, kind: usize) -> [f64; 2] {
+pub fn edges(rng: &mut Rng, side: f64, kind: usize) -> [f64; 2] {
     let (start, near) = (rng.real(0.0..side), rng.real(-3.0..side + 3.0));
     match kind {
         0 | 1 => [start, rng.real(start..side)],
@@ -86,7 +88,23 @@ impl Operator for Case {
     fn oracle_backward(&self, grad_output: &Array, inputs: &[Array]) -> Vec<Array> {
         let (data, rois) = (&inputs[0], &inputs[1]);
         let grad_data = oracle::roi_align_backward(grad_output, data, rois, &self.params);
-        vec![grad_data, Array::full(rois.dtype, &rois.shape, 0.0)]
+        let grad_rois = match self.params.rois_gradient {
+            true => oracle::forms::rois_gradient(grad_output, data, rois, &self.params),
+            false => Array::full(rois.dtype, &rois.shape, 0.0),
+        };
+        vec![grad_data, grad_rois]
+    }
+
+    fn is_linear(&self) -> bool {
+        self.params.mode == RoiAlignMode::Avg
+    }
+
+    fn has_taps(&self) -> bool {
+        self.is_linear()
+    }
+
+    fn undecided(&self, inputs: &[Array]) -> Vec<usize> {
+        oracle::forms::near_ties(&inputs[0], &inputs[1], &self.params)
     }
 
     fn forward(&self, inputs: &[Tensor], output: TensorMut, options: &Options) -> Result<()> {
@@ -144,6 +162,16 @@ fn random_case(rng: &mut Rng) -> Case {
     let shape = [rng.int(1..4), channels, rng.int(1..longest), rng.int(1..longest)];
     let case = Case::scattered(shape, rng.int(0..20), params);
     if rng.int(0..5) == 0 { case.without_image_column() } else { case }
+}
+
+/// For the forms whose oracle is slow.
+fn small_random_case(rng: &mut Rng) -> Case {
+    let Case { shape: [images, channels, height, width], params, .. } = random_case(rng);
+    let mut params = params.sampling_ratio(params.sampling_ratio.min(3));
+    if !params.position_sensitive {
+        params.pooled_size = params.pooled_size.map(|side| 1 + side % 4);
+    }
+    Case::scattered([images, channels, 1 + height % 9, 1 + width % 9], rng.int(0..9), params)
 }
 
 operator_tests!(cases, random_case);

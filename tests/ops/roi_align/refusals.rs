@@ -14,7 +14,7 @@ fn valid() -> Case {
 }
 
 #[track_caller]
-fn assert_call_refused(call: &Call, kind: ErrorKind, words: &[&str]) {
+pub fn assert_call_refused(call: &Call, kind: ErrorKind, words: &[&str]) {
     for plan in [Plan::NCHW, Plan::NHWC.adding(true)] {
         assert_refused(call.try_run(&Cpu::parallel(2), plan), kind, words);
     }

@@ -8,7 +8,7 @@ use crate::harness::{Array, Call, Cpu, FLOATS, Operator, Plan, targets};
 
 /// Both the oracle and every target must begin their output with `first`.
 #[track_caller]
-fn assert_begins(map: &Array, roi: [f64; 4], params: RoiAlignParams, first: &[f64]) {
+pub fn assert_begins(map: &Array, roi: [f64; 4], params: RoiAlignParams, first: &[f64]) {
     let case = Case::new(map.dims(), &[roi], params);
     let [mut call, _] = Call::both_from(&case, vec![map.clone(), case.rois.clone()]);
     approx::assert_abs_diff_eq!(call.expected[0].values[..first.len()], first, epsilon = 1e-5);
@@ -19,7 +19,7 @@ fn assert_begins(map: &Array, roi: [f64; 4], params: RoiAlignParams, first: &[f6
 }
 
 /// Checks both directions everywhere, and hands each call and its first output to `inspect`.
-fn check_everywhere(calls: [Call; 2], inspect: impl Fn(&Call, &[f64])) {
+pub fn check_everywhere(calls: [Call; 2], inspect: impl Fn(&Call, &[f64])) {
     for (call, target) in
         calls.iter().flat_map(|call| targets().into_iter().map(move |t| (call, t)))
     {
@@ -29,7 +29,7 @@ fn check_everywhere(calls: [Call; 2], inspect: impl Fn(&Call, &[f64])) {
     }
 }
 
-fn assert_all_zero(case: &Case) {
+pub fn assert_all_zero(case: &impl Operator) {
     for dtype in FLOATS {
         let calls = Call::both(case, dtype);
         for call in &calls {

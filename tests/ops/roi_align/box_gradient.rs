@@ -1,0 +1,60 @@
+//! The gradient by the boxes.
+
+use roikit::DType::F64;
+use roikit::RoiAlignParams;
+
+use super::Case;
+use super::values::assert_all_zero;
+use crate::harness::{Rng, checks, operator_tests};
+
+fn pooled(size: [usize; 2]) -> RoiAlignParams {
+    RoiAlignParams::new(size).rois_gradient(true)
+}
+
+fn cases() -> Vec<Case> {
+    vec![
+        Case::scattered([2, 1, 13, 17], 9, pooled([3, 9]).sampling_ratio(2)),
+        Case::scattered([1, 3, 12, 14], 8, pooled([2, 1]).aligned(true).spatial_scale(0.5)),
+        Case::scattered([2, 15, 5, 6], 8, pooled([2, 3]).aligned(true).sampling_ratio(2)),
+        Case::scattered([1, 16, 6, 8], 8, pooled([2, 2]).spatial_scale(0.3)).without_image_column(),
+        Case::scattered([1, 17, 4, 7], 8, pooled([1, 2])),
+        Case::scattered([1, 130, 4, 3], 6, pooled([2, 1]).sampling_ratio(3).aligned(true)),
+        Case::scattered([2, 8, 1, 1], 8, pooled([2, 2]).aligned(true).sampling_ratio(2)),
+        Case::scattered([1, 18, 5, 6], 8, pooled([2, 3]).position_sensitive(true)),
+        Case::scattered([1, 68, 4, 3], 6, pooled([2, 2]).position_sensitive(true).aligned(true)),
+    ]
+}
+
+fn random_case(rng: &mut Rng) -> Case {
+    let case = super::small_random_case(rng);
+    Case { params: case.params.rois_gradient(true), ..case }
+}
+
+operator_tests!(cases, random_case);
+
+#[test]
+fn it_matches_finite_differences() {
+    // Inside, over the border, narrower than a pixel, and inverted.
+    let rois = [
+        [0.63, 1.17, 9.21, 7.39],
+        [-5.13, 3.31, 6.47, 19.93],
+        [4.11, 2.23, 4.97, 9.19],
+        [9.37, 8.29, 2.41, 1.77],
+    ];
+    for (aligned, ratio) in [(false, 0), (false, 2), (true, 0), (true, 3)] {
+        let params = pooled([2, 3]).spatial_scale(0.5).aligned(aligned).sampling_ratio(ratio);
+        for params in [params, params.position_sensitive(true)] {
+            let case = Case::new([1, 18, 6, 7], &rois, params).with_rois_as(F64);
+            checks::gradient_matches_finite_differences(&case, 1);
+        }
+    }
+}
+
+#[test]
+fn padding_rows_and_empty_maps_give_zeros() {
+    assert_all_zero(&Case::new([1, 17, 5, 5], &[[-1.0, 0.0, 0.0, 4.0, 4.0]], pooled([2, 2])));
+    assert_all_zero(&Case::new::<5>([2, 3, 5, 5], &[], pooled([2, 2])));
+    for shape in [[1, 0, 5, 5], [1, 3, 0, 5]] {
+        assert_all_zero(&Case::new(shape, &[[0.0, 0.0, 4.0, 4.0]], pooled([2, 2])));
+    }
+}
