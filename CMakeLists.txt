@@ -11,6 +11,12 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 add_compile_options(-Wall -Wextra $<$<BOOL:${ROIKIT_TESTS}>:-Werror>)
 
+if(SKBUILD)
+  set(CMAKE_INSTALL_LIBDIR lib)
+endif()
+include(GNUInstallDirs)
+
+set(ROIKIT_HEADER "${PROJECT_SOURCE_DIR}/include/roikit.h")
 include(cmake/Cargo.cmake)
 
 # It links the shared library beside it, so that a process has one thread pool and one setting.
@@ -23,19 +29,16 @@ set_target_properties(roikit_mxnet PROPERTIES
   VISIBILITY_INLINES_HIDDEN ON
   INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
 
-install(FILES include/roikit.h DESTINATION include)
-install(PROGRAMS "${ROIKIT_SHARED}" DESTINATION lib)
-install(TARGETS roikit_mxnet LIBRARY DESTINATION lib)
+install(FILES "${ROIKIT_HEADER}" bindings/cpp/roikit.hpp TYPE INCLUDE)
+install(TARGETS roikit EXPORT roikit-targets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
+install(TARGETS roikit_mxnet LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+# Caffe2 has no stable ABI, so its engine is compiled where it is used.
+install(FILES bindings/caffe2/engine.cc DESTINATION "${CMAKE_INSTALL_DATADIR}/roikit/caffe2")
 
 if(SKBUILD)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
-  set(generator "${PROJECT_SOURCE_DIR}/bindings/python/generate_ffi.py")
-  set(header "${PROJECT_SOURCE_DIR}/include/roikit.h")
-  add_custom_command(OUTPUT _ffi.py
-    COMMAND Python::Interpreter "${generator}" "${header}" _ffi.py
-    DEPENDS "${generator}" "${header}" VERBATIM)
-  add_custom_target(roikit_ffi ALL DEPENDS _ffi.py)
-  install(FILES "${PROJECT_BINARY_DIR}/_ffi.py" DESTINATION .)
+  include(cmake/Wheel.cmake)
+else()
+  include(cmake/Install.cmake)
 endif()
 
 if(ROIKIT_TESTS)

@@ -3,12 +3,10 @@
 #include <stdexcept>
 #include <string>
 
+#include "roikit.hpp"
+
 namespace roikit::mxnet {
 namespace {
-
-void check(roikit_status status) {
-  if (status != ROIKIT_OK) throw std::runtime_error(roikit_last_error());
-}
 
 Shape with_rank(const Shape& shape, size_t rank, const char* name) {
   if (shape.empty()) return Shape(rank, 0);

@@ -16,6 +16,11 @@ endforeach()
 set_tests_properties(roi_align_roikit roi_align_static PROPERTIES
   PASS_REGULAR_EXPRESSION "^11 12 21 22\n$")
 
+add_executable(test_cpp test_cpp.cc)
+target_link_libraries(test_cpp PRIVATE roikit::roikit)
+set_target_properties(test_cpp PROPERTIES CXX_STANDARD 14 CXX_EXTENSIONS OFF)
+add_test(NAME test_cpp COMMAND test_cpp)
+
 set(mxnet "${PROJECT_SOURCE_DIR}/bindings/mxnet")
 add_executable(test_mxnet_attributes test_mxnet_attributes.cc "${mxnet}/attributes.cc")
 target_include_directories(test_mxnet_attributes PRIVATE "${mxnet}")

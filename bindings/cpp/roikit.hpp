@@ -1,0 +1,314 @@
+// roikit for C++14: typed views and exceptions over roikit.h, whose comments are the reference.
+// MIT or Apache-2.0.
+
+#ifndef ROIKIT_HPP
+#define ROIKIT_HPP
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "roikit.h"
+
+namespace roikit {
+
+// Errors ------------------------------------------------------------------------------------------
+
+// A call that failed. The message names the argument at fault.
+class Error : public std::runtime_error {
+ public:
+  Error(roikit_status status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+  roikit_status status() const noexcept { return status_; }
+
+ private:
+  roikit_status status_;
+};
+
+// Throws unless `status`, which a C function has just returned on this thread, is ROIKIT_OK.
+inline void check(roikit_status status) {
+  if (status != ROIKIT_OK) throw Error(status, roikit_last_error());
+}
+
+// Views -------------------------------------------------------------------------------------------
+
+// The bits of an IEEE half and of a bfloat16.
+struct f16 {
+  uint16_t bits;
+};
+struct bf16 {
+  uint16_t bits;
+};
+
+// The `dtype_code` of an element. Specialise it for a host's own halves.
+template <class T>
+struct DTypeCode
+    : std::integral_constant<int, std::is_floating_point<T>::value ? ROIKIT_FLOAT
+                                  : std::is_signed<T>::value       ? ROIKIT_INT
+                                                                   : ROIKIT_UINT> {
+  static_assert(std::is_arithmetic<T>::value, "specialise roikit::DTypeCode for this type");
+};
+template <>
+struct DTypeCode<f16> : std::integral_constant<int, ROIKIT_FLOAT> {};
+template <>
+struct DTypeCode<bf16> : std::integral_constant<int, ROIKIT_BFLOAT> {};
+
+struct Device {
+  int32_t type, id;
+  static constexpr Device cpu() { return {ROIKIT_CPU, 0}; }
+  static constexpr Device cuda(int32_t id = 0) { return {ROIKIT_CUDA, id}; }
+};
+
+template <size_t Rank>
+using Shape = std::array<int64_t, Rank>;
+
+// The caller's memory, not owned. A view of const elements cannot be an output.
+template <class T, size_t Rank>
+class View {
+ public:
+  // Dense and row-major.
+  View(T* data, const Shape<Rank>& shape, Device device = Device::cpu())
+      : data_(data), shape_(shape), strides_(), device_(device) {
+    uint64_t step = 1;  // Unsigned, so that an absurd shape reaches the library's own check.
+    for (size_t axis = Rank; axis-- > 0; step *= static_cast<uint64_t>(shape[axis])) {
+      strides_[axis] = static_cast<int64_t>(step);
+    }
+  }
+
+  template <class U, class = std::enable_if_t<std::is_same<const U, T>::value>>
+  View(const View<U, Rank>& view)
+      : data_(view.data()), shape_(view.shape()), strides_(view.strides()), device_(view.device()) {}
+
+  // `strides` are in elements.
+  static View strided(T* data, const Shape<Rank>& shape, const Shape<Rank>& strides,
+                      Device device = Device::cpu()) {
+    View view(data, shape, device);
+    view.strides_ = strides;
+    return view;
+  }
+
+  // Dense and channels last: `shape` is (N, H, W, C). The view is (N, C, H, W), like any other.
+  static View nhwc(T* data, const Shape<Rank>& shape, Device device = Device::cpu()) {
+    static_assert(Rank == 4, "NHWC has four dimensions");
+    const auto nchw = [](const Shape<4>& s) { return Shape<4>{{s[0], s[3], s[1], s[2]}}; };
+    return strided(data, nchw(shape), nchw(View(data, shape).strides_), device);
+  }
+
+  T* data() const { return data_; }
+  const Shape<Rank>& shape() const { return shape_; }
+  const Shape<Rank>& strides() const { return strides_; }
+  Device device() const { return device_; }
+
+ private:
+  T* data_;
+  Shape<Rank> shape_, strides_;
+  Device device_;
+};
+
+// An operator's input: a view of any element type, or `{}` where the input is optional.
+template <size_t Rank>
+class Input {
+ public:
+  Input() = default;
+
+  template <class T>
+  Input(const View<T, Rank>& view) : shape_(view.shape()), strides_(view.strides()) {
+    using Element = std::remove_const_t<T>;
+    tensor_.data = const_cast<Element*>(view.data());
+    tensor_.device_type = view.device().type;
+    tensor_.device_id = view.device().id;
+    tensor_.ndim = static_cast<int32_t>(Rank);
+    tensor_.dtype_code = DTypeCode<Element>::value;
+    tensor_.dtype_bits = 8 * sizeof(T);
+    tensor_.dtype_lanes = 1;
+  }
+
+  // For the C functions: valid until this object moves or ends, and null if it is `{}`.
+  const roikit_tensor* c() {
+    tensor_.shape = shape_.data();
+    tensor_.strides = strides_.data();
+    return tensor_.dtype_lanes ? &tensor_ : nullptr;
+  }
+
+ private:
+  Shape<Rank> shape_{}, strides_{};
+  roikit_tensor tensor_{};
+};
+
+// An operator's output: a view to overwrite, `accumulate(view)`, or `{}` to skip it.
+template <size_t Rank>
+class Output : public Input<Rank> {
+ public:
+  Output() = default;
+
+  template <class T, class = std::enable_if_t<!std::is_const<T>::value>>
+  Output(const View<T, Rank>& view, int32_t req = ROIKIT_WRITE) : Input<Rank>(view), req_(req) {}
+
+  int32_t req() const { return req_; }
+
+ private:
+  int32_t req_ = ROIKIT_SKIP;
+};
+
+template <class T, size_t Rank>
+Output<Rank> accumulate(const View<T, Rank>& view) {
+  return {view, ROIKIT_ADD};
+}
+
+namespace detail {
+
+// One of the C header's sized structs, which starts out holding its defaults.
+template <class Struct, void (*init)(Struct*, size_t)>
+struct Sized : Struct {
+  Sized() { init(this, sizeof(Struct)); }
+};
+
+// A list of tensors for C, which must be as long as the parameters say.
+template <class Tensor>
+std::vector<const roikit_tensor*> list(const char* name, std::vector<Tensor>& tensors,
+                                       int64_t count) {
+  if (static_cast<int64_t>(tensors.size()) != count) {
+    throw Error(ROIKIT_INVALID_ARGUMENT, std::string(name) + ": has " +
+                                             std::to_string(tensors.size()) +
+                                             " tensors, expected " + std::to_string(count));
+  }
+  std::vector<const roikit_tensor*> result;
+  for (Tensor& tensor : tensors) result.push_back(tensor.c());
+  return result;
+}
+
+// The float or the double twin of a C function.
+template <class Single, class Double>
+Single twin(const float*, Single function, Double) {
+  return function;
+}
+template <class Single, class Double>
+Double twin(const double*, Single, Double function) {
+  return function;
+}
+
+}  // namespace detail
+
+// Settings ----------------------------------------------------------------------------------------
+
+using Options = detail::Sized<roikit_options, roikit_options_init>;
+
+inline void set_num_threads(int64_t num_threads) { check(roikit_set_num_threads(num_threads)); }
+inline int64_t get_num_threads() { return roikit_get_num_threads(); }
+
+// ROIAlign ----------------------------------------------------------------------------------------
+
+using RoiAlignParams = detail::Sized<roikit_roi_align_params, roikit_roi_align_params_init>;
+
+inline Shape<4> roi_align_output_shape(const Shape<4>& data_shape, int64_t num_rois,
+                                       const RoiAlignParams& params) {
+  Shape<4> shape;
+  check(roikit_roi_align_output_shape(data_shape.data(), num_rois, &params, shape.data()));
+  return shape;
+}
+
+inline void roi_align(Input<4> data, Input<2> rois, const RoiAlignParams& params, Output<4> output,
+                      const Options& options = {}) {
+  check(roikit_roi_align(data.c(), rois.c(), &params, output.c(), output.req(), &options));
+}
+
+inline void roi_align_backward(Input<4> grad_output, Input<4> data, Input<2> rois,
+                               const RoiAlignParams& params, Output<4> grad_data,
+                               Output<2> grad_rois = {}, const Options& options = {}) {
+  check(roikit_roi_align_backward(grad_output.c(), data.c(), rois.c(), &params, grad_data.c(),
+                                  grad_data.req(), grad_rois.c(), grad_rois.req(), &options));
+}
+
+// Multi-scale ROIAlign ----------------------------------------------------------------------------
+
+using MultiScaleRoiAlignParams =
+    detail::Sized<roikit_multi_scale_roi_align_params, roikit_multi_scale_roi_align_params_init>;
+
+inline Shape<4> multi_scale_roi_align_output_shape(const Shape<4>& data_shape, int64_t num_rois,
+                                                   const MultiScaleRoiAlignParams& params) {
+  Shape<4> shape;
+  check(roikit_multi_scale_roi_align_output_shape(data_shape.data(), num_rois, &params,
+                                                  shape.data()));
+  return shape;
+}
+
+inline void multi_scale_roi_align(std::vector<Input<4>> data, Input<2> rois, Input<1> levels,
+                                  const MultiScaleRoiAlignParams& params, Output<4> output,
+                                  const Options& options = {}) {
+  check(roikit_multi_scale_roi_align(detail::list("data", data, params.num_maps).data(), rois.c(),
+                                     levels.c(), &params, output.c(), output.req(), &options));
+}
+
+inline void multi_scale_roi_align_backward(Input<4> grad_output, std::vector<Input<4>> data,
+                                           Input<2> rois, Input<1> levels,
+                                           const MultiScaleRoiAlignParams& params,
+                                           std::vector<Output<4>> grad_data,
+                                           Output<2> grad_rois = {}, const Options& options = {}) {
+  std::vector<int32_t> reqs;
+  for (const auto& grad : grad_data) reqs.push_back(grad.req());
+  check(roikit_multi_scale_roi_align_backward(
+      grad_output.c(), data.empty() ? nullptr : detail::list("data", data, params.num_maps).data(),
+      rois.c(), levels.c(), &params, detail::list("grad_data", grad_data, params.num_maps).data(),
+      reqs.data(), grad_rois.c(), grad_rois.req(), &options));
+}
+
+// Caffe2's parameter lists, for float and double --------------------------------------------------
+//
+// They have no batch size: it is the caller's duty that the map has every image that `bottom_rois`
+// names. `order` takes ROIKIT_NCHW, ROIKIT_NHWC or a caffe2::StorageOrder.
+
+template <class T>
+void ROIAlignForward(int64_t nthreads, const T* bottom_data, std::common_type_t<T> spatial_scale,
+                     int channels, int height, int width, int pooled_height, int pooled_width,
+                     int sampling_ratio, const T* bottom_rois, int roi_cols, T* top_data,
+                     int order) {
+  const auto function = detail::twin(bottom_data, roikit_caffe2_roi_align_forward,
+                                     roikit_caffe2_roi_align_forward_f64);
+  check(function(nthreads, bottom_data, spatial_scale, channels, height, width, pooled_height,
+                 pooled_width, sampling_ratio, bottom_rois, roi_cols, top_data, order));
+}
+
+// Adds into `bottom_diff`.
+template <class T>
+void ROIAlignBackward(int64_t nthreads, const T* top_diff, int num_rois,
+                      std::common_type_t<T> spatial_scale, int channels, int height, int width,
+                      int pooled_height, int pooled_width, int sampling_ratio, T* bottom_diff,
+                      const T* bottom_rois, int roi_cols) {
+  const auto function = detail::twin(top_diff, roikit_caffe2_roi_align_backward,
+                                     roikit_caffe2_roi_align_backward_f64);
+  check(function(nthreads, top_diff, num_rois, spatial_scale, channels, height, width,
+                 pooled_height, pooled_width, sampling_ratio, bottom_diff, bottom_rois, roi_cols));
+}
+
+// The same on GPU memory, queued on `stream`.
+
+template <class T>
+void ROIAlignForward(int64_t nthreads, const T* bottom_data, std::common_type_t<T> spatial_scale,
+                     int channels, int height, int width, int pooled_height, int pooled_width,
+                     int sampling_ratio, const T* bottom_rois, int roi_cols, T* top_data, int order,
+                     void* stream) {
+  const auto function = detail::twin(bottom_data, roikit_caffe2_roi_align_forward_cuda,
+                                     roikit_caffe2_roi_align_forward_f64_cuda);
+  check(function(nthreads, bottom_data, spatial_scale, channels, height, width, pooled_height,
+                 pooled_width, sampling_ratio, bottom_rois, roi_cols, top_data, order, stream));
+}
+
+template <class T>
+void ROIAlignBackward(int64_t nthreads, const T* top_diff, int num_rois,
+                      std::common_type_t<T> spatial_scale, int channels, int height, int width,
+                      int pooled_height, int pooled_width, int sampling_ratio, T* bottom_diff,
+                      const T* bottom_rois, int roi_cols, void* stream) {
+  const auto function = detail::twin(top_diff, roikit_caffe2_roi_align_backward_cuda,
+                                     roikit_caffe2_roi_align_backward_f64_cuda);
+  check(function(nthreads, top_diff, num_rois, spatial_scale, channels, height, width,
+                 pooled_height, pooled_width, sampling_ratio, bottom_diff, bottom_rois, roi_cols,
+                 stream));
+}
+
+}  // namespace roikit
+
+#endif  // ROIKIT_HPP

@@ -1,0 +1,186 @@
+// roikit.hpp as a C++14 caller sees it: each argument must reach its place in the C call.
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "check.h"
+#include "roikit.hpp"
+
+using roikit::View;
+
+static_assert(std::is_convertible<View<const float, 4>, roikit::Input<4>>::value, "");
+static_assert(!std::is_convertible<View<const float, 4>, roikit::Output<4>>::value, "read-only");
+static_assert(!std::is_convertible<View<float, 2>, roikit::Input<4>>::value, "the wrong rank");
+
+namespace {
+
+constexpr int C = 3, H = 6, W = 8, PH = 2, PW = 4, BINS = C * PH * PW;
+
+// Every channel is a plane, so the mean of a bin is the value at its centre.
+double plane(int c, double y, double x) { return 100 * c + 10 * y + x; }
+
+// One box, from (2, 1) to (6, 3) on the map.
+template <class T>
+struct Problem {
+  explicit Problem(bool nhwc = false) : nhwc(nhwc) {
+    for (int i = 0; i < C * H * W; i++) map[at(i, H * W)] = plane(i / (H * W), i / W % H, i % W);
+    params.pooled_size[0] = PH;
+    params.pooled_size[1] = PW;
+    params.spatial_scale = 0.5;
+  }
+
+  int at(int i, int area) const { return nhwc ? i % area * C + i / area : i; }
+
+  View<T, 4> view(std::vector<T>& values, int height, int width) const {
+    return nhwc ? View<T, 4>::nhwc(values.data(), {1, height, width, C})
+                : View<T, 4>(values.data(), {1, C, height, width});
+  }
+  View<T, 4> data() { return view(map, H, W); }
+  View<T, 4> output() { return view(out, PH, PW); }
+  View<T, 4> grad_data() { return view(grad, H, W); }
+  View<T, 2> rois() { return {box, {1, 5}}; }
+
+  bool output_is_right(double before = 0) const {
+    for (int i = 0; i < BINS; i++) {
+      const double bin = plane(i / (PH * PW), 1.5 + i / PW % PH, 2.5 + i % PW);
+      if (std::abs(out[at(i, PH * PW)] - before - bin) > 1e-3) return false;
+    }
+    return true;
+  }
+
+  // `out` starts as ones, whose gradient sums to the number of bins.
+  bool gradient_is_right(double before = 0) const {
+    const double inside = grad[at(2 * W + 4, H * W)] - before, outside = grad[0] - before;
+    const double sum = std::accumulate(grad.begin(), grad.end(), 0.0) - before * grad.size();
+    return inside == 1 && outside == 0 && sum == BINS;
+  }
+
+  bool nhwc;
+  std::vector<T> map = std::vector<T>(C * H * W), grad = std::vector<T>(C * H * W, 7);
+  std::vector<T> out = std::vector<T>(BINS, 1);
+  T box[5] = {0, 4, 2, 12, 6};
+  roikit::RoiAlignParams params;
+};
+
+template <class Call>
+bool refused(roikit_status status, const char* name, Call call) {
+  try {
+    call();
+  } catch (const roikit::Error& error) {
+    return error.status() == status && std::strstr(error.what(), name);
+  }
+  return false;
+}
+
+template <class T>
+void views(bool nhwc) {
+  Problem<T> p(nhwc);
+  CHECK(roikit::roi_align_output_shape(p.data().shape(), 1, p.params) == p.output().shape());
+  roikit::roi_align_backward(p.output(), {}, p.rois(), p.params, accumulate(p.grad_data()));
+  CHECK(p.gradient_is_right(7));
+  T grad_box[5] = {7, 7, 7, 7, 7};
+  roikit::roi_align_backward(p.output(), p.data(), p.rois(), p.params, p.grad_data(),
+                             View<T, 2>(grad_box, {1, 5}));
+  CHECK(p.gradient_is_right() && grad_box[4] == 0);
+  roikit::roi_align(p.data(), p.rois(), p.params, accumulate(p.output()));
+  CHECK(p.output_is_right(1));
+  roikit::roi_align(p.data(), p.rois(), p.params, p.output());
+  CHECK(p.output_is_right());
+}
+
+template <class T>
+void caffe2_parameter_lists(bool nhwc) {
+  enum StorageOrder { NHWC = 1, NCHW = 2 };
+  Problem<T> p(nhwc), q;
+  roikit::ROIAlignForward<T>(BINS, p.map.data(), 0.5, C, H, W, PH, PW, 2, p.box, 5, p.out.data(),
+                             nhwc ? NHWC : NCHW);
+  CHECK(p.output_is_right());
+  roikit::ROIAlignBackward(BINS, q.out.data(), 1, 0.5, C, H, W, PH, PW, 1, q.grad.data(), q.box + 1,
+                           4);
+  CHECK(q.gradient_is_right(7));
+  CHECK(refused(ROIKIT_INVALID_ARGUMENT, "order", [&] {
+    roikit::ROIAlignForward(BINS, p.map.data(), 1, C, H, W, PH, PW, 2, p.box, 5, p.out.data(), 0);
+  }));
+}
+
+// With a trailing stream. These arguments are refused before any GPU is looked for.
+template <class T>
+void caffe2_parameter_lists_on_a_stream() {
+  Problem<T> p;
+  CHECK(refused(ROIKIT_INVALID_ARGUMENT, "height", [&] {
+    roikit::ROIAlignForward(BINS, p.map.data(), 1, C, -1, W, PH, PW, 2, p.box, 5, p.out.data(),
+                            ROIKIT_NCHW, nullptr);
+  }));
+  CHECK(refused(ROIKIT_INVALID_ARGUMENT, "width", [&] {
+    roikit::ROIAlignBackward(BINS, p.out.data(), 1, 1, C, H, -1, PH, PW, 2, p.grad.data(), p.box, 5,
+                             nullptr);
+  }));
+}
+
+// The average of 1 and 3, broadcast over a map by its strides.
+template <class Half>
+void halves(uint16_t one, uint16_t three, uint16_t two) {
+  const Half map[] = {{one}, {three}};
+  const float box[] = {0, 0, 1, 1};
+  Half out{0};
+  roikit::roi_align(View<const Half, 4>::strided(map, {1, 1, 5, 2}, {0, 0, 0, 1}),
+                    View<const float, 2>(box, {1, 4}), {}, View<Half, 4>(&out, {1, 1, 1, 1}));
+  CHECK(out.bits == two);
+}
+
+void multi_scale() {
+  Problem<float> p, other;
+  other.map.assign(other.map.size(), -1);
+  const double scales[] = {1, 0.5};
+  const int64_t level = 1;
+  const View<const int64_t, 1> levels(&level, {1});
+  roikit::MultiScaleRoiAlignParams params;
+  params.spatial_scales = scales;
+  params.num_maps = 2;
+  params.pooled_size[0] = PH;
+  params.pooled_size[1] = PW;
+  const auto shape = roikit::multi_scale_roi_align_output_shape(p.data().shape(), 1, params);
+  CHECK(shape == p.output().shape());
+  roikit::multi_scale_roi_align_backward(p.output(), {}, p.rois(), levels, params,
+                                         {{}, accumulate(p.grad_data())});
+  CHECK(p.gradient_is_right(7));
+  roikit::multi_scale_roi_align({other.data(), p.data()}, p.rois(), levels, params, p.output());
+  CHECK(p.output_is_right());
+  CHECK(refused(ROIKIT_INVALID_ARGUMENT, "data: has 1 tensors, expected 2", [&] {
+    roikit::multi_scale_roi_align({p.data()}, p.rois(), {}, params, p.output());
+  }));
+}
+
+void errors_and_settings() {
+  Problem<float> p;
+  roikit::Options options;
+  const auto forward = [&] { roikit::roi_align(p.data(), p.rois(), p.params, p.output(), options); };
+  options.num_threads = -1;
+  CHECK(refused(ROIKIT_INVALID_ARGUMENT, "num_threads", forward));
+  options = {};
+  p.box[0] = 1;
+  CHECK(refused(ROIKIT_INVALID_ARGUMENT, "row 0", forward));
+  CHECK(refused(ROIKIT_INVALID_TYPE, "output", [&] {
+    roikit::roi_align(p.data(), p.rois(), p.params, Problem<double>().output());
+  }));
+  CHECK(p.out == std::vector<float>(BINS, 1));
+  roikit::set_num_threads(3);
+  CHECK(roikit::get_num_threads() == 3);
+}
+
+}  // namespace
+
+int main() {
+  for (const bool nhwc : {false, true}) {
+    views<float>(nhwc);
+    views<double>(nhwc);
+    caffe2_parameter_lists<float>(nhwc);
+    caffe2_parameter_lists<double>(nhwc);
+  }
+  caffe2_parameter_lists_on_a_stream<float>();
+  caffe2_parameter_lists_on_a_stream<double>();
+  halves<roikit::f16>(0x3c00, 0x4200, 0x4000);
+  halves<roikit::bf16>(0x3f80, 0x4040, 0x4000);
+  multi_scale();
+  errors_and_settings();
+}
