@@ -8,8 +8,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <new>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 
@@ -193,6 +195,13 @@ EXPORT int _opCallFCompute(const Kernel* kernel, const char* const* keys, const 
         tensors(in_shapes, in_ranks, in_data, in_types, in_devices, in_device_ids, num_in);
     const auto out =
         tensors(out_shapes, out_ranks, out_data, out_types, out_devices, out_device_ids, num_out);
+    // MXNet maps a large result afresh for each imperative call.
+    for (const roikit_tensor& tensor : out) {
+      if (tensor.device_type != ROIKIT_CPU) continue;
+      const size_t bytes = std::accumulate(tensor.shape, tensor.shape + tensor.ndim,
+                                           size_t{tensor.dtype_bits} / 8, std::multiplies<>());
+      roikit_advise_huge_pages(tensor.data, bytes);
+    }
     roikit_options options;
     roikit_options_init(&options, sizeof options);
     options.stream = stream;

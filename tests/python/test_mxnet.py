@@ -14,6 +14,7 @@ from support import ROOT, assert_close, inputs, noise_like, problems, run_python
 
 DATA, ROIS = inputs()
 PARAMS = {"pooled_size": (3, 2), "spatial_scale": 0.5, "sample_ratio": 2}
+MXNET_2 = mx.__version__.startswith("2.")
 
 
 def builtin(data, rois, **params):
@@ -40,7 +41,8 @@ def autograd(function, data=DATA, rois=ROIS, req="write"):
 
 def bound(symbol, req="write"):
     """As `autograd`, through an executor."""
-    executor = symbol.simple_bind(mx.cpu(), grad_req=req, data=DATA.shape, rois=ROIS.shape)
+    bind = symbol._simple_bind if MXNET_2 else symbol.simple_bind
+    executor = bind(mx.cpu(), grad_req=req, data=DATA.shape, rois=ROIS.shape)
     grads = [g for g in map(executor.grad_dict.get, ["data", "rois"]) if g is not None]
     for grad in grads:
         grad[:] = 1
@@ -83,14 +85,34 @@ def fan_out(operator, count, inner):
     return function
 
 
+def numpy_style(function):
+    """Gluon 2 deals in `mx.np` arrays. This gives `function` those, for a classic caller."""
+    return lambda *arrays: function(*(a.as_np_ndarray() for a in arrays)).as_nd_ndarray()
+
+
+def classic_style(function):
+    return lambda data, rois, **params: function(
+        data.as_nd_ndarray(), rois.as_nd_ndarray(), **params
+    ).as_np_ndarray()
+
+
 class Block(mx.gluon.HybridBlock):
     def __init__(self, function, **flags):
         super().__init__()
         self.function = function
         self.hybridize(**flags)
 
-    def hybrid_forward(self, F, data, rois):
-        return self.function(data, rois)
+    if MXNET_2:
+
+        def forward(self, data, rois):
+            return classic_style(self.function)(data, rois)
+
+        def __call__(self, *arrays):
+            return numpy_style(super().__call__)(*arrays)
+    else:
+
+        def hybrid_forward(self, F, data, rois):
+            return self.function(data, rois)
 
 
 def graph(function):
@@ -99,7 +121,9 @@ def graph(function):
 
 def imported(function):
     """One saved graph, used again and again: its copies are equal node for node."""
-    saved = mx.sym.load_json(graph(function).tojson())
+    saved = (mx.sym.fromjson if MXNET_2 else mx.sym.load_json)(graph(function).tojson())
+    if MXNET_2:  # Its SymbolBlock takes no symbols.
+        return lambda data, rois, **_: saved(data=data, rois=rois)
     block = mx.gluon.SymbolBlock(saved, [mx.sym.var("data"), mx.sym.var("rois")])
     return lambda data, rois, **_: block(data, rois)
 
@@ -138,24 +162,42 @@ def test_a_null_gradient_leaves_the_other_right(wanted):
 
 def test_gluon_deferred_initialisation_export_and_import(tmp_path):
     class Head(mx.gluon.HybridBlock):
-        def __init__(self, operator, **kwargs):
-            super().__init__(**kwargs)
-            self.operator = operator
-            with self.name_scope():
-                self.conv, self.dense = mx.gluon.nn.Conv2D(16, 3), mx.gluon.nn.Dense(4)
+        def __init__(self):
+            super().__init__()
+            self.conv, self.dense = mx.gluon.nn.Conv2D(16, 3), mx.gluon.nn.Dense(4)
 
-        def hybrid_forward(self, F, data, rois):
+        def layers(self, data, rois):
             return self.dense(self.operator(data=self.conv(data), rois=rois, **PARAMS))
 
-    ours = Head(ROIAlign)
-    ours.initialize()
-    ours.hybridize()
-    got = autograd(ours)
-    assert_all_close(got, autograd(Head(builtin, params=ours.collect_params())))
+        if MXNET_2:
+            forward = layers
+        else:
 
-    ours.export(str(tmp_path / "head"))
+            def hybrid_forward(self, F, data, rois):
+                return self.layers(data, rois)
+
+    def run(block):
+        return autograd(numpy_style(block) if MXNET_2 else block)
+
+    head = Head()
+    head.operator = ROIAlign
+    head.initialize()
+    head.hybridize()
+    got = run(head)
+
+    head.export(str(tmp_path / "head"))
     files = str(tmp_path / "head-symbol.json"), ["data0", "data1"], f"{tmp_path}/head-0000.params"
-    assert_all_close(autograd(mx.gluon.SymbolBlock.imports(*files)), got)
+    assert_all_close(run(mx.gluon.SymbolBlock.imports(*files)), got)
+
+    head.hybridize(False)
+    head.operator = classic_style(builtin) if MXNET_2 else builtin
+    assert_all_close(got, run(head))
+
+
+def test_numpy_style_arrays():
+    output = ROIAlign(mx.np.array(DATA), mx.np.array(ROIS), **PARAMS)
+    assert isinstance(output, mx.np.ndarray)
+    assert_close(output.asnumpy(), builtin(nd(DATA), nd(ROIS), **PARAMS).asnumpy())
 
 
 def test_convert_keeps_names_and_leaves_the_original():

@@ -46,6 +46,17 @@ def load() -> None:
             mx.library.load(library_path(), verbose=False)
 
 
+def _guard(kind: str, array: Any) -> Any:
+    tracer = getattr(mx, "_deferred_compute", None)
+    if tracer and tracer.is_deferred_compute():  # Gluon 2 is making a graph of these calls.
+        guard, settings = _GUARDS[kind.rstrip(string.digits)]
+        return getattr(mx.nd, guard)(array, **settings)
+    # Autograd merges nothing, and adds only to a leaf's gradient. So a leaf alone needs a guard,
+    # and a reshape that keeps every axis will do. That is a view: only its backward copies.
+    is_leaf = mx.autograd.is_recording() and array.grad is not None
+    return array.reshape((0,) * array.ndim) if is_leaf else array
+
+
 def _apply(
     op: str, inputs: dict[str, Any], attributes: dict[str, Any], extra: dict[str, Any]
 ) -> Any:
@@ -57,11 +68,10 @@ def _apply(
     extra = {key: value for key, value in extra.items() if value is not None}
     arrays = list(inputs.values())
     if all(isinstance(array, mx.nd.NDArray) for array in arrays):
-        if mx.autograd.is_recording():
-            # Autograd merges nothing, so a reshape that keeps every axis is guard enough. It is a
-            # view, and costs no copy.
-            arrays = [array.reshape((0,) * array.ndim) for array in arrays]
-        return getattr(mx.nd, op)(*arrays, **attributes, **extra)
+        # MXNet runs extensions on classic arrays only, and Gluon 2 deals in `mx.np` ones.
+        guarded_arrays = [_guard(kind, array.as_nd_ndarray()) for kind, array in inputs.items()]
+        output = getattr(mx.nd, op)(*guarded_arrays, **attributes, **extra)
+        return output.as_np_ndarray() if isinstance(arrays[0], mx.np.ndarray) else output
     if not all(array is None or isinstance(array, mx.sym.Symbol) for array in arrays):
         got = ", ".join(f"{kind}: {type(array).__name__}" for kind, array in inputs.items())
         raise TypeError(f"expected NDArrays or Symbols, all of one kind; got {got}")
@@ -159,7 +169,8 @@ def convert(symbol: Any) -> Any:
     if not isinstance(symbol, mx.sym.Symbol):
         raise TypeError(f"symbol: expected a Symbol, got {type(symbol).__name__}")
     load()
-    return mx.sym.load_json(json.dumps(_convert_graph(json.loads(symbol.tojson()))))
+    from_json = mx.sym.fromjson if hasattr(mx.sym, "fromjson") else mx.sym.load_json
+    return from_json(json.dumps(_convert_graph(json.loads(symbol.tojson()))))
 
 
 def _convert_graph(graph: dict[str, Any]) -> dict[str, Any]:
