@@ -9,9 +9,9 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-import workloads
 
 import roikit.mxnet
+import workloads
 
 WORK = workloads.ROI_ALIGN["box"]
 TOLERANCE = 1e-4  # Of the largest magnitude.

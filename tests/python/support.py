@@ -6,7 +6,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
+
+import roikit
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -69,3 +72,13 @@ def problems(draw, scales, position_sensitive=False):
 
 def run_python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=120)
+
+
+def import_mobula():
+    """MobulaOP with roikit loaded into it and no compiler to fall back on, or else a skip."""
+    mobula = pytest.importorskip(
+        "mobula", reason="needs MobulaOP: make test-mobula MOBULA=checkout"
+    )
+    mobula.config.CXX = "false"
+    roikit.mobula.load()
+    return mobula

@@ -28,7 +28,7 @@ __all__ = [
 ]
 __version__ = version()
 
-_HOSTS = ("mxnet", "torch")
+_HOSTS = ("caffe2", "mobula", "mxnet", "torch")
 
 
 def __getattr__(name: str) -> ModuleType:
