@@ -1,17 +1,21 @@
 # Needs Rust, a C++ compiler and Python 3.11. Everything else is installed under $(ENVS).
-# `make bench` also needs micromamba, for Caffe2.
+# `make test` also needs git and pkg-config; it and `make bench` need micromamba, for Caffe2.
 ENVS ?= build/envs
 PYTHON ?= python3
 MICROMAMBA ?= micromamba
+# A checkout of MobulaOP, which no package index has. Without one, the tests that need it skip.
+MOBULA ?=
 
 envs := $(abspath $(ENVS))
 tools := $(envs)/tools/bin
 # The wheel is unpacked once, and every environment finds it here.
 site := $(CURDIR)/build/site
-python = PYTHONPATH=$(site) $(envs)/$(1)/bin/python
+python = PYTHONPATH=$(site)$(MOBULA:%=:%) $(envs)/$(1)/bin/python
 pytest = $(call python,$(1)) -m pytest -q
+packages = PATH="$(tools):$$PATH" $(tools)/python -m pytest -q
 
 export PATH := $(PATH):$(tools)
+export ROIKIT_ENVS := $(envs)
 
 # NVIDIA's wheels supply nvcc on Linux, unless ROIKIT_CUDA=0. build.rs prefers a toolkit to them.
 ifeq ($(shell uname -s)$(filter 0,$(ROIKIT_CUDA)),Linux)
@@ -19,17 +23,18 @@ nvcc := $(envs)/nvcc/.ready
 export ROIKIT_FALLBACK_NVCC := $(envs)/nvcc/nvidia/cu13/bin/nvcc
 endif
 
-.PHONY: demo test bench lint wheel clean
+.PHONY: demo test bench lint wheel abi clean
+.PHONY: test-rust test-c test-numpy test-mxnet test-torch test-caffe2 test-mobula test-install
 .PHONY: gpu-kit test-cuda
-.PHONY: test-rust test-c test-numpy test-mxnet test-torch test-install
 
 demo: wheel $(envs)/mxnet/.ready
 	PYTHONPATH=$(site):benches $(envs)/mxnet/bin/python examples/demo.py
 
-test: test-rust test-c test-numpy test-mxnet test-torch test-cuda test-install
+test: test-rust test-c test-numpy test-mxnet test-torch test-cuda
+test: test-caffe2 test-mobula test-install
 
 bench: wheel $(envs)/torch/.ready $(envs)/mxnet/.ready $(envs)/caffe2/.ready
-	ROIKIT_ENVS=$(envs) $(call python,torch) benches/run.py $(ARGS)
+	$(call python,torch) benches/run.py $(ARGS)
 
 lint: $(envs)/tools/.ready
 	cargo fmt --check
@@ -43,6 +48,10 @@ wheel: $(envs)/tools/.ready
 	$(tools)/uv build --quiet --wheel --python $(tools)/python --out-dir build/dist
 	$(tools)/python -m zipfile -e build/dist/*.whl $(site)
 
+# Records what include/roikit.h has gained.
+abi: $(envs)/tools/.ready
+	$(tools)/python tests/packages/abi.py
+
 test-rust:
 	cargo test
 
@@ -50,14 +59,16 @@ test-c: $(envs)/tools/.ready
 	$(tools)/cmake -S . -B build/c -G Ninja -DCMAKE_MAKE_PROGRAM=$(tools)/ninja -DROIKIT_TESTS=ON
 	$(tools)/cmake --build build/c
 	$(tools)/ctest --test-dir build/c --output-on-failure
+	$(packages) tests/packages/test_abi.py tests/packages/test_c.py
 
 # Under NumPy 1 and NumPy 2.
 test-numpy: wheel $(envs)/mxnet/.ready $(envs)/torch/.ready
 	$(call pytest,mxnet) tests/python/test_numpy*.py
 	$(call pytest,torch) tests/python/test_numpy*.py
 
-test-mxnet: wheel $(envs)/mxnet/.ready
+test-mxnet: wheel $(envs)/mxnet/.ready $(envs)/mxnet2/.ready
 	$(call pytest,mxnet) tests/python/test_mxnet*.py
+	$(call pytest,mxnet2) tests/python/test_mxnet.py
 
 test-torch: wheel $(envs)/torch/.ready
 	$(call pytest,torch) tests/python/test_torch*.py
@@ -71,11 +82,16 @@ gpu-kit:
 
 lint wheel test-rust test-c gpu-kit: $(nvcc)
 
-# What a user does: pip, in an empty environment.
-test-install:
-	$(PYTHON) -m venv --clear build/install
-	env -u ROIKIT_FALLBACK_NVCC build/install/bin/pip install --quiet .
-	build/install/bin/python -I -m roikit
+test-caffe2: wheel $(envs)/caffe2/.ready
+	$(call pytest,caffe2) tests/python/test_caffe2*.py
+
+test-mobula: wheel $(envs)/mxnet/.ready $(envs)/torch/.ready
+	$(call pytest,mxnet) tests/python/test_mobula_mxnet.py
+	$(call pytest,torch) tests/python/test_mobula_glue.py
+
+# Caffe2's environment lends its Python 3.8.
+test-install: wheel $(envs)/caffe2/.ready
+	$(packages) tests/packages/test_install.py
 
 $(envs)/tools/.ready: requirements/tools.txt
 	test -d $(@D) || $(PYTHON) -m venv $(@D)
@@ -87,12 +103,15 @@ $(envs)/nvcc/.ready: requirements/nvcc.txt | $(envs)/tools/.ready
 	touch $@
 
 $(envs)/caffe2/.ready: requirements/caffe2.txt
-	$(MICROMAMBA) $(if $(wildcard $(@D)/conda-meta),install,create) -qy -p $(@D) -c conda-forge -f $<
+	@command -v $(MICROMAMBA) > /dev/null || { echo "Caffe2 comes from conda-forge. Install" \
+		"micromamba, or name a tool like it, as in: make MICROMAMBA=conda $(MAKECMDGOALS)" >&2; exit 1; }
+	$(MICROMAMBA) $(if $(wildcard $(@D)/conda-meta),install,create) -qy -p $(@D) \
+		--override-channels -c conda-forge --file $<
 	touch $@
 
 $(envs)/%/.ready: requirements/%.txt requirements/common.txt | $(envs)/tools/.ready
 	test -d $(@D) || $(tools)/uv venv --quiet --python $(tools)/python $(@D)
-	$(tools)/uv pip install --quiet --python $(@D) -r $<
+	$(tools)/uv pip install --quiet --python $(@D) -r $< --excludes requirements/excluded.txt
 	touch $@
 
 clean:

@@ -14,11 +14,12 @@ import re
 import tempfile
 from pathlib import Path
 
+import suite_hosts
 import suite_roi_align
 import suite_torch
 from measure import CORES, Bench
 
-SUITES = {"roi_align": suite_roi_align, "torch": suite_torch}
+SUITES = {"roi_align": suite_roi_align, "torch": suite_torch, "hosts": suite_hosts}
 
 
 def processor() -> str:

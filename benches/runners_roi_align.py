@@ -127,19 +127,18 @@ def onnxruntime(job: Job) -> Call | None:
     return Call(run, lambda: out, onnxruntime.__version__)
 
 
-def mxnet(job: Job) -> Call | None:
+def mxnet(job: Job, operator: Any = None) -> Call | None:
+    """The built-in operator, or else `operator`."""
     import mxnet as mx
 
     if job.layout != "NCHW":
         return None
     work, *arrays = inputs(job.row)
     data, rois, grad = map(mx.nd.array, arrays)
-    symbol = mx.sym.contrib.ROIAlign(
+    symbol = (operator or mx.sym.contrib.ROIAlign)(
         mx.sym.var("data"),
         mx.sym.var("rois"),
-        pooled_size=(work.pooled, work.pooled),
-        spatial_scale=work.spatial_scale,
-        sample_ratio=work.sampling_ratio,
+        *((work.pooled, work.pooled), work.spatial_scale, work.sampling_ratio),
     )
     grads = [mx.nd.zeros_like(data), mx.nd.zeros_like(rois)]
     executor = symbol.bind(mx.cpu(), [data, rois], grads)
@@ -158,25 +157,26 @@ def mxnet(job: Job) -> Call | None:
     return Call(run, lambda: (executor.outputs if forward else grads)[0].asnumpy(), mx.__version__)
 
 
-def caffe2(job: Job) -> Call | None:
+def caffe2(job: Job, engine: str = "") -> Call | None:
     import torch
     from caffe2.python import core, workspace
 
-    # Its gradient ignores `order`.
-    if (job.direction, job.layout) == ("backward", "NHWC"):
+    # The built-in gradient ignores `order`.
+    if (job.direction, job.layout, engine) == ("backward", "NHWC", ""):
         return None
     torch.set_num_threads(CORES)
     work, data, rois, grad = inputs(job.row)
     workspace.ResetWorkspace()
     feed = {"data": stored(data, job.layout), "rois": rois}
     if job.direction == "backward":
-        feed["grad"] = grad
+        feed["grad"] = stored(grad, job.layout)
     for name, array in feed.items():
         workspace.FeedBlob(name, array)
     net = core.Net("roi_align")
     (net.RoIAlign if job.direction == "forward" else net.RoIAlignGradient)(
         list(feed),
         "out",
+        engine=engine,
         order=job.layout,
         pooled_h=work.pooled,
         pooled_w=work.pooled,
