@@ -5,6 +5,7 @@
 
 mod crop;
 mod deform_conv;
+mod deform_pool;
 mod harness;
 mod oracle;
 mod roi_align;

@@ -21,7 +21,7 @@ pub trait Operator: Debug + Sync {
         true
     }
 
-    /// False if bins are sampled point by point, which cannot be done along x.
+    /// False unless rows and columns of bins share their taps, as vectorising along x needs.
     fn has_taps(&self) -> bool {
         true
     }

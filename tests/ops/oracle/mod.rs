@@ -4,6 +4,7 @@
 //! agree on which samples fall inside the map.
 
 pub mod crop;
+pub mod deform_pool;
 pub mod forms;
 
 use roikit::{DType, RoiAlignMode, RoiAlignParams};
