@@ -8,6 +8,7 @@ mod deform_conv;
 mod deform_pool;
 mod harness;
 mod oracle;
+mod pyramid;
 mod roi_align;
 mod rotated;
 mod runtime;

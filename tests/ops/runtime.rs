@@ -1,9 +1,12 @@
 //! Threads, forks and the environment.
 
-use roikit::{DType, ErrorKind, Isa, RoiAlignParams};
+use std::ffi::{c_uint, c_void};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use roikit::{DType, ErrorKind, Isa, Result, RoiAlignParams};
 
 use crate::harness::process::isolated;
-use crate::harness::{Call, Cpu, Plan, assert_refused};
+use crate::harness::{Body, Buffer, Call, Cpu, Plan, Target, assert_refused};
 use crate::roi_align::Case;
 
 fn case() -> Case {
@@ -77,6 +80,50 @@ fn the_nearest_thread_limit_wins() {
         roikit::set_num_threads(0);
         assert_eq!(roikit::num_threads(), default);
     });
+}
+
+/// A host that grants this many threads, whatever it is asked for.
+#[derive(Debug)]
+struct Host<const GRANTED: usize>;
+
+static ASKED: AtomicU32 = AtomicU32::new(0);
+
+impl<const GRANTED: usize> Host<GRANTED> {
+    unsafe extern "C" fn parallel(
+        body: unsafe extern "C" fn(*mut c_void),
+        data: *mut c_void,
+        num_threads: c_uint,
+        _: c_uint,
+    ) {
+        ASKED.store(num_threads, Relaxed);
+        let data = data.expose_provenance();
+        std::thread::scope(|scope| {
+            for _ in 0..GRANTED {
+                // SAFETY: `body` takes the `data` that came with it, on any thread.
+                scope.spawn(move || unsafe { body(std::ptr::with_exposed_provenance_mut(data)) });
+            }
+        });
+    }
+}
+
+impl<const GRANTED: usize> Target for Host<GRANTED> {
+    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        Cpu::parallel(5).run(inputs, outputs, &|inputs, outputs, options| {
+            // SAFETY: it waits for all its threads.
+            body(inputs, outputs, &unsafe { options.parallel(Some(Self::parallel)) })
+        })
+    }
+}
+
+#[test]
+fn a_hosts_team_of_any_size_gives_the_same_bits() {
+    for call in Call::both(&case(), DType::F32) {
+        let alone = call.check(&Cpu::parallel(1), Plan::NCHW);
+        for host in [&Host::<0> as &dyn Target, &Host::<1>, &Host::<3>, &Host::<5>] {
+            call.run(host, Plan::NCHW)[0].assert_same_bits(&alone[0], &host);
+            assert_eq!(ASKED.swap(0, Relaxed), 5);
+        }
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@
 pub mod crop;
 pub mod deform_pool;
 pub mod forms;
+pub mod pyramid;
 
 use roikit::{DType, RoiAlignMode, RoiAlignParams};
 

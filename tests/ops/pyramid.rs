@@ -1,0 +1,217 @@
+//! Multi-scale ROIAlign's entry in the shared tester, its choice of map, and its refusals.
+
+use roikit::DType::{F32, F64, I64, U8};
+use roikit::ErrorKind::{self, InvalidArgument, InvalidType};
+use roikit::{
+    DType, MultiScaleRoiAlignParams, Options, Result, RoiAlignParams, Tensor, TensorMut,
+    multi_scale_roi_align, multi_scale_roi_align_backward,
+};
+
+use crate::harness::{Array, Call, Cpu, Operator, Plan, Rng, assert_refused, operator_tests};
+use crate::{oracle, roi_align};
+
+const SCALES: &[f64] = &[1.0, 0.5, 0.25, 0.125];
+
+#[derive(Clone)]
+struct Case {
+    /// That of the first map. The others shrink with their scales.
+    shape: [usize; 4],
+    rois: Array,
+    levels: Option<Array>,
+    params: MultiScaleRoiAlignParams<'static>,
+}
+
+impl std::fmt::Debug for Case {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (rois, levels) = (&self.rois.shape, self.levels.as_ref().map(|levels| levels.dtype));
+        write!(f, "first map {:?}, rois {rois:?}, levels {levels:?}, {:?}", self.shape, self.params)
+    }
+}
+
+impl Case {
+    /// The rule is scaled down with the maps, so that boxes reach every level.
+    fn scattered(
+        shape: [usize; 4],
+        count: usize,
+        params: MultiScaleRoiAlignParams<'static>,
+    ) -> Self {
+        let first = RoiAlignParams::new([1, 1]).spatial_scale(params.spatial_scales[0]);
+        let rois = roi_align::Case::scattered(shape, count, first).rois;
+        Self { shape, rois, levels: None, params: params.canonical_scale(5.0).canonical_level(1) }
+    }
+
+    fn with_levels(self, dtype: DType, maps: usize) -> Self {
+        let levels = Array::from_fn(dtype, &self.rois.shape[..1], |row| (row % maps) as f64);
+        Self { levels: Some(levels), ..self }
+    }
+
+    /// The maps, the boxes and the levels among a call's inputs.
+    fn split<'a, T>(&self, inputs: &'a [T]) -> (&'a [T], &'a T, Option<&'a T>) {
+        let (maps, rest) = inputs.split_at(self.maps());
+        (maps, &rest[0], rest.get(1))
+    }
+}
+
+impl Operator for Case {
+    fn inputs(&self, dtype: DType) -> Vec<Array> {
+        let ([images, channels, height, width], scales) = (self.shape, self.params.spatial_scales);
+        let maps = scales.iter().zip(10..).map(|(scale, seed)| {
+            let side = |first: usize| (first as f64 * scale / scales[0]).ceil() as usize;
+            Array::random(dtype, &[images, channels, side(height), side(width)], seed)
+        });
+        maps.chain([self.rois.clone()]).chain(self.levels.clone()).collect()
+    }
+
+    fn maps(&self) -> usize {
+        self.params.spatial_scales.len()
+    }
+
+    fn oracle(&self, inputs: &[Array]) -> Array {
+        let (maps, rois, levels) = self.split(inputs);
+        oracle::pyramid::multi_scale_roi_align(maps, rois, levels, &self.params)
+    }
+
+    fn oracle_backward(&self, grad_output: &Array, inputs: &[Array]) -> Vec<Array> {
+        let (maps, rois, levels) = self.split(inputs);
+        let mut grads = oracle::pyramid::multi_scale_roi_align_backward(
+            grad_output,
+            maps,
+            rois,
+            levels,
+            &self.params,
+        );
+        grads.push(Array::full(rois.dtype, &rois.shape, 0.0));
+        grads
+    }
+
+    fn forward(&self, inputs: &[Tensor], output: TensorMut, options: &Options) -> Result<()> {
+        let (maps, &rois, levels) = self.split(inputs);
+        multi_scale_roi_align(maps, rois, levels.copied(), &self.params, output, options)
+    }
+
+    fn backward(
+        &self,
+        grad_output: Tensor,
+        inputs: &[Tensor],
+        mut grads: Vec<Option<TensorMut>>,
+        options: &Options,
+    ) -> Result<()> {
+        let ((maps, &rois, levels), grad_rois) = (self.split(inputs), grads.pop().unwrap());
+        let (maps, levels, params) = (Some(maps), levels.copied(), &self.params);
+        multi_scale_roi_align_backward(
+            grad_output,
+            maps,
+            rois,
+            levels,
+            params,
+            &mut grads,
+            grad_rois,
+            options,
+        )
+    }
+}
+
+fn cases() -> Vec<Case> {
+    let pooled = MultiScaleRoiAlignParams::new;
+    vec![
+        Case::scattered([2, 1, 23, 37], 24, pooled([5, 9], SCALES).sampling_ratio(2)),
+        Case::scattered([1, 3, 18, 20], 16, pooled([3, 3], &SCALES[1..]).aligned(true)),
+        Case::scattered([3, 15, 7, 9], 12, pooled([2, 3], &SCALES[..2]).sampling_ratio(3)),
+        Case::scattered([1, 16, 8, 8], 8, pooled([2, 2], &[0.3])),
+        Case::scattered([2, 17, 9, 11], 9, pooled([4, 4], SCALES)).with_levels(I64, 4),
+        // No box picks the last map.
+        Case::scattered([1, 65, 6, 5], 8, pooled([2, 1], &SCALES[..3])).with_levels(U8, 2),
+        Case::scattered([2, 8, 4, 5], 8, pooled([1, 2], &[0.3, 0.7])).with_levels(F32, 2),
+        // Level 2 counts past the last map.
+        Case::scattered([1, 4, 16, 16], 16, pooled([2, 2], &[1.0, 0.25]).aligned(true)),
+        Case::scattered([2, 5, 6, 6], 0, pooled([2, 2], SCALES)),
+    ]
+}
+
+fn random_case(rng: &mut Rng) -> Case {
+    let first = rng.int(0..3);
+    let scales = &SCALES[first..rng.int(first + 1..5)];
+    let params = MultiScaleRoiAlignParams::new([rng.int(1..6), rng.int(1..6)], scales)
+        .sampling_ratio(rng.int(0..3))
+        .aligned(rng.flip());
+    let shape = [rng.int(1..4), rng.pick(&[1, 3, 8, 17, 65]), rng.int(1..20), rng.int(1..20)];
+    let case = Case::scattered(shape, rng.int(0..20), params);
+    if rng.flip() { case.with_levels(I64, rng.int(0..scales.len()) + 1) } else { case }
+}
+
+operator_tests!(cases, random_case);
+
+/// For boxes of these widths and heights, the number of the map that each reads, from 1; or 0.
+fn maps_read(scales: &[f64], sizes: &[[f32; 2]]) -> Vec<f32> {
+    let numbers: Vec<_> = (1..=scales.len()).map(|number| [number as f32]).collect();
+    let flat = |number| Tensor::strided(number, 0, &[1, 1, 999, 999], &[0; 4]).unwrap();
+    let maps: Vec<_> = numbers.iter().map(|number| flat(&number[..])).collect();
+    let rois: Vec<_> =
+        sizes.iter().flat_map(|&[width, height]| [0.0, 0.0, width, height]).collect();
+    let mut read = vec![f32::NAN; sizes.len()];
+    multi_scale_roi_align(
+        &maps,
+        Tensor::new(&rois, &[sizes.len(), 4]).unwrap(),
+        None,
+        &MultiScaleRoiAlignParams::new([1, 1], scales).sampling_ratio(1),
+        TensorMut::new(&mut read, &[sizes.len(), 1, 1, 1]).unwrap(),
+        &Options::default(),
+    )
+    .unwrap();
+    read.into_iter().map(f32::round).collect()
+}
+
+#[test]
+fn a_box_takes_the_level_of_the_fpn_paper() {
+    let scales = [0.25, 0.125, 0.0625, 0.03125];
+    let squares = [0.0, 111.9, 112.0, 223.9, 223.99995, 224.0, 447.9, 448.0, 3000.0];
+    let read = maps_read(&scales, &squares.map(|side| [side; 2]));
+    assert_eq!(read, [1.0, 1.0, 2.0, 2.0, 3.0, 3.0, 3.0, 4.0, 4.0]);
+    assert_eq!(maps_read(&scales, &[[56.0, 896.0], [-9.0, 9.0]]), [3.0, 0.0]);
+    assert_eq!(maps_read(&[0.25], &[[3000.0; 2], [-9.0, 9.0]]), [1.0, 1.0]);
+    assert_eq!(maps_read(&[0.25, 0.0625], &[[9.0; 2], [112.0; 2], [224.0; 2]]), [1.0, 2.0, 0.0]);
+}
+
+/// Both directions must refuse the forward call's input number `input` once it is changed.
+#[track_caller]
+fn assert_change_refused(
+    input: usize,
+    change: impl Fn(&mut Array),
+    kind: ErrorKind,
+    words: &[&str],
+) {
+    let params = MultiScaleRoiAlignParams::new([2, 2], &SCALES[..3]);
+    let case = Case::scattered([2, 3, 8, 8], 6, params);
+    for case in [case.clone().with_levels(F32, 3), case] {
+        for mut call in Call::both(&case, F32) {
+            let Some(array) = call.inputs.get_mut(input + usize::from(call.is_backward)) else {
+                continue;
+            };
+            change(array);
+            assert_refused(call.try_run(&Cpu::parallel(2), Plan::NCHW), kind, words);
+        }
+    }
+}
+
+#[test]
+fn an_error_names_the_map() {
+    for shape in [&[1, 3, 2, 2][..], &[2, 4, 2, 2], &[2, 3, 2]] {
+        let reshape = |map: &mut Array| *map = Array::full(F32, shape, 0.0);
+        assert_change_refused(2, reshape, InvalidArgument, &["data[2]", "shape"]);
+    }
+    assert_change_refused(1, |map| *map = map.cast(F64), InvalidType, &["data[1]", "float64"]);
+}
+
+#[test]
+fn bad_rows_and_levels_are_refused() {
+    assert_change_refused(3, |rois| rois.values[5] = 2.0, InvalidArgument, &["row 1", "image 2"]);
+    for value in [f64::NAN, f64::INFINITY, -1e18] {
+        assert_change_refused(3, |rois| rois.values[8] = value, InvalidArgument, &["row 1", "x2"]);
+    }
+    for value in [3.0, -1.0, 0.5, f64::NAN] {
+        let words = ["levels", "row 4"];
+        assert_change_refused(4, |levels| levels.values[4] = value, InvalidArgument, &words);
+    }
+    let shorten = |levels: &mut Array| *levels = Array::full(I64, &[5], 0.0);
+    assert_change_refused(4, shorten, InvalidArgument, &["levels", "[5]", "[6]"]);
+}
