@@ -40,6 +40,10 @@ int main() {
   CHECK(parse<double>("6.25e-02") == 0.0625 && parse<double>("1") == 1);
   for (const char* text : {"", "0,5", "1 2", "nan", "inf", "1e999"}) CHECK(refused<double>(text));
 
+  using Reals = std::vector<double>;
+  CHECK((parse<Reals>("(0.25, 1 ,2e0)") == Reals{0.25, 1, 2} && parse<Reals>("[3,]") == Reals{3}));
+  for (const char* text : {"1", "()", "(1,,2)", "(1, x)"}) CHECK(refused<Reals>(text));
+
   CHECK(parse<bool>("True") && parse<bool>("1") && !parse<bool>("false"));
   CHECK(refused<bool>("yes"));
 
