@@ -83,6 +83,14 @@ def test_first_and_second_order_gradients(case):
 
 
 @each_case
+def test_forward_mode_is_refused(case):
+    with torch.autograd.forward_ad.dual_level():
+        maps = [torch.autograd.forward_ad.make_dual(each, each) for each in case.maps]
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            case.ours()(case.rois, *maps)
+
+
+@each_case
 def test_no_boxes_give_zero_gradients(case):
     result, *grads = both_ways(case.ours(), case.rois[:0], case.leaves())
     assert len(result) == 0

@@ -113,7 +113,7 @@ def test_onnx_runtime_runs_the_export(case, dynamo, tmp_path):
     odd[1, 0] = -1  # Padding.
     odd[2, 3] = odd[2, 1]  # Empty.
     odd[4, [1, 3]] = odd[4, [3, 1]]  # Inverted.
-    others = [(rois, *case.maps) for rois in (odd, case.rois[:5])]
+    others = [(rois, *case.maps) for rois in (odd, case.rois[:5], case.rois[:0])]
     traced = {"input_names": ["rois"], "dynamic_axes": {"rois": {0: "boxes"}}}
     options = {"dynamic_shapes": varying_boxes(case)} if dynamo else traced
     inputs = (case.rois, *case.maps)

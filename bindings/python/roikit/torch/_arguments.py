@@ -16,6 +16,13 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
     return value
 
 
+def as_features(value: Any, name: str) -> torch.Tensor:
+    # torch.library has no rule for forward mode, and would silently give a tangent of zeros.
+    if torch.autograd.forward_ad.unpack_dual(as_tensor(value, name)).tangent is not None:
+        raise NotImplementedError(f"{name}: forward-mode differentiation is not supported")
+    return value
+
+
 def _rows(value: Any, columns: int, name: str) -> torch.Tensor:
     tensor = as_tensor(value, name)
     if tensor.dim() != 2 or tensor.shape[1] != columns:

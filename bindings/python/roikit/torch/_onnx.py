@@ -85,7 +85,7 @@ def roi_align(
         # ONNX has no such operator, so every channel is pooled and keeps its one bin.
         bins, channels = size[0] * size[1], torch.arange(input.shape[1], device=input.device)
         kept = pooled.flatten(1).index_select(1, channels * bins + channels % bins)
-        pooled = kept.reshape(-1, input.shape[1] // bins, *size)
+        pooled = kept.reshape(rois.shape[0], input.shape[1] // bins, *size)
     return pooled.masked_fill(rois[:, 0, None, None, None] < 0, 0)
 
 

@@ -13,7 +13,7 @@ from .._ffi import ffi
 from .._library import check, lib
 from .._pyramid import for_each_map, make_params, output_shape
 from . import _onnx
-from ._arguments import as_rois, as_tensor, wants_channels_last
+from ._arguments import as_features, as_rois, as_tensor, wants_channels_last
 from ._module import StandIn, torchvision_module
 from ._registry import register
 from ._tensors import Result, Views, is_channels_last, require_rank
@@ -127,7 +127,7 @@ def multi_scale_roi_align(
     The map is chosen as by `roikit.multi_scale_roi_align`. The result has the dtype of the first
     map. A map that no box reads gets a gradient of zeros.
     """
-    maps = [as_tensor(each, f"inputs[{i}]") for i, each in enumerate(items(inputs, "inputs"))]
+    maps = [as_features(each, f"inputs[{i}]") for i, each in enumerate(items(inputs, "inputs"))]
     # Autocast can leave the maps of one pyramid with different dtypes.
     dtype = functools.reduce(torch.promote_types, [each.dtype for each in maps])
     args = (

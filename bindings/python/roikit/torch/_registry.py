@@ -35,6 +35,7 @@ def register(schema: str, kernel: Any) -> Any:
     - `compute(output, *args)` fills that output, or list of outputs, on the CPU or a CUDA device.
     - `save(ctx, inputs, output)` and `backward(ctx, *grads)` are as `register_autograd` takes them.
 
+    A schema has no defaults, as the dispatcher drops arguments that equal theirs.
     Operators have no autocast rule, so every argument keeps its dtype.
     """
     name = _LIBRARY.define(schema, tags=_TAGS)

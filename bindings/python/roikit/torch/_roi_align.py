@@ -14,7 +14,7 @@ from .._ffi import ffi
 from .._library import check, lib
 from .._roi_align import make_params, output_shape
 from . import _onnx
-from ._arguments import as_rois, as_tensor, wants_channels_last
+from ._arguments import as_features, as_rois, wants_channels_last
 from ._module import StandIn, torchvision_module
 from ._registry import register
 from ._tensors import Result, Views, is_channels_last, require_rank
@@ -108,7 +108,7 @@ def _pool(
     memory_format: torch.memory_format,
 ) -> torch.Tensor:
     args = (
-        as_tensor(input, "input"),
+        as_features(input, "input"),
         as_rois(boxes),
         pair(output_size, "output_size"),
         real(spatial_scale, "spatial_scale"),
