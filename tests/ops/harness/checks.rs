@@ -145,7 +145,11 @@ pub fn a_non_finite_value_reaches_what_it_touches_and_no_more(cases: &[impl Oper
         let poisoned = |i: usize| i.is_multiple_of(97);
         let poison = rng.pick(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY]);
         let marks = Array::from_fn(*dtype, shape, |i| poisoned(i).into());
-        let weights = &call.with_source(marks).expected[0];
+        // Forward, any other maps are zeros, so that the result is the marks' alone.
+        let mut marked = [&[marks], &call.inputs[1..]].concat();
+        let maps = if call.is_backward { 1 } else { call.operator.maps() };
+        marked[1..maps].iter_mut().for_each(|map| map.values.fill(0.0));
+        let weights = &call.with_inputs(marked).expected[0];
         let source =
             Array::from_fn(*dtype, shape, |i| if poisoned(i) { poison } else { values[i] });
         let call = call.with_source(source);
