@@ -105,6 +105,18 @@ bool Attributes::get(std::string_view key, std::vector<double>& value) const {
   return read(key, value, parse_list<double, parse_real>, "numbers such as (0.25, 0.125)");
 }
 
+int Attributes::choice(std::string_view key, std::initializer_list<std::string_view> names) const {
+  std::string_view given = *names.begin();
+  read<std::string_view>(key, given, [](std::string_view text) { return std::optional(text); }, "");
+  std::string expected;
+  for (const std::string_view& name : names) {
+    if (name == given) return static_cast<int>(&name - names.begin());
+    expected += (expected.empty() ? "" : " or ") + std::string(name);
+  }
+  throw std::invalid_argument(std::string(key) + ": expected " + expected + ", got '" +
+                              std::string(given) + "'");
+}
+
 void Attributes::missing(std::string_view key) {
   throw std::invalid_argument(std::string(key) + ": this attribute is required");
 }

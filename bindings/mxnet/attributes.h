@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -24,6 +25,9 @@ class Attributes {
   bool get(std::string_view key, std::array<int64_t, 2>& value) const;
   // `(0.25, 0.125)`, `[0.25, 0.125]` or `(0.25,)`.
   bool get(std::string_view key, std::vector<double>& value) const;
+
+  // The place of the attribute's text among `names`, and 0 when it is absent.
+  int choice(std::string_view key, std::initializer_list<std::string_view> names) const;
 
   template <class T>
   T required(std::string_view key) const {

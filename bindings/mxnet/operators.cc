@@ -35,6 +35,7 @@ void write_zeros(const roikit_tensor& vector, const roikit_options* options) {
   const int64_t map_shape[] = {1, 1, 1, vector.shape[0]}, none[] = {0, 1, 1, 1}, rows[] = {0, 5};
   const auto shaped = [&](int32_t rank, const int64_t* shape) {
     roikit_tensor tensor = vector;
+    tensor.dtype_code = ROIKIT_FLOAT;  // An integer zero has the same bits.
     tensor.ndim = rank;
     tensor.shape = shape;
     return tensor;
@@ -46,21 +47,34 @@ void write_zeros(const roikit_tensor& vector, const roikit_options* options) {
                                   ROIKIT_SKIP, options));
 }
 
-struct RoiAlign {
-  static roikit_roi_align_params params(const Attributes& attributes) {
-    roikit_roi_align_params p;
-    roikit_roi_align_params_init(&p, sizeof p);
-    read_sampling(attributes, p);
-    attributes.get("spatial_scale", p.spatial_scale);
-    p.position_sensitive = attributes.optional("position_sensitive", false);
-    return p;
-  }
+roikit_roi_align_params roi_align_params(const Attributes& attributes) {
+  roikit_roi_align_params p;
+  roikit_roi_align_params_init(&p, sizeof p);
+  read_sampling(attributes, p);
+  attributes.get("spatial_scale", p.spatial_scale);
+  p.position_sensitive = attributes.optional("position_sensitive", false);
+  static_assert(ROIKIT_AVG == 0 && ROIKIT_MAX == 1 && ROIKIT_ONNX_MAX == 2);
+  p.mode = attributes.choice("mode", {"avg", "max", "onnx_max"});
+  p.rois_gradient = attributes.optional("rois_gradient", false);
+  return p;
+}
 
+roikit_roi_align_rotated_params rotated_params(const Attributes& attributes) {
+  roikit_roi_align_rotated_params p;
+  roikit_roi_align_rotated_params_init(&p, sizeof p);
+  read_sampling(attributes, p);
+  attributes.get("spatial_scale", p.spatial_scale);
+  return p;
+}
+
+// An operator on (data, rois).
+template <auto params, auto shape_of, auto pool, auto differentiate>
+struct Pooling {
   static Shape output_shape(const Attributes& attributes, const std::vector<Shape>& inputs) {
     const auto p = params(attributes);
     Shape shape(4);
-    check(roikit_roi_align_output_shape(with_rank(inputs[0], 4, "data").data(),
-                                        with_rank(inputs[1], 2, "rois")[0], &p, shape.data()));
+    check(shape_of(with_rank(inputs[0], 4, "data").data(),
+                   with_rank(inputs[1], 2, "rois")[0], &p, shape.data()));
     return shape;
   }
 
@@ -71,14 +85,61 @@ struct RoiAlign {
 
   static void forward(const Attributes& attributes, const Call& c) {
     const auto p = params(attributes);
-    check(roikit_roi_align(&c.inputs[0], &c.inputs[1], &p, c.output, ROIKIT_WRITE, c.options));
+    check(pool(&c.inputs[0], &c.inputs[1], &p, c.output, ROIKIT_WRITE, c.options));
   }
 
   static void backward(const Attributes& attributes, const Call& c) {
     const auto p = params(attributes);
-    check(roikit_roi_align_backward(c.grad_output, &c.inputs[0], &c.inputs[1], &p,
-                                    &c.grad_inputs[0], ROIKIT_WRITE, &c.grad_inputs[1],
-                                    ROIKIT_WRITE, c.options));
+    check(differentiate(c.grad_output, &c.inputs[0], &c.inputs[1], &p, &c.grad_inputs[0],
+                        ROIKIT_WRITE, &c.grad_inputs[1], ROIKIT_WRITE, c.options));
+  }
+};
+
+using RoiAlign = Pooling<roi_align_params, roikit_roi_align_output_shape, roikit_roi_align,
+                         roikit_roi_align_backward>;
+using RoiAlignRotated = Pooling<rotated_params, roikit_roi_align_rotated_output_shape,
+                                roikit_roi_align_rotated, roikit_roi_align_rotated_backward>;
+
+// The inputs are the image, the boxes and their indices.
+struct CropAndResize {
+  static roikit_crop_and_resize_params params(const Attributes& attributes) {
+    roikit_crop_and_resize_params p;
+    roikit_crop_and_resize_params_init(&p, sizeof p);
+    const auto size = attributes.required<std::array<int64_t, 2>>("crop_size");
+    p.crop_size[0] = size[0];
+    p.crop_size[1] = size[1];
+    static_assert(ROIKIT_BILINEAR == 0 && ROIKIT_NEAREST == 1);
+    p.method = attributes.choice("method", {"bilinear", "nearest"});
+    attributes.get("extrapolation_value", p.extrapolation_value);
+    return p;
+  }
+
+  static Shape output_shape(const Attributes& attributes, const std::vector<Shape>& inputs) {
+    const auto p = params(attributes);
+    Shape shape(4);
+    check(roikit_crop_and_resize_output_shape(with_rank(inputs[0], 4, "image").data(),
+                                              with_rank(inputs[1], 2, "boxes")[0], &p,
+                                              shape.data()));
+    return shape;
+  }
+
+  static int count_inputs(const Attributes& attributes) {
+    output_shape(attributes, {{}, {}});
+    return 3;
+  }
+
+  static void forward(const Attributes& attributes, const Call& c) {
+    const auto p = params(attributes);
+    check(roikit_crop_and_resize(&c.inputs[0], &c.inputs[1], &c.inputs[2], &p, c.output,
+                                 ROIKIT_WRITE, c.options));
+  }
+
+  static void backward(const Attributes& attributes, const Call& c) {
+    const auto p = params(attributes);
+    check(roikit_crop_and_resize_backward(c.grad_output, &c.inputs[0], &c.inputs[1], &c.inputs[2],
+                                          &p, &c.grad_inputs[0], ROIKIT_WRITE, &c.grad_inputs[1],
+                                          ROIKIT_WRITE, c.options));
+    write_zeros(c.grad_inputs[2], c.options);
   }
 };
 
@@ -154,6 +215,8 @@ Operator entry(const char* name) {
 const std::vector<Operator>& operators() {
   static const std::vector<Operator> table = {
       entry<RoiAlign>("roikit_ROIAlign"),
+      entry<RoiAlignRotated>("roikit_ROIAlignRotated"),
+      entry<CropAndResize>("roikit_CropAndResize"),
       entry<MultiScaleRoiAlign>("roikit_MultiScaleROIAlign"),
   };
   return table;

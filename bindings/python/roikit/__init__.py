@@ -8,12 +8,17 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
+from ._crop import crop_and_resize, crop_and_resize_backward, crop_and_resize_backward_boxes
 from ._deform_conv import deform_conv2d, deform_conv2d_backward
 from ._library import get_include, get_library, get_num_threads, info, set_num_threads, version
 from ._pyramid import multi_scale_roi_align, multi_scale_roi_align_backward
-from ._roi_align import roi_align, roi_align_backward
+from ._roi_align import roi_align, roi_align_backward, roi_align_backward_rois
+from ._rotated import roi_align_rotated, roi_align_rotated_backward
 
 __all__ = [
+    "crop_and_resize",
+    "crop_and_resize_backward",
+    "crop_and_resize_backward_boxes",
     "deform_conv2d",
     "deform_conv2d_backward",
     "get_include",
@@ -24,11 +29,14 @@ __all__ = [
     "multi_scale_roi_align_backward",
     "roi_align",
     "roi_align_backward",
+    "roi_align_backward_rois",
+    "roi_align_rotated",
+    "roi_align_rotated_backward",
     "set_num_threads",
 ]
 __version__ = version()
 
-_HOSTS = ("caffe2", "mobula", "mxnet", "torch")
+_HOSTS = ("caffe2", "compat", "mobula", "mxnet", "torch")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -56,3 +57,9 @@ def flag(value: Any, name: str) -> bool:
     if value not in (False, True):
         raise TypeError(f"{name}: expected True or False, got {value!r}")
     return bool(value)
+
+
+def choice(value: Any, codes: Mapping[str, int], name: str) -> int:
+    if not isinstance(value, str) or value not in codes:
+        raise ValueError(f"{name}: expected one of {list(codes)}, got {value!r}")
+    return codes[value]

@@ -10,16 +10,25 @@ from typing import Any
 
 import mxnet as mx
 
-from . import _pyramid
+from . import _crop, _pyramid, _rotated
 from ._library import bundled
 from ._roi_align import make_params
 
-__all__ = ["MultiScaleROIAlign", "ROIAlign", "convert", "library_path", "load"]
+__all__ = [
+    "CropAndResize",
+    "MultiScaleROIAlign",
+    "ROIAlign",
+    "ROIAlignRotated",
+    "convert",
+    "library_path",
+    "load",
+]
 
 _loading = threading.Lock()
 
 # For each built-in operator that `convert` replaces: ours, and the kind of each of its inputs.
 _FEATURES, _BOXES, _LEVELS = "data", "rois", "levels"
+_LEARNED_BOXES, _INDICES = "boxes", "box_indices"
 _REPLACEMENTS = {"_contrib_ROIAlign": ("roikit_ROIAlign", (_FEATURES, _BOXES))}
 
 # MXNet does not tell an extension when to add to a gradient rather than overwrite it. It asks for
@@ -31,6 +40,8 @@ _GUARDS = {
     _FEATURES: ("Dropout", {"p": "0", "axes": "(0, 1, 2, 3)", "cudnn_off": "True"}),
     _BOXES: ("BlockGrad", {}),
     _LEVELS: ("BlockGrad", {}),
+    _LEARNED_BOXES: ("Dropout", {"p": "0", "axes": "(0, 1)", "cudnn_off": "True"}),
+    _INDICES: ("BlockGrad", {}),
 }
 
 
@@ -98,6 +109,8 @@ def ROIAlign(
     aligned: bool = False,
     *,
     sample_ratio: int | None = None,
+    mode: str = "avg",
+    rois_gradient: bool = False,
     name: str | None = None,
     attr: dict[str, str] | None = None,
     out: Any = None,
@@ -105,23 +118,83 @@ def ROIAlign(
     """Stands in for `contrib.ROIAlign`, on NDArrays or Symbols.
 
     The parameters are those of `roikit.roi_align`; `sample_ratio` is MXNet's name for
-    `sampling_ratio`. The gradient of `rois` is zeros.
+    `sampling_ratio`. The gradient of `rois` is zeros unless `rois_gradient` is set.
     """
     if pooled_size is None:
         raise TypeError("pooled_size: this argument is required")
     if sampling_ratio is not None and sample_ratio is not None:
         raise TypeError("give sampling_ratio or sample_ratio, not both")
     ratio = sample_ratio if sampling_ratio is None else sampling_ratio
-    params = make_params(pooled_size, spatial_scale, ratio or 0, aligned, position_sensitive)
+    form = (position_sensitive, mode, rois_gradient)
+    params = make_params(pooled_size, spatial_scale, ratio or 0, aligned, *form)
     attributes = {
+        **_sampling(params),
+        "position_sensitive": bool(params.position_sensitive),
+        "mode": mode,
+        "rois_gradient": bool(params.rois_gradient),
+    }
+    inputs = {_FEATURES: data, _LEARNED_BOXES if rois_gradient else _BOXES: rois}
+    return _apply("roikit_ROIAlign", inputs, attributes, {"name": name, "attr": attr, "out": out})
+
+
+def _sampling(params: Any) -> dict[str, Any]:
+    return {
         "pooled_size": tuple(params.pooled_size),
         "spatial_scale": params.spatial_scale,
         "sampling_ratio": params.sampling_ratio,
-        "position_sensitive": bool(params.position_sensitive),
         "aligned": bool(params.aligned),
     }
+
+
+def ROIAlignRotated(
+    data: Any,
+    rois: Any,
+    pooled_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    *,
+    aligned: bool = False,
+    name: str | None = None,
+    attr: dict[str, str] | None = None,
+    out: Any = None,
+) -> Any:
+    """`roikit.roi_align_rotated` on NDArrays or Symbols. The gradient of `rois` is zeros."""
+    params = _rotated.make_params(pooled_size, spatial_scale, sampling_ratio, aligned)
+    inputs, extra = {_FEATURES: data, _BOXES: rois}, {"name": name, "attr": attr, "out": out}
+    return _apply("roikit_ROIAlignRotated", inputs, _sampling(params), extra)
+
+
+def CropAndResize(
+    image: Any,
+    boxes: Any,
+    box_indices: Any,
+    crop_size: int | Sequence[int],
+    *,
+    method: str = "bilinear",
+    extrapolation_value: float = 0.0,
+    name: str | None = None,
+    attr: dict[str, str] | None = None,
+    out: Any = None,
+) -> Any:
+    """`roikit.crop_and_resize` on NDArrays or Symbols, with gradients for `image` and `boxes`.
+
+    `box_indices` are cast to integers, since MXNet's arrays are float32 by default. An NDArray of
+    uint8 is cast to float32; a Symbol is not, as its dtype is unknown.
+    """
+    params = _crop.make_params(crop_size, method, extrapolation_value)
+    if not isinstance(box_indices, (mx.nd.NDArray, mx.sym.Symbol)):
+        got = type(box_indices).__name__
+        raise TypeError(f"box_indices: expected an NDArray or a Symbol, got {got}")
+    if isinstance(image, mx.nd.NDArray) and image.dtype.__name__ == "uint8":
+        image = image.astype("float32")  # Every input gets a gradient of its own dtype.
+    inputs = {_FEATURES: image, _LEARNED_BOXES: boxes, _INDICES: box_indices.astype("int64")}
+    attributes = {
+        "crop_size": tuple(params.crop_size),
+        "method": method,
+        "extrapolation_value": params.extrapolation_value,
+    }
     extra = {"name": name, "attr": attr, "out": out}
-    return _apply("roikit_ROIAlign", {_FEATURES: data, _BOXES: rois}, attributes, extra)
+    return _apply("roikit_CropAndResize", inputs, attributes, extra)
 
 
 def MultiScaleROIAlign(

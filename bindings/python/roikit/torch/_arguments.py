@@ -30,15 +30,15 @@ def _rows(value: Any, columns: int, name: str) -> torch.Tensor:
     return tensor
 
 
-def as_rois(boxes: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
-    """Rows of (image, x1, y1, x2, y2), from such rows or from a list of each image's boxes."""
+def as_rois(boxes: torch.Tensor | Sequence[torch.Tensor], columns: int = 4) -> torch.Tensor:
+    """Rows of an image and `columns` coordinates, from such rows or from a list of each image's boxes."""
     if not isinstance(boxes, (list, tuple)):
-        return _rows(boxes, 5, "boxes")
+        return _rows(boxes, 1 + columns, "boxes")
     if not boxes:
         raise ValueError("boxes: is an empty list, expected a tensor for each image")
     rois = []
     for image, given in enumerate(boxes):
-        corners = _rows(given, 4, f"boxes[{image}]")
+        corners = _rows(given, columns, f"boxes[{image}]")
         # A half cannot hold every image index.
         corners = corners if corners.dtype == torch.float64 else corners.float()
         rois.append(torch.nn.functional.pad(corners, (1, 0), value=image))

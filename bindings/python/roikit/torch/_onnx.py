@@ -52,13 +52,17 @@ def _pool(
     spatial_scale: float,
     sampling_ratio: int,
     aligned: bool,
+    mode: str = "avg",
 ) -> torch.Tensor:
+    if mode not in ("avg", "onnx_max"):
+        raise ValueError(f"mode: ONNX has no {mode!r}, expected 'avg' or 'onnx_max'")
     # ONNX wants boxes in the dtype of the features, and a half would round them.
     wide = input if input.dtype == torch.float64 else input.float()
     node = Node(
         "RoiAlign",
         (rois.shape[0], input.shape[1], *size),
         coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
+        mode="avg" if mode == "avg" else "max",
         output_height=size[0],
         output_width=size[1],
         sampling_ratio=max(sampling_ratio, 0),
@@ -79,8 +83,9 @@ def roi_align(
     sampling_ratio: int,
     aligned: bool,
     position_sensitive: bool,
+    mode: str,
 ) -> torch.Tensor:
-    pooled = _pool(input, rois, size, spatial_scale, sampling_ratio, aligned)
+    pooled = _pool(input, rois, size, spatial_scale, sampling_ratio, aligned, mode)
     if position_sensitive:
         # ONNX has no such operator, so every channel is pooled and keeps its one bin.
         bins, channels = size[0] * size[1], torch.arange(input.shape[1], device=input.device)

@@ -27,6 +27,18 @@ def _check_devices(op: Any, args: tuple[Any, ...]) -> None:
             raise ValueError(f"{name}: is on {device}, expected {expected} where {first} is")
 
 
+class FirstOrder:
+    """The base of a backward kernel that has no derivative of its own."""
+
+    @staticmethod
+    def save(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise RuntimeError("roikit has no second derivative of this operator")
+
+
 def register(schema: str, kernel: Any) -> Any:
     """Define an operator from its schema and a class of static methods, and return it.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +14,11 @@ from .._arguments import flag, integer, pair, real
 from .._ffi import ffi
 from .._library import check, lib
 from .._roi_align import make_params, output_shape
-from . import _onnx
+from . import _linear, _onnx
 from ._arguments import as_features, as_rois, wants_channels_last
 from ._module import StandIn, torchvision_module
-from ._registry import register
-from ._tensors import Result, Views, is_channels_last, require_rank
+from ._registry import FirstOrder, register
+from ._tensors import Result, Views, is_channels_last
 from ._threads import options_for
 
 # Both operators end with these, and then with the layout of their result.
@@ -32,68 +33,61 @@ def _params(height: int, width: int, *settings: Any) -> Any:
     return params
 
 
-class _Forward:
-    @staticmethod
-    def results(input: torch.Tensor, rois: torch.Tensor, size: list[int], *rest: Any) -> Result:
-        *settings, channels_last = rest
-        groups = size[0] * size[1] if _params(*size, *settings).position_sensitive else 1
-        channels = require_rank(input, 4, "input")[1] // groups
-        return Result(input, (require_rank(rois, 2, "rois")[0], channels, *size), channels_last)
+class _Forward(_linear.Forward):
+    params, function = staticmethod(_params), lib.roikit_roi_align
 
     @staticmethod
-    def compute(
-        output: torch.Tensor, input: torch.Tensor, rois: torch.Tensor, size: list[int], *rest: Any
-    ) -> None:
-        view, params = Views(), _params(*size, *rest[:-1])
-        inputs, target = (view(input, "input"), view(rois, "rois")), view(output, "output")
-        check(lib.roikit_roi_align(*inputs, params, target, lib.ROIKIT_WRITE, options_for(input)))
+    def groups(params: Any) -> int:
+        return math.prod(params.pooled_size) if params.position_sensitive else 1
+
+
+class _Backward(_linear.Backward):
+    params, function = staticmethod(_params), lib.roikit_roi_align_backward
+
+
+class _General(_Forward):
+    """The forms whose backward pass reads the input: maxima, and the gradient by the boxes."""
+
+    @classmethod
+    def save(cls, ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.settings = inputs[2:-1]
+
+    @classmethod
+    def backward(cls, ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        args, rois_gradient = (grad, *ctx.saved_tensors, *ctx.settings), ctx.settings[-1]
+        by_input, by_rois = ctx.needs_input_grad[:2]
+        return (
+            _general_backward(*args, False) if by_input else None,
+            _general_backward(*args, True) if by_rois and rois_gradient else None,
+            *[None] * 8,
+        )
+
+
+class _GeneralBackward(FirstOrder):
+    @staticmethod
+    def results(grad: torch.Tensor, input: torch.Tensor, rois: torch.Tensor, *rest: Any) -> Result:
+        like = rois if rest[-1] else input
+        return Result(like, like.shape, is_channels_last(like))
 
     @staticmethod
-    def save(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
-        input, rois, size, *settings, _ = inputs
-        ctx.save_for_backward(rois)
-        ctx.rest = (input.shape, size, *settings, is_channels_last(input))
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        wanted = ctx.needs_input_grad[0]
-        return _backward(grad, *ctx.saved_tensors, *ctx.rest) if wanted else None, *[None] * 7
-
-
-class _Backward:
-    @staticmethod
-    def results(grad: torch.Tensor, rois: torch.Tensor, shape: list[int], *rest: Any) -> Result:
-        return Result(grad, shape, rest[-1])
-
-    @staticmethod
-    def compute(output: torch.Tensor, grad: torch.Tensor, rois: torch.Tensor, *rest: Any) -> None:
-        _, size, *settings, _ = rest
-        view, params, null = Views(), _params(*size, *settings), ffi.NULL
-        inputs = (view(grad, "grad_output"), null, view(rois, "rois"))
-        grads = (view(output, "grad_input"), lib.ROIKIT_WRITE, null, lib.ROIKIT_SKIP)
+    def compute(output: torch.Tensor, grad: torch.Tensor, *rest: Any) -> None:
+        input, rois, size, *settings, by_rois = rest
+        view, params = Views(), _params(*size, *settings)
+        inputs = (view(grad, "grad_output"), view(input, "input"), view(rois, "rois"))
+        wanted, skipped = (view(output, "output"), lib.ROIKIT_WRITE), (ffi.NULL, lib.ROIKIT_SKIP)
+        grads = (*skipped, *wanted) if by_rois else (*wanted, *skipped)
         check(lib.roikit_roi_align_backward(*inputs, params, *grads, options_for(grad)))
 
-    @staticmethod
-    def save(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
-        grad, rois, _, *settings, _ = inputs
-        ctx.save_for_backward(rois)
-        ctx.rest = (*settings, is_channels_last(grad))
 
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        # The two operators are linear, and each is the other's transpose.
-        return _forward(grad, *ctx.saved_tensors, *ctx.rest), *[None] * 8
-
-
-_forward = register(
-    f"roi_align(Tensor input, Tensor rois, int[2] pooled_size, {_SETTINGS}, bool channels_last)"
-    " -> Tensor",
-    _Forward,
+_forward = _linear.register_pair("roi_align", _SETTINGS, _Forward, _Backward)
+_GENERAL = (
+    f"Tensor input, Tensor rois, int[2] pooled_size, {_SETTINGS}, str mode, bool rois_gradient"
 )
-_backward = register(
-    "roi_align_backward(Tensor grad_output, Tensor rois, SymInt[] input_shape, int[2] pooled_size,"
-    f" {_SETTINGS}, bool channels_last) -> Tensor",
-    _Backward,
+_general = register(f"roi_align_general({_GENERAL}, bool channels_last) -> Tensor", _General)
+_general_backward = register(
+    f"roi_align_general_backward(Tensor grad_output, {_GENERAL}, bool by_rois) -> Tensor",
+    _GeneralBackward,
 )
 
 
@@ -106,10 +100,12 @@ def _pool(
     aligned: bool,
     position_sensitive: bool,
     memory_format: torch.memory_format,
+    mode: str = "avg",
+    rois_gradient: bool = False,
 ) -> torch.Tensor:
     args = (
         as_features(input, "input"),
-        as_rois(boxes),
+        as_features(as_rois(boxes), "boxes") if rois_gradient else as_rois(boxes),
         pair(output_size, "output_size"),
         real(spatial_scale, "spatial_scale"),
         integer(sampling_ratio, "sampling_ratio"),
@@ -117,8 +113,11 @@ def _pool(
         position_sensitive,
     )
     if _onnx.exporting():
-        return _onnx.roi_align(*args)
-    return _forward(*args, wants_channels_last(memory_format, input))
+        return _onnx.roi_align(*args, mode)
+    channels_last = wants_channels_last(memory_format, input)
+    if flag(rois_gradient, "rois_gradient") or mode != "avg":
+        return _general(*args, mode, bool(rois_gradient), channels_last)
+    return _forward(*args, channels_last)
 
 
 # Makes it a leaf for torch.fx, which could not trace the checks.
@@ -133,6 +132,8 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
     *,
+    mode: str = "avg",
+    rois_gradient: bool = False,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> torch.Tensor:
     """Stands in for `torchvision.ops.roi_align`.
@@ -140,14 +141,16 @@ def roi_align(
     Args:
         input: (N, C, H, W) with any strides.
         boxes: Rows of (image, x1, y1, x2, y2), or a list with each image's rows of
-            (x1, y1, x2, y2). They count as constants, and need not have the dtype of `input`.
+            (x1, y1, x2, y2). They need not have the dtype of `input`.
         output_size: Bins as (height, width), or one integer for both.
+        rois_gradient: Give `boxes` their gradient, for the mode "avg". Otherwise they count as
+            constants, as in torchvision.
         memory_format: The layout of the result; `torch.preserve_format` is that of `input`.
 
     The other arguments are those of `roikit.roi_align`.
     """
     settings = (output_size, spatial_scale, sampling_ratio)
-    return _pool(input, boxes, *settings, aligned, False, memory_format)
+    return _pool(input, boxes, *settings, aligned, False, memory_format, mode, rois_gradient)
 
 
 def ps_roi_align(
@@ -168,6 +171,8 @@ class RoIAlign(StandIn, torchvision_module("RoIAlign")):  # type: ignore[misc]
     """`roi_align` as a module."""
 
     _settings = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
+    # For a module that was torchvision's.
+    mode, rois_gradient = "avg", False
 
     def __init__(
         self,
@@ -176,15 +181,20 @@ class RoIAlign(StandIn, torchvision_module("RoIAlign")):  # type: ignore[misc]
         sampling_ratio: int,
         aligned: bool = False,
         *,
+        mode: str = "avg",
+        rois_gradient: bool = False,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
         super().__init__(memory_format, output_size, spatial_scale, sampling_ratio, aligned)
+        self.mode, self.rois_gradient = mode, rois_gradient
 
     def forward(
         self, input: torch.Tensor, rois: torch.Tensor | Sequence[torch.Tensor]
     ) -> torch.Tensor:
         settings = (self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
-        return roi_align(input, rois, *settings, memory_format=self.memory_format)
+        return _pool(
+            input, rois, *settings, False, self.memory_format, self.mode, self.rois_gradient
+        )
 
 
 class PSRoIAlign(StandIn, torchvision_module("PSRoIAlign")):  # type: ignore[misc]
