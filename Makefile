@@ -25,15 +25,15 @@ endif
 
 .PHONY: demo test bench lint wheel abi clean
 .PHONY: test-rust test-c test-numpy test-mxnet test-torch test-caffe2 test-mobula test-install
-.PHONY: gpu-kit test-cuda
+.PHONY: gpu-kit test-cuda test-tensorflow
 
 demo: wheel $(envs)/mxnet/.ready
 	PYTHONPATH=$(site):benches $(envs)/mxnet/bin/python examples/demo.py
 
 test: test-rust test-c test-numpy test-mxnet test-torch test-cuda
-test: test-caffe2 test-mobula test-install
+test: test-tensorflow test-caffe2 test-mobula test-install
 
-bench: wheel $(envs)/torch/.ready $(envs)/mxnet/.ready $(envs)/caffe2/.ready
+bench: wheel $(envs)/torch/.ready $(envs)/mxnet/.ready $(envs)/caffe2/.ready $(envs)/tensorflow/.ready
 	$(call python,torch) benches/run.py $(ARGS)
 
 lint: $(envs)/tools/.ready
@@ -72,6 +72,9 @@ test-mxnet: wheel $(envs)/mxnet/.ready $(envs)/mxnet2/.ready
 
 test-torch: wheel $(envs)/torch/.ready
 	$(call pytest,torch) tests/python/test_torch*.py
+
+test-tensorflow: wheel $(envs)/tensorflow/.ready $(envs)/torch/.ready
+	$(call pytest,tensorflow) tests/python/test_tensorflow*.py
 
 # The kernels and their launch code, on a stand-in for the driver.
 test-cuda: wheel $(envs)/torch/.ready

@@ -157,5 +157,13 @@ struct RoIAlign {
 };
 REGISTER(RoIAlign)
 
+struct RoIAlignRotated {
+  using Params = roikit::RoiAlignRotatedParams;
+  static constexpr auto output_shape = roikit::roi_align_rotated_output_shape;
+  static constexpr auto forward = roikit::roi_align_rotated;
+  static constexpr auto backward = roikit::roi_align_rotated_backward;
+};
+REGISTER(RoIAlignRotated)
+
 }  // namespace
 }  // namespace caffe2

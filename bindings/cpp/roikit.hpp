@@ -223,6 +223,59 @@ inline void roi_align_backward(Input<4> grad_output, Input<4> data, Input<2> roi
                                   grad_data.req(), grad_rois.c(), grad_rois.req(), &options));
 }
 
+// Rotated ROIAlign --------------------------------------------------------------------------------
+
+using RoiAlignRotatedParams =
+    detail::Sized<roikit_roi_align_rotated_params, roikit_roi_align_rotated_params_init>;
+
+inline Shape<4> roi_align_rotated_output_shape(const Shape<4>& data_shape, int64_t num_rois,
+                                               const RoiAlignRotatedParams& params) {
+  Shape<4> shape;
+  check(roikit_roi_align_rotated_output_shape(data_shape.data(), num_rois, &params, shape.data()));
+  return shape;
+}
+
+inline void roi_align_rotated(Input<4> data, Input<2> rois, const RoiAlignRotatedParams& params,
+                              Output<4> output, const Options& options = {}) {
+  check(roikit_roi_align_rotated(data.c(), rois.c(), &params, output.c(), output.req(), &options));
+}
+
+inline void roi_align_rotated_backward(Input<4> grad_output, Input<4> data, Input<2> rois,
+                                       const RoiAlignRotatedParams& params, Output<4> grad_data,
+                                       Output<2> grad_rois = {}, const Options& options = {}) {
+  check(roikit_roi_align_rotated_backward(grad_output.c(), data.c(), rois.c(), &params,
+                                          grad_data.c(), grad_data.req(), grad_rois.c(),
+                                          grad_rois.req(), &options));
+}
+
+// crop_and_resize ---------------------------------------------------------------------------------
+
+using CropAndResizeParams =
+    detail::Sized<roikit_crop_and_resize_params, roikit_crop_and_resize_params_init>;
+
+inline Shape<4> crop_and_resize_output_shape(const Shape<4>& image_shape, int64_t num_boxes,
+                                             const CropAndResizeParams& params) {
+  Shape<4> shape;
+  check(roikit_crop_and_resize_output_shape(image_shape.data(), num_boxes, &params, shape.data()));
+  return shape;
+}
+
+inline void crop_and_resize(Input<4> image, Input<2> boxes, Input<1> box_indices,
+                            const CropAndResizeParams& params, Output<4> output,
+                            const Options& options = {}) {
+  check(roikit_crop_and_resize(image.c(), boxes.c(), box_indices.c(), &params, output.c(),
+                               output.req(), &options));
+}
+
+inline void crop_and_resize_backward(Input<4> grad_output, Input<4> image, Input<2> boxes,
+                                     Input<1> box_indices, const CropAndResizeParams& params,
+                                     Output<4> grad_image, Output<2> grad_boxes = {},
+                                     const Options& options = {}) {
+  check(roikit_crop_and_resize_backward(grad_output.c(), image.c(), boxes.c(), box_indices.c(),
+                                        &params, grad_image.c(), grad_image.req(), grad_boxes.c(),
+                                        grad_boxes.req(), &options));
+}
+
 // Multi-scale ROIAlign ----------------------------------------------------------------------------
 
 using MultiScaleRoiAlignParams =

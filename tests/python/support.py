@@ -35,6 +35,22 @@ def inputs(shape=(2, 5, 11, 13), num_rois=6, scale=1.0, dtype=np.float32, seed=0
     return rng.standard_normal(shape).astype(dtype), rois.astype(dtype)
 
 
+def rotated(rois):
+    """The same boxes as (image, cx, cy, w, h, degrees), every third at a right angle."""
+    degrees = np.random.default_rng(2).uniform(-360, 360, (len(rois), 1))
+    degrees[::3] = 90 * np.round(degrees[::3] / 90)
+    near, far = rois[:, 1:3], rois[:, 3:]
+    return np.hstack([rois[:, :1], (near + far) / 2, far - near, degrees]).astype(rois.dtype)
+
+
+def crops(shape=(2, 5, 11, 13), num_boxes=6, dtype=np.float32, seed=0):
+    """An image, normalised boxes that are often flipped or partly outside, and their indices."""
+    rng = np.random.default_rng(seed)
+    boxes = rng.uniform(-0.2, 1.2, (num_boxes, 4)).astype(dtype)
+    indices = rng.integers(0, shape[0], num_boxes).astype(np.int32)
+    return rng.standard_normal(shape).astype(dtype), boxes, indices
+
+
 PYRAMID_SCALES = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
 
 

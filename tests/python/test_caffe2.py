@@ -9,7 +9,7 @@ from caffe2.python import core, dyndep, gradient_checker, model_helper, workspac
 
 import roikit.caffe2
 from roikit.caffe2 import ENGINE, convert
-from support import ROOT, assert_close, inputs, noise_like, run_python
+from support import ROOT, assert_close, inputs, noise_like, rotated, run_python
 
 DATA, ROIS = inputs()
 PARAMS = {"pooled_h": 3, "pooled_w": 2, "spatial_scale": 0.5, "sampling_ratio": 2}
@@ -32,12 +32,12 @@ def stored(array, order):
     return np.ascontiguousarray(array.transpose(0, 2, 3, 1)) if order == "NHWC" else array
 
 
-def run(engine, data=DATA, rois=ROIS, order=None, **params):
+def run(engine, data=DATA, rois=ROIS, order=None, op="RoIAlign", **params):
     """The output and the gradient as NCHW, from a net with `AddGradientOperators`."""
     if order:
         params["order"] = order
     net = core.Net("net")
-    output = net.RoIAlign(["X", "rois"], "Y", engine=engine, **params)
+    output = getattr(net, op)(["X", "rois"], "Y", engine=engine, **params)
     workspace.ResetWorkspace()
     workspace.FeedBlob("X", stored(data, order))
     workspace.FeedBlob("rois", rois)
@@ -68,6 +68,27 @@ def test_against_the_builtin(order, aligned):
         data, rois = inputs((2, channels, 11, 13), scale=scale, seed=seed)
         params = {"pooled_h": height, "pooled_w": width, "sampling_ratio": ratio}
         assert_as_builtin(order, data, rois, spatial_scale=float(scale), aligned=aligned, **params)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("aligned", [False, True])
+def test_rotated_against_the_builtin(order, aligned):
+    cases = itertools.product([1, 17], [(1, 1), (7, 7), (2, 5)], [1.0, 0.3], [-1, 1, 2], [0, 1])
+    for seed, (channels, size, scale, ratio, first) in enumerate(cases):
+        data, rois = inputs((2, channels, 11, 13), scale=scale, seed=seed)
+        rois = rotated(rois)[:, first:].copy()
+        params = {"pooled_h": size[0], "pooled_w": size[1], "sampling_ratio": ratio}
+        params.update(spatial_scale=scale, aligned=aligned)
+        workspace.FeedBlob("data", data)
+        workspace.FeedBlob("rois", rois)
+        builtin = core.CreateOperator("RoIAlignRotated", ["data", "rois"], "Y", **params)
+        workspace.RunOperatorOnce(builtin)
+        expected = workspace.FetchBlob("Y")
+        output, grad = run(ENGINE, data, rois, order, "RoIAlignRotated", **params)
+        assert_close(output, expected)
+        # Caffe2 has no such gradient on the CPU, but its forward pass is the adjoint.
+        pushed = expected.astype(np.float64) * noise_like(expected)
+        assert abs(pushed.sum() - (grad * data).sum()) <= 1e-5 * np.abs(pushed).sum()
 
 
 def test_the_defaults_are_caffe2s():

@@ -25,7 +25,9 @@ __all__ = ["ENGINE", "convert", "load"]
 
 ENGINE = "ROIKIT"
 
-_OPERATORS = [name + suffix for name in ["RoIAlign"] for suffix in ["", "Gradient"]]
+_OPERATORS = [
+    name + suffix for name in ["RoIAlign", "RoIAlignRotated"] for suffix in ["", "Gradient"]
+]
 _SOURCE = Path(__file__).resolve().parent / "share/roikit/caffe2/engine.cc"
 _TORCH = Path(torch.__file__).resolve().parent
 _loading = threading.Lock()

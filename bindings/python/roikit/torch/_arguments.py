@@ -31,7 +31,7 @@ def _rows(value: Any, columns: int, name: str) -> torch.Tensor:
 
 
 def as_rois(boxes: torch.Tensor | Sequence[torch.Tensor], columns: int = 4) -> torch.Tensor:
-    """Rows of an image and `columns` coordinates, from such rows or from a list of each image's boxes."""
+    """Rows of an image and `columns` coordinates, from those or a list of each image's boxes."""
     if not isinstance(boxes, (list, tuple)):
         return _rows(boxes, 1 + columns, "boxes")
     if not boxes:
