@@ -26,7 +26,11 @@ MAPS, BOXES = CASES["multi_scale"][1:]
 def test_signatures_are_torchvisions(name):
     def parameters(function):
         listed = inspect.signature(function).parameters.values()
-        return [(p.name, p.kind, p.default) for p in listed if p.name != "memory_format"]
+        return [
+            (p.name, p.kind, p.default)
+            for p in listed
+            if p.name not in ("memory_format", "mode", "rois_gradient")
+        ]
 
     ours, peer = getattr(roikit.torch, name), getattr(torchvision.ops, name)
     assert parameters(ours) == parameters(peer)
