@@ -14,12 +14,20 @@ import re
 import tempfile
 from pathlib import Path
 
+import suite_crop
+import suite_forms
 import suite_hosts
 import suite_roi_align
 import suite_torch
 from measure import CORES, Bench
 
-SUITES = {"roi_align": suite_roi_align, "torch": suite_torch, "hosts": suite_hosts}
+SUITES = {
+    "roi_align": suite_roi_align,
+    "torch": suite_torch,
+    "hosts": suite_hosts,
+    "crop": suite_crop,
+    "forms": suite_forms,
+}
 
 
 def processor() -> str:

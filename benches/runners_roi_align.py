@@ -85,7 +85,7 @@ def torchvision(job: Job) -> Call | None:
     return Call(run, lambda: latest[0].numpy(), torchvision.__version__)
 
 
-def onnxruntime(job: Job) -> Call | None:
+def onnxruntime(job: Job, mode: str = "avg") -> Call | None:
     import onnxruntime
     from onnx import helper
 
@@ -99,6 +99,7 @@ def onnxruntime(job: Job) -> Call | None:
         "RoiAlign",
         list(feed),
         ["out"],
+        mode=mode,
         output_height=work.pooled,
         output_width=work.pooled,
         spatial_scale=work.spatial_scale,
@@ -157,7 +158,7 @@ def mxnet(job: Job, operator: Any = None) -> Call | None:
     return Call(run, lambda: (executor.outputs if forward else grads)[0].asnumpy(), mx.__version__)
 
 
-def caffe2(job: Job, engine: str = "") -> Call | None:
+def caffe2(job: Job, engine: str = "", rotated: np.ndarray | None = None) -> Call | None:
     import torch
     from caffe2.python import core, workspace
 
@@ -167,13 +168,14 @@ def caffe2(job: Job, engine: str = "") -> Call | None:
     torch.set_num_threads(CORES)
     work, data, rois, grad = inputs(job.row)
     workspace.ResetWorkspace()
-    feed = {"data": stored(data, job.layout), "rois": rois}
+    feed = {"data": stored(data, job.layout), "rois": rois if rotated is None else rotated}
     if job.direction == "backward":
         feed["grad"] = stored(grad, job.layout)
     for name, array in feed.items():
         workspace.FeedBlob(name, array)
     net = core.Net("roi_align")
-    (net.RoIAlign if job.direction == "forward" else net.RoIAlignGradient)(
+    op = "RoIAlign" if rotated is None else "RoIAlignRotated"
+    getattr(net, op if job.direction == "forward" else f"{op}Gradient")(
         list(feed),
         "out",
         engine=engine,

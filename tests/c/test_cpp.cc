@@ -151,6 +151,41 @@ void multi_scale() {
   }));
 }
 
+// The problem's box, with no angle.
+void rotated() {
+  Problem<float> p;
+  const float box[] = {0, 8, 4, 8, 4, 0};
+  const View<const float, 2> rois(box, {1, 6});
+  roikit::RoiAlignRotatedParams params;
+  params.pooled_size[0] = PH;
+  params.pooled_size[1] = PW;
+  params.spatial_scale = 0.5;
+  CHECK(roikit::roi_align_rotated_output_shape(p.data().shape(), 1, params) == p.output().shape());
+  roikit::roi_align_rotated_backward(p.output(), {}, rois, params, accumulate(p.grad_data()));
+  CHECK(p.gradient_is_right(7));
+  roikit::roi_align_rotated(p.data(), rois, params, p.output());
+  CHECK(p.output_is_right());
+}
+
+// The centres of the problem's outermost bins.
+void crop() {
+  Problem<double> p;
+  double box[] = {1.5 / (H - 1), 2.5 / (W - 1), 2.5 / (H - 1), 5.5 / (W - 1)}, grad[4];
+  const View<double, 2> boxes(box, {1, 4});
+  const uint8_t image = 0;
+  const View<const uint8_t, 1> indices(&image, {1});
+  roikit::CropAndResizeParams params;
+  params.crop_size[0] = PH;
+  params.crop_size[1] = PW;
+  CHECK(roikit::crop_and_resize_output_shape(p.data().shape(), 1, params) == p.output().shape());
+  roikit::crop_and_resize_backward(p.output(), p.data(), boxes, indices, params, p.grad_data(),
+                                   View<double, 2>(grad, {1, 4}));
+  CHECK(std::abs(std::accumulate(p.grad.begin(), p.grad.end(), 0.0) - BINS) < 1e-9);
+  CHECK(std::abs(grad[0] - 10 * (H - 1) * BINS / 2) < 1e-9);
+  roikit::crop_and_resize(p.data(), boxes, indices, params, p.output());
+  CHECK(p.output_is_right());
+}
+
 void errors_and_settings() {
   Problem<float> p;
   roikit::Options options;
@@ -182,5 +217,7 @@ int main() {
   halves<roikit::f16>(0x3c00, 0x4200, 0x4000);
   halves<roikit::bf16>(0x3f80, 0x4040, 0x4000);
   multi_scale();
+  rotated();
+  crop();
   errors_and_settings();
 }

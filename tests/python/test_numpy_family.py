@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import roikit
-from support import assert_close, crops, inputs, noise_like, rotated
+from support import ROOT, assert_close, crops, inputs, noise_like, rotated, run_python
 
 DATA, ROIS = inputs(dtype=np.float64)
 _, BOXES, INDICES = crops(dtype=np.float64)
@@ -99,3 +99,8 @@ def test_crops_take_lists_and_uint8_and_any_integer_indices():
 def test_a_bad_argument_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_the_picture_of_coordinates_is_current():
+    drawn = run_python(ROOT / "docs/coordinates.py")
+    assert drawn.stdout == (ROOT / "docs/coordinates.svg").read_text(), drawn.stderr
