@@ -21,7 +21,8 @@ include(cmake/Cargo.cmake)
 
 # It links the shared library beside it, so that a process has one thread pool and one setting.
 add_library(roikit_mxnet MODULE
-  bindings/mxnet/attributes.cc bindings/mxnet/operators.cc bindings/mxnet/protocol.cc)
+  bindings/mxnet/attributes.cc bindings/mxnet/deformable.cc
+  bindings/mxnet/operators.cc bindings/mxnet/protocol.cc)
 target_link_libraries(roikit_mxnet PRIVATE roikit::roikit)
 target_compile_features(roikit_mxnet PRIVATE cxx_std_17)
 set_target_properties(roikit_mxnet PROPERTIES

@@ -309,6 +309,85 @@ inline void multi_scale_roi_align_backward(Input<4> grad_output, std::vector<Inp
       reqs.data(), grad_rois.c(), grad_rois.req(), &options));
 }
 
+// Deformable convolution --------------------------------------------------------------------------
+
+using DeformConv2dParams =
+    detail::Sized<roikit_deform_conv2d_params, roikit_deform_conv2d_params_init>;
+
+// `bias` and `mask` may be `{}`.
+struct DeformConv2dInputs {
+  Input<4> data, offset, weight;
+  Input<1> bias = {};
+  Input<4> mask = {};
+};
+
+// Those left as `{}` are not computed.
+struct DeformConv2dGrads {
+  Output<4> data = {}, offset = {}, weight = {};
+  Output<1> bias = {};
+  Output<4> mask = {};
+};
+
+inline Shape<4> deform_conv2d_output_shape(const Shape<4>& data_shape, const Shape<4>& weight_shape,
+                                           const DeformConv2dParams& params) {
+  Shape<4> shape;
+  check(roikit_deform_conv2d_output_shape(data_shape.data(), weight_shape.data(), &params,
+                                          shape.data()));
+  return shape;
+}
+
+inline size_t deform_conv2d_workspace_size(DeformConv2dInputs inputs,
+                                           const DeformConv2dParams& params, bool backward) {
+  size_t size = 0;
+  check(roikit_deform_conv2d_workspace_size(inputs.data.c(), inputs.offset.c(), inputs.weight.c(),
+                                            &params, backward, &size));
+  return size;
+}
+
+inline void deform_conv2d(DeformConv2dInputs inputs, const DeformConv2dParams& params,
+                          Output<4> output, const Options& options = {}) {
+  check(roikit_deform_conv2d(inputs.data.c(), inputs.offset.c(), inputs.weight.c(), inputs.bias.c(),
+                             inputs.mask.c(), &params, output.c(), output.req(), &options));
+}
+
+inline void deform_conv2d_backward(Input<4> grad_output, DeformConv2dInputs inputs,
+                                   const DeformConv2dParams& params, DeformConv2dGrads grads,
+                                   const Options& options = {}) {
+  check(roikit_deform_conv2d_backward(
+      grad_output.c(), inputs.data.c(), inputs.offset.c(), inputs.weight.c(), inputs.bias.c(),
+      inputs.mask.c(), &params, grads.data.c(), grads.data.req(), grads.offset.c(),
+      grads.offset.req(), grads.weight.c(), grads.weight.req(), grads.bias.c(), grads.bias.req(),
+      grads.mask.c(), grads.mask.req(), &options));
+}
+
+// Deformable pooling ------------------------------------------------------------------------------
+
+using DeformPsroiPoolParams =
+    detail::Sized<roikit_deform_psroi_pool_params, roikit_deform_psroi_pool_params_init>;
+
+inline Shape<4> deform_psroi_pool_output_shape(const Shape<4>& data_shape, int64_t num_rois,
+                                               const DeformPsroiPoolParams& params) {
+  Shape<4> shape;
+  check(roikit_deform_psroi_pool_output_shape(data_shape.data(), num_rois, &params, shape.data()));
+  return shape;
+}
+
+inline void deform_psroi_pool(Input<4> data, Input<2> rois, Input<4> offset,
+                              const DeformPsroiPoolParams& params, Output<4> output,
+                              const Options& options = {}) {
+  check(roikit_deform_psroi_pool(data.c(), rois.c(), offset.c(), &params, output.c(), output.req(),
+                                 &options));
+}
+
+inline void deform_psroi_pool_backward(Input<4> grad_output, Input<4> data, Input<2> rois,
+                                       Input<4> offset, const DeformPsroiPoolParams& params,
+                                       Output<4> grad_data, Output<2> grad_rois = {},
+                                       Output<4> grad_offset = {}, const Options& options = {}) {
+  check(roikit_deform_psroi_pool_backward(
+      grad_output.c(), data.c(), rois.c(), offset.c(), &params, grad_data.c(), grad_data.req(),
+      grad_rois.c(), grad_rois.req(), grad_offset.c(), grad_offset.req(), &options));
+}
+
 // Caffe2's parameter lists, for float and double --------------------------------------------------
 //
 // They have no batch size: it is the caller's duty that the map has every image that `bottom_rois`

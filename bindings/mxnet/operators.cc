@@ -6,7 +6,6 @@
 #include "roikit.hpp"
 
 namespace roikit::mxnet {
-namespace {
 
 Shape with_rank(const Shape& shape, size_t rank, const char* name) {
   if (shape.empty()) return Shape(rank, 0);
@@ -16,6 +15,8 @@ Shape with_rank(const Shape& shape, size_t rank, const char* name) {
   }
   return shape;
 }
+
+namespace {
 
 // The attributes that every form of ROIAlign has.
 template <class Params>
@@ -205,11 +206,6 @@ struct MultiScaleRoiAlign {
   }
 };
 
-template <class Op>
-Operator entry(const char* name) {
-  return {name, Op::count_inputs, Op::output_shape, Op::forward, Op::backward};
-}
-
 }  // namespace
 
 const std::vector<Operator>& operators() {
@@ -218,6 +214,8 @@ const std::vector<Operator>& operators() {
       entry<RoiAlignRotated>("roikit_ROIAlignRotated"),
       entry<CropAndResize>("roikit_CropAndResize"),
       entry<MultiScaleRoiAlign>("roikit_MultiScaleROIAlign"),
+      deformable_pooling(),
+      deformable_convolution(),
   };
   return table;
 }

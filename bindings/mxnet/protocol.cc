@@ -163,6 +163,7 @@ EXPORT int _opCallInferShape(const Operator* op, const char* const* keys, const 
         inputs[i].push_back(size == kUnknownDimension ? 0 : size);
       }
     }
+    if (op->complete_shapes) op->complete_shapes({keys, values, count}, inputs);
     const Shape output = op->output_shape({keys, values, count}, inputs);
     hand_over(inputs, new_input_shapes, new_input_ranks);
     hand_over({output}, output_shapes, output_ranks);
@@ -187,9 +188,9 @@ EXPORT int _opCallFCompute(const Kernel* kernel, const char* const* keys, const 
                            int num_in, const int64_t** out_shapes, int* out_ranks, void** out_data,
                            int* out_types, size_t*, const char** out_devices, int* out_device_ids,
                            int num_out, void* /*cpu_malloc*/, void* /*cpu_allocator*/,
-                           void* /*gpu_malloc*/, void* /*gpu_allocator*/, void* stream, void*, void*,
-                           int*, int*, void**, void**, void**, void**, int64_t*, int64_t*, int64_t*,
-                           int64_t*, void*, void*) {
+                           void* (*gpu_malloc)(void*, int), void* gpu_allocator, void* stream,
+                           void*, void*, int*, int*, void**, void**, void**, void**, int64_t*,
+                           int64_t*, int64_t*, int64_t*, void*, void*) {
   return guarded(*kernel->op, [&] {
     const auto in =
         tensors(in_shapes, in_ranks, in_data, in_types, in_devices, in_device_ids, num_in);
@@ -206,11 +207,20 @@ EXPORT int _opCallFCompute(const Kernel* kernel, const char* const* keys, const 
     roikit_options_init(&options, sizeof options);
     options.stream = stream;
     const Attributes attributes(keys, values, count);
+    const auto workspace = [&](size_t bytes) {
+      if (bytes > static_cast<size_t>(std::numeric_limits<int>::max())) {
+        throw std::length_error("needs a workspace of " + std::to_string(bytes) +
+                                " bytes, but MXNet lends less than 2 GB");
+      }
+      return gpu_malloc(gpu_allocator, static_cast<int>(bytes));
+    };
     if (kernel->backward) {
       // The output's gradient, the inputs, then the output.
-      kernel->op->backward(attributes, {&in[1], &in.back(), &in[0], out.data(), &options});
+      kernel->op->backward(attributes, {&in[1], &in.back(), &in[0], out.data(), &options,
+                                        workspace});
     } else {
-      kernel->op->forward(attributes, {in.data(), out.data(), nullptr, nullptr, &options});
+      kernel->op->forward(attributes, {in.data(), out.data(), nullptr, nullptr, &options,
+                                       workspace});
     }
   });
 }

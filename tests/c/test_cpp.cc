@@ -186,6 +186,47 @@ void crop() {
   CHECK(p.output_is_right());
 }
 
+// One sample, half way between the pixels 1 and 5.
+void deformable_convolution() {
+  float data[] = {1, 5}, offset[] = {0, 0.5}, weight = 2, bias = 10, mask = 0.25, out = 0;
+  const auto view = [](float* values, int channels = 1, int width = 1) {
+    return View<float, 4>(values, {1, channels, 1, width});
+  };
+  const roikit::DeformConv2dInputs inputs{view(data, 1, 2), view(offset, 2), view(&weight),
+                                          View<float, 1>(&bias, {1}), view(&mask)};
+  roikit::DeformConv2dParams params;
+  params.stride[1] = 2;
+  const auto shape = roikit::deform_conv2d_output_shape({1, 1, 1, 2}, {1, 1, 1, 1}, params);
+  CHECK(shape == view(&out).shape());
+  CHECK(roikit::deform_conv2d_workspace_size(inputs, params, true) == 0);
+  roikit::deform_conv2d(inputs, params, view(&out));
+  CHECK(out == 11.5);
+
+  float one = 1;
+  std::vector<float> grads(7, 100);
+  roikit::deform_conv2d_backward(view(&one), inputs, params,
+                                 {view(&grads[0], 1, 2), view(&grads[2], 2), view(&grads[4]),
+                                  accumulate(View<float, 1>(&grads[5], {1})), view(&grads[6])});
+  CHECK((grads == std::vector<float>{0.25, 0.25, -1.5, 2, 0.75, 101, 6}));
+}
+
+// One sample, at the box's corner (3.5, 1.5), moved right by a quarter of its 4 pixels.
+void deformable_pooling() {
+  Problem<float> p;
+  float box[] = {0, 4, 2, 7, 3}, offset[] = {1, 0}, grad_offset[] = {1, 1};
+  const View<float, 2> rois(box, {1, 5});
+  const View<float, 4> moves(offset, {1, 2, 1, 1}), grad_moves(grad_offset, {1, 2, 1, 1});
+  roikit::DeformPsroiPoolParams params;
+  params.trans_std = 0.25;
+  const View<float, 4> output(p.out.data(),
+                              roikit::deform_psroi_pool_output_shape(p.data().shape(), 1, params));
+  roikit::deform_psroi_pool_backward(output, p.data(), rois, moves, params, p.grad_data(), {},
+                                     accumulate(grad_moves));
+  CHECK(p.grad[W + 4] == 0.25 && grad_offset[0] == 1 + C && grad_offset[1] == 1 + 5 * C);
+  roikit::deform_psroi_pool(p.data(), rois, moves, params, output);
+  CHECK(p.out[2] == plane(2, 1.5, 4.5));
+}
+
 void errors_and_settings() {
   Problem<float> p;
   roikit::Options options;
@@ -219,5 +260,7 @@ int main() {
   multi_scale();
   rotated();
   crop();
+  deformable_convolution();
+  deformable_pooling();
   errors_and_settings();
 }

@@ -10,6 +10,7 @@ from types import ModuleType
 
 from ._crop import crop_and_resize, crop_and_resize_backward, crop_and_resize_backward_boxes
 from ._deform_conv import deform_conv2d, deform_conv2d_backward
+from ._deform_pool import deform_psroi_pool, deform_psroi_pool_backward
 from ._library import get_include, get_library, get_num_threads, info, set_num_threads, version
 from ._pyramid import multi_scale_roi_align, multi_scale_roi_align_backward
 from ._roi_align import roi_align, roi_align_backward, roi_align_backward_rois
@@ -21,6 +22,8 @@ __all__ = [
     "crop_and_resize_backward_boxes",
     "deform_conv2d",
     "deform_conv2d_backward",
+    "deform_psroi_pool",
+    "deform_psroi_pool_backward",
     "get_include",
     "get_library",
     "get_num_threads",

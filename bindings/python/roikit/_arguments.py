@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -63,3 +63,21 @@ def choice(value: Any, codes: Mapping[str, int], name: str) -> int:
     if not isinstance(value, str) or value not in codes:
         raise ValueError(f"{name}: expected one of {list(codes)}, got {value!r}")
     return codes[value]
+
+
+def wanted_gradients(wrt: Any, out: Any, known: Iterable[str]) -> dict[str, Any]:
+    """For each gradient to compute, its array or None."""
+    if not (out is None or isinstance(out, Mapping)):
+        raise TypeError(f"out: expected a dict of arrays, got {type(out).__name__}")
+    if not (wrt is None or isinstance(wrt, Iterable)):
+        raise TypeError(f"wrt: expected names of inputs, got {wrt!r}")
+    known, out = list(known), out or {}
+    names = list(out or known) if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
+    for argument, given, allowed in [
+        ("out" if wrt is None else "wrt", names, known),
+        ("out", out, names),
+    ]:
+        for name in given:
+            if name not in allowed:
+                raise ValueError(f"{argument}: names {name!r}, expected some of {allowed}")
+    return {name: out.get(name) for name in names}

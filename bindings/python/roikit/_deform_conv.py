@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ._arguments import flag, pair
+from ._arguments import flag, pair, wanted_gradients
 from ._ffi import ffi
 from ._library import check, lib, new_struct, request
 from ._tensor import NCHW, Tensor, as_input, as_output, layout_axes
@@ -91,24 +91,6 @@ def deform_conv2d(
     return out
 
 
-def _wanted(wrt: Any, out: Any, known: Iterable[str]) -> dict[str, Any]:
-    """For each gradient to compute, its array or None."""
-    if not (out is None or isinstance(out, Mapping)):
-        raise TypeError(f"out: expected a dict of arrays, got {type(out).__name__}")
-    if not (wrt is None or isinstance(wrt, Iterable)):
-        raise TypeError(f"wrt: expected names of inputs, got {wrt!r}")
-    known, out = list(known), out or {}
-    names = list(out or known) if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
-    for argument, given, allowed in [
-        ("out" if wrt is None else "wrt", names, known),
-        ("out", out, names),
-    ]:
-        for name in given:
-            if name not in allowed:
-                raise ValueError(f"{argument}: names {name!r}, expected some of {allowed}")
-    return {name: out.get(name) for name in names}
-
-
 def deform_conv2d_backward(
     grad_output: Any,
     data: Any,
@@ -135,7 +117,7 @@ def deform_conv2d_backward(
     params = make_params(stride, padding, dilation)
     grad = as_input(grad_output, "grad_output", axes)
     inputs = _as_inputs((data, offset, weight, bias, mask), axes)
-    results, targets = _wanted(wrt, out, inputs), {}
+    results, targets = wanted_gradients(wrt, out, inputs), {}
     for name, array in results.items():
         like, order = inputs[name], (0,) if name == "bias" else _axes_of(name, axes)
         shape = like.require_rank(len(order), name)

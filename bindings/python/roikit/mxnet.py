@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import string
 import threading
@@ -10,12 +11,15 @@ from typing import Any
 
 import mxnet as mx
 
-from . import _crop, _pyramid, _rotated
+from . import _crop, _deform_pool, _pyramid, _rotated
+from ._arguments import flag, integer, pair
 from ._library import bundled
 from ._roi_align import make_params
 
 __all__ = [
     "CropAndResize",
+    "DeformablePSROIPooling",
+    "ModulatedDeformableConvolution",
     "MultiScaleROIAlign",
     "ROIAlign",
     "ROIAlignRotated",
@@ -29,20 +33,44 @@ _loading = threading.Lock()
 # For each built-in operator that `convert` replaces: ours, and the kind of each of its inputs.
 _FEATURES, _BOXES, _LEVELS = "data", "rois", "levels"
 _LEARNED_BOXES, _INDICES = "boxes", "box_indices"
-_REPLACEMENTS = {"_contrib_ROIAlign": ("roikit_ROIAlign", (_FEATURES, _BOXES))}
+_POOLING_INPUTS = (_FEATURES, _BOXES, "trans")
+_CONVOLUTION_INPUTS = (_FEATURES, "offset", "mask", "weight", "bias")
+_REPLACEMENTS = {
+    "_contrib_ROIAlign": ("roikit_ROIAlign", (_FEATURES, _BOXES)),
+    "_contrib_DeformablePSROIPooling": ("roikit_DeformablePSROIPooling", _POOLING_INPUTS),
+    "_contrib_ModulatedDeformableConvolution": (
+        "roikit_ModulatedDeformableConvolution",
+        _CONVOLUTION_INPUTS,
+    ),
+}
+# How MXNet writes an attribute that has its default.
+_UNSET = ("None", "()", "[]")
 
 # MXNet does not tell an extension when to add to a gradient rather than overwrite it. It asks for
 # that under grad_req="add", and when it sums eight or more gradients in place. So in a graph each
 # input passes through a built-in operator whose backward does obey. An `identity` would not do:
 # MXNet merges equal ones, and the shared one is summed in place again. It never merges stateful
 # operators, and a Dropout of nothing is a stateful identity; `axes` shrinks its mask to one value.
+_DROP_NOTHING = {"p": "0", "axes": "(0, 1, 2, 3)", "cudnn_off": "True"}
 _GUARDS = {
-    _FEATURES: ("Dropout", {"p": "0", "axes": "(0, 1, 2, 3)", "cudnn_off": "True"}),
+    **dict.fromkeys((_FEATURES, "trans", "offset", "mask", "weight"), ("Dropout", _DROP_NOTHING)),
+    "bias": ("Dropout", {**_DROP_NOTHING, "axes": "(0,)"}),
     _BOXES: ("BlockGrad", {}),
     _LEVELS: ("BlockGrad", {}),
-    _LEARNED_BOXES: ("Dropout", {"p": "0", "axes": "(0, 1)", "cudnn_off": "True"}),
+    _LEARNED_BOXES: ("Dropout", {**_DROP_NOTHING, "axes": "(0, 1)"}),
     _INDICES: ("BlockGrad", {}),
 }
+
+# A parameter's shape is inferred backwards, which a Dropout stops, and MXNet cannot safely
+# show an extension an input of unknown rank. So in a graph a parameter's guard is a sum with
+# zeros that have a rank but no size. A serial number keeps MXNet from merging two such sums.
+_PARAMETER_RANKS = {"weight": 4, "bias": 1}
+_ZEROS = "_zeros_without_dtype"
+_serials = itertools.count()
+
+
+def _zeros_settings(kind: str) -> dict[str, str]:
+    return {"shape": str((-1,) * _PARAMETER_RANKS[kind]), "__serial__": str(next(_serials))}
 
 
 def library_path() -> str:
@@ -66,6 +94,14 @@ def _guard(kind: str, array: Any) -> Any:
     # and a reshape that keeps every axis will do. That is a view: only its backward copies.
     is_leaf = mx.autograd.is_recording() and array.grad is not None
     return array.reshape((0,) * array.ndim) if is_leaf else array
+
+
+def _guard_symbol(kind: str, symbol: Any, name: str) -> Any:
+    if kind in _PARAMETER_RANKS:
+        zeros = getattr(mx.sym._internal, _ZEROS)(name=f"{name}_zeros", **_zeros_settings(kind))
+        return mx.sym.add_n(symbol, zeros, name=f"{name}_guard")
+    guard, settings = _GUARDS[kind.rstrip(string.digits)]
+    return getattr(mx.sym, guard)(symbol, name=f"{name}_guard", **settings)
 
 
 def _apply(
@@ -92,10 +128,10 @@ def _apply(
     guarded = {}
     with mx.name.NameManager():  # The result's name already has its scope's prefix.
         for kind, symbol in inputs.items():
-            guard, settings = _GUARDS[kind.rstrip(string.digits)]
             name = f"{result.name}_{kind}"
-            source = mx.sym.var(name) if symbol is None else symbol
-            guarded[kind] = getattr(mx.sym, guard)(source, name=f"{name}_guard", **settings)
+            guarded[kind] = _guard_symbol(
+                kind, mx.sym.var(name) if symbol is None else symbol, name
+            )
     return result(**guarded)
 
 
@@ -120,8 +156,7 @@ def ROIAlign(
     The parameters are those of `roikit.roi_align`; `sample_ratio` is MXNet's name for
     `sampling_ratio`. The gradient of `rois` is zeros unless `rois_gradient` is set.
     """
-    if pooled_size is None:
-        raise TypeError("pooled_size: this argument is required")
+    pooled_size = _required(pooled_size, "pooled_size")
     if sampling_ratio is not None and sample_ratio is not None:
         raise TypeError("give sampling_ratio or sample_ratio, not both")
     ratio = sample_ratio if sampling_ratio is None else sampling_ratio
@@ -234,6 +269,90 @@ def MultiScaleROIAlign(
     return _apply("roikit_MultiScaleROIAlign", inputs, attributes, extra)
 
 
+def _required(value: Any, name: str) -> Any:
+    if value is None:
+        raise TypeError(f"{name}: this argument is required")
+    return value
+
+
+def DeformablePSROIPooling(
+    data: Any = None,
+    rois: Any = None,
+    trans: Any = None,
+    spatial_scale: float = 1.0,
+    output_dim: int = 0,
+    group_size: int = 1,
+    pooled_size: int | Sequence[int] | None = None,
+    part_size: int = 0,
+    sample_per_part: int = 1,
+    trans_std: float = 0.0,
+    no_trans: bool = False,
+    name: str | None = None,
+    attr: dict[str, str] | None = None,
+    out: Any = None,
+) -> Any:
+    """Stands in for `contrib.DeformablePSROIPooling`; see `roikit.deform_psroi_pool`.
+
+    `trans` holds the offsets, and is not looked at with `no_trans`.
+    """
+    settings = (spatial_scale, output_dim, group_size, part_size, sample_per_part, trans_std)
+    params = _deform_pool.make_params(_required(pooled_size, "pooled_size"), *settings)
+    attributes = {
+        "pooled_size": tuple(params.pooled_size),
+        "spatial_scale": params.spatial_scale,
+        "output_dim": params.output_dim,
+        "group_size": params.group_size,
+        "part_size": params.part_size,
+        "sample_per_part": params.sample_per_part,
+        "trans_std": params.trans_std,
+        "no_trans": flag(no_trans, "no_trans"),
+    }
+    inputs = dict(zip(_POOLING_INPUTS, (data, rois) if no_trans else (data, rois, trans)))
+    extra = {"name": name, "attr": attr, "out": out}
+    return _apply("roikit_DeformablePSROIPooling", inputs, attributes, extra)
+
+
+def ModulatedDeformableConvolution(
+    data: Any = None,
+    offset: Any = None,
+    mask: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    kernel: int | Sequence[int] | None = None,
+    stride: int | Sequence[int] | None = None,
+    dilate: int | Sequence[int] | None = None,
+    pad: int | Sequence[int] | None = None,
+    num_filter: int | None = None,
+    num_group: int = 1,
+    num_deformable_group: int = 1,
+    workspace: int | None = None,
+    no_bias: bool = False,
+    im2col_step: int | None = None,
+    layout: str | None = None,
+    name: str | None = None,
+    attr: dict[str, str] | None = None,
+    out: Any = None,
+) -> Any:
+    """Stands in for `contrib.ModulatedDeformableConvolution`; see `roikit.deform_conv2d`.
+
+    `workspace` and `im2col_step` have no effect.
+    """
+    if layout not in (None, "NCHW"):
+        raise ValueError(f"layout: expected 'NCHW', got {layout!r}")
+    steps = {"stride": stride, "dilate": dilate, "pad": pad}
+    attributes = {
+        "kernel": pair(_required(kernel, "kernel"), "kernel"),
+        **{key: pair(step, key) for key, step in steps.items() if str(step) not in _UNSET},
+        "num_filter": integer(_required(num_filter, "num_filter"), "num_filter"),
+        "num_group": integer(num_group, "num_group"),
+        "num_deformable_group": integer(num_deformable_group, "num_deformable_group"),
+        "no_bias": flag(no_bias, "no_bias"),
+    }
+    arrays = (data, offset, mask, weight) if no_bias else (data, offset, mask, weight, bias)
+    inputs, extra = dict(zip(_CONVOLUTION_INPUTS, arrays)), {"name": name, "attr": attr, "out": out}
+    return _apply("roikit_ModulatedDeformableConvolution", inputs, attributes, extra)
+
+
 def convert(symbol: Any) -> Any:
     """A copy of `symbol` with roikit's operators in place of the built-in ones.
 
@@ -244,6 +363,25 @@ def convert(symbol: Any) -> Any:
     load()
     from_json = mx.sym.fromjson if hasattr(mx.sym, "fromjson") else mx.sym.load_json
     return from_json(json.dumps(_convert_graph(json.loads(symbol.tojson()))))
+
+
+def _append_guard(
+    nodes: list[dict[str, Any]], user: dict[str, Any], kind: str, source: list[int]
+) -> list[int]:
+    """`_guard_symbol` in a graph's JSON, for one input of the node `user`."""
+    # Scope attributes, such as the device group, apply to the guards too.
+    scope = {key: value for key, value in user["attrs"].items() if key.startswith("__")}
+
+    def append(op: str, role: str, settings: dict[str, str], *inputs: list[int]) -> list[int]:
+        name = f"{user['name']}_{kind}_{role}"
+        nodes.append({"op": op, "name": name, "attrs": {**scope, **settings}, "inputs": inputs})
+        return [len(nodes) - 1, 0, 0]
+
+    if kind in _PARAMETER_RANKS:
+        zeros = append(_ZEROS, "zeros", _zeros_settings(kind))
+        return append("add_n", "guard", {"num_args": "2"}, source, zeros)
+    guard, settings = _GUARDS[kind]
+    return append(guard, "guard", settings, source)
 
 
 def _convert_graph(graph: dict[str, Any]) -> dict[str, Any]:
@@ -261,19 +399,9 @@ def _convert_graph(graph: dict[str, Any]) -> dict[str, Any]:
             node["subgraphs"] = [_convert_graph(subgraph) for subgraph in node["subgraphs"]]
         if node["op"] in _REPLACEMENTS:
             node["op"], kinds = _REPLACEMENTS[node["op"]]
-            # Scope attributes, such as the device group, apply to the guards too.
-            scope = {key: value for key, value in node["attrs"].items() if key.startswith("__")}
-            for position, kind in enumerate(kinds):
-                guard, settings = _GUARDS[kind]
-                nodes.append(
-                    {
-                        "op": guard,
-                        "name": f"{node['name']}_{kind}_guard",
-                        "attrs": {**scope, **settings},
-                        "inputs": [node["inputs"][position]],
-                    }
-                )
-                node["inputs"][position] = [len(nodes) - 1, 0, 0]
+            node["attrs"] = {key: text for key, text in node["attrs"].items() if text not in _UNSET}
+            inputs = zip(kinds, node["inputs"])
+            node["inputs"] = [_append_guard(nodes, node, kind, source) for kind, source in inputs]
         moved.append(len(nodes))
         nodes.append(node)
     graph.pop("node_row_ptr", None)  # MXNet recomputes it.

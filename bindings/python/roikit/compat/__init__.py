@@ -13,7 +13,7 @@ from typing import Any
 __all__ = ["install"]
 
 # The top-level modules that are replaced, each by the one of its name in this package.
-_MODULES = ("roi_align",)
+_MODULES = ("_ext", "dcn_v2", "roi_align")
 
 
 def _is_replaced(name: str) -> bool:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from ._deform_conv import DeformConv2d
 from ._module import torchvision_module
 from ._pyramid import MultiScaleRoIAlign
 from ._roi_align import PSRoIAlign, RoIAlign
@@ -13,7 +14,8 @@ from ._roi_align import PSRoIAlign, RoIAlign
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 _REPLACEMENTS = {
-    torchvision_module(ours.__name__): ours for ours in (MultiScaleRoIAlign, PSRoIAlign, RoIAlign)
+    torchvision_module(ours.__name__): ours
+    for ours in (DeformConv2d, MultiScaleRoIAlign, PSRoIAlign, RoIAlign)
 }
 _REPLACEMENTS.pop(torch.nn.Module, None)  # Without torchvision there is nothing to replace.
 

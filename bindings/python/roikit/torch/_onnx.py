@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -125,3 +126,32 @@ def multi_scale_roi_align(
         pooled = _pool(input, rois.index_select(0, rows), size, scale, sampling_ratio, aligned)
         result = result.index_put((rows,), pooled)
     return result
+
+
+def deform_conv2d(
+    input: torch.Tensor,
+    offset: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> torch.Tensor:
+    outputs, channels, height, width = (int(size) for size in weight.shape)
+    node = Node(
+        "DeformConv",
+        (input.shape[0], outputs, *offset.shape[2:]),
+        dilations=list(dilation),
+        group=int(input.shape[1]) // channels,
+        kernel_shape=[height, width],
+        offset_group=int(offset.shape[1]) // (2 * height * width),
+        pads=[*padding, *padding],
+        strides=list(stride),
+    )
+    if bias is None and mask is not None:
+        bias = weight.new_zeros(outputs)  # The mask comes after it.
+    given = [each for each in (input, weight, offset, bias, mask) if each is not None]
+    # ONNX wants one dtype for them all, and a narrower one would round the offsets.
+    dtype = functools.reduce(torch.promote_types, [each.dtype for each in given])
+    return node(*(each.to(dtype) for each in given)).to(input.dtype)

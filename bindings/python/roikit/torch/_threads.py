@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .._ffi import ffi
-from .._library import options
+from .._library import new_struct, options
 
 # Linux's PF_FORKNOEXEC, in the ninth field of a process's stat file.
 _FORKED_WITHOUT_EXEC = 0x40
@@ -63,3 +63,15 @@ def options_for(tensor: torch.Tensor) -> Any:
         return _options(torch.cuda.current_stream(tensor.device).cuda_stream)
     parallel = _openmp[0] if _openmp and not _openmp[1]() else 0
     return _options(0, torch.get_num_threads(), parallel)
+
+
+def options_with_workspace(tensor: torch.Tensor, size: int) -> Any:
+    """As `options_for`, with `size` bytes of its CUDA device that last as long as the result."""
+    if not size:
+        return options_for(tensor)
+    # Once freed, PyTorch lends this memory only to later work on the same stream.
+    workspace = torch.empty(size, dtype=torch.uint8, device=tensor.device)
+    struct = new_struct("roikit_options")
+    struct.stream = ffi.cast("void *", torch.cuda.current_stream(tensor.device).cuda_stream)
+    struct.workspace, struct.workspace_size = ffi.cast("void *", workspace.data_ptr()), size
+    return ffi.gc(struct, lambda _, owned=workspace: None)
