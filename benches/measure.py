@@ -91,6 +91,18 @@ class Bench:
         self.records += [{"suite": suite, "contender": who.name, **r} for r in records]
         return {Job(*(r[name] for name in Job._fields)): r["ms"] for r in records}
 
+    def time_peers(
+        self, suite: str, peers: dict[str, Contender], jobs: list[Job]
+    ) -> dict[str, dict[Job, float]]:
+        """The times of the wanted peers. The first is the reference, so it runs at least once."""
+        times = {}
+        for index, (key, peer) in enumerate(peers.items()):
+            if self.wants(key):
+                times[peer.name] = self.time(suite, peer, jobs, reference=index == 0)
+            elif index == 0:
+                self.time(suite, peer._replace(seconds=0), jobs, reference=True)
+        return times
+
 
 def seconds_of(call: Call) -> float:
     start = time.perf_counter()

@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import suite_crop
+import suite_deform_conv
 import suite_forms
 import suite_hosts
 import suite_roi_align
@@ -27,6 +28,7 @@ SUITES = {
     "hosts": suite_hosts,
     "crop": suite_crop,
     "forms": suite_forms,
+    "deform_conv": suite_deform_conv,
 }
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import limit
 from measure import CORES, Call, Job
+from runtimes import OPENVINO_CONFIG, import_openvino, onnx_call
 from workloads import ROI_ALIGN, Pooling, pooling_inputs
 
 
@@ -86,46 +86,19 @@ def torchvision(job: Job) -> Call | None:
 
 
 def onnxruntime(job: Job, mode: str = "avg") -> Call | None:
-    import onnxruntime
-    from onnx import helper
-
     if (job.direction, job.layout) != ("forward", "NCHW"):
         return None
-    onnxruntime.disable_telemetry_events()
     work, data, rois, grad = inputs(job.row)
     feed = {"data": data, "boxes": rois[:, 1:].copy(), "images": rois[:, 0].astype(np.int64)}
-    out = np.full_like(grad, np.nan)
-    node = helper.make_node(
-        "RoiAlign",
-        list(feed),
-        ["out"],
-        mode=mode,
-        output_height=work.pooled,
-        output_width=work.pooled,
-        spatial_scale=work.spatial_scale,
-        sampling_ratio=work.sampling_ratio,
-        coordinate_transformation_mode="output_half_pixel",
-    )
-    *sources, target = (
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-        for name, a in {**feed, "out": out}.items()
-    )
-    graph = helper.make_graph([node], "roi_align", sources, [target])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 16)], ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = CORES
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
-    binding, view = session.io_binding(), onnxruntime.OrtValue.ortvalue_from_numpy
-    for name, array in feed.items():
-        binding.bind_ortvalue_input(name, view(array))
-    binding.bind_ortvalue_output("out", view(out))
-
-    def run(_keep_alive: object = feed) -> None:
-        session.run_with_iobinding(binding)
-
-    return Call(run, lambda: out, onnxruntime.__version__)
+    attributes = {
+        "mode": mode,
+        "output_height": work.pooled,
+        "output_width": work.pooled,
+        "spatial_scale": work.spatial_scale,
+        "sampling_ratio": work.sampling_ratio,
+        "coordinate_transformation_mode": "output_half_pixel",
+    }
+    return onnx_call("RoiAlign", 16, feed, grad, attributes)
 
 
 def mxnet(job: Job, operator: Any = None) -> Call | None:
@@ -193,15 +166,6 @@ def caffe2(job: Job, engine: str = "", rotated: np.ndarray | None = None) -> Cal
     )
 
 
-def import_openvino() -> Any:
-    # OpenVINO reports usage through this package unless importing it fails.
-    sys.modules["openvino_telemetry"] = None
-    import openvino
-    import openvino.opset13
-
-    return openvino
-
-
 def openvino(job: Job) -> Call | None:
     """Its NHWC kernel runs only between convolutions, so the time is read from its profiler."""
     if job.direction != "forward":
@@ -222,8 +186,7 @@ def openvino(job: Job) -> Call | None:
         *(wrap(sources[0]), *sources[1:], work.pooled, work.pooled),
         *(work.sampling_ratio, work.spatial_scale, "avg", "asymmetric"),
     )
-    config = {"PERF_COUNT": True, "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": CORES}
-    config["ENABLE_HYPER_THREADING"] = True
+    config = {**OPENVINO_CONFIG, "PERF_COUNT": True}
     model = ov.Core().compile_model(ov.Model([wrap(pooled)], sources), "CPU", config)
     facts = (op.get_rt_info() for op in model.get_runtime_model().get_ops())
     kernel = next(fact for fact in facts if fact["layerType"].astype(str) == "ROIAlign")

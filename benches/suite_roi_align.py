@@ -140,13 +140,7 @@ def variants(bench: Bench, rows: list[str], ours: Times) -> Iterator[str]:
 
 def run(bench: Bench, rows: list[str]) -> Iterator[str]:
     jobs = [Job(row, *column) for row in rows for column in COLUMNS]
-    peers = {}
-    for key, peer in PEERS.items():
-        reference = key == "torchvision"
-        if bench.wants(key):
-            peers[peer.name] = bench.time("roi_align", peer, jobs, reference)
-        elif reference:
-            bench.time("roi_align", peer._replace(seconds=0), jobs, reference)
+    peers = bench.time_peers("roi_align", PEERS, jobs)
     ours = bench.time("roi_align", OURS, jobs)
     limit = bench.time("roi_align", LIMIT, [job for job in jobs if job.layout == "NCHW"])
 

@@ -96,6 +96,10 @@ impl Operator for Case {
         all.into_iter().chain(bias).chain(mask).collect()
     }
 
+    fn has_strategies(&self) -> bool {
+        false
+    }
+
     fn oracle(&self, inputs: &[Array]) -> Array {
         self.definition(inputs).forward()
     }

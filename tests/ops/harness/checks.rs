@@ -27,7 +27,7 @@ pub fn every_target_and_layout_matches_the_oracle(cases: &[impl Operator]) {
         for (shift, call) in
             FLOATS.into_iter().flat_map(|dtype| Call::both(case, dtype)).enumerate()
         {
-            for (turn, target) in targets.iter().enumerate() {
+            for (turn, target) in targets.iter().enumerate().filter(|(_, t)| call.suits(&***t)) {
                 let layout = |offset| layouts[(index + offset) % layouts.len()];
                 let odd = Plan::write(layout(shift), layout(turn));
                 for (step, plan) in [Plan::NCHW, Plan::NHWC, odd].into_iter().enumerate() {
@@ -105,7 +105,7 @@ pub fn backward_is_the_adjoint_of_forward(cases: &[impl Operator]) {
 pub fn bits_are_the_same_on_1_2_and_7_threads(cases: &[impl Operator]) {
     let (mut rng, mut most) = (Rng(3), 0);
     for call in calls(cases, &[DType::F32]) {
-        for cpu in Cpu::all() {
+        for cpu in Cpu::all().into_iter().filter(|cpu| call.suits(cpu)) {
             let plan = rng.pick(&DENSE).adding(rng.flip());
             let alone = call.run(&Cpu { threads: 1, ..cpu }, plan);
             for threads in [2, 7] {
@@ -127,7 +127,7 @@ pub fn halves_are_the_f32_result_rounded_once(cases: &[impl Operator]) {
         let widen =
             |a: &Array| a.cast(if a.dtype == call.inputs[0].dtype { DType::F32 } else { a.dtype });
         let wide = call.with_inputs(call.inputs.iter().map(widen).collect());
-        for target in targets() {
+        for target in targets().into_iter().filter(|target| call.suits(&**target)) {
             let plan = rng.pick(&DENSE).adding(rng.flip());
             for (half, full) in call.run(&*target, plan).iter().zip(wide.run(&*target, plan)) {
                 half.assert_same_bits(&full.cast(half.dtype), &(&call, &target, plan));
@@ -154,7 +154,7 @@ pub fn a_non_finite_value_reaches_what_it_touches_and_no_more(cases: &[impl Oper
             Array::from_fn(*dtype, shape, |i| if poisoned(i) { poison } else { values[i] });
         let call = call.with_source(source);
         reached |= weights.values.iter().any(|&weight| weight != 0.0);
-        for target in targets() {
+        for target in targets().into_iter().filter(|target| call.suits(&**target)) {
             let plan = rng.pick(&DENSE);
             let (output, context) = (&call.run(&*target, plan)[0], (&call, &target, plan));
             output.assert_each(weights, &context, |got, weight| weight == 0.0 || !got.is_finite());

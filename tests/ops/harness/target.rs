@@ -16,6 +16,10 @@ pub trait Target: Debug {
     /// Runs `body` on views of the buffers. A device with its own memory copies all of them there,
     /// and afterwards, even on an error, copies the outputs back.
     fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()>;
+
+    fn forces_strategy(&self) -> bool {
+        false
+    }
 }
 
 /// Every target that this machine's CPU has or, with `ROIKIT_TEST_GPU` set, its GPU.
@@ -78,6 +82,10 @@ impl Cpu {
 }
 
 impl Target for Cpu {
+    fn forces_strategy(&self) -> bool {
+        self.tuning.strategy.is_some()
+    }
+
     fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
         let inputs = inputs.iter_mut().map(|buffer| {
             let storage = buffer.bytes_mut().as_mut_ptr();

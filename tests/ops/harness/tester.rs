@@ -31,6 +31,11 @@ pub trait Operator: Debug + Sync {
         Vec::new()
     }
 
+    /// Whether the CPU has several strategies for it, each of which must be tested.
+    fn has_strategies(&self) -> bool {
+        true
+    }
+
     fn oracle(&self, inputs: &[Array]) -> Array;
 
     /// A gradient for each input that has one.
@@ -115,6 +120,11 @@ impl<'a> Call<'a> {
     /// The same call with another first input: the map forward, the gradient backward.
     pub fn with_source(&self, source: Array) -> Self {
         self.with_inputs([&[source], &self.inputs[1..]].concat())
+    }
+
+    /// Whether a target differs, for this operator, from the others that it suits.
+    pub fn suits(&self, target: &dyn Target) -> bool {
+        self.operator.has_strategies() || !target.forces_strategy()
     }
 
     /// What each output holds beforehand. Numbers to add to are exact in every type.

@@ -1,0 +1,64 @@
+"""ONNX Runtime and OpenVINO, set up the same way for every operator."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Collection
+
+import numpy as np
+
+from measure import CORES, Call
+
+OPENVINO_CONFIG = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "INFERENCE_NUM_THREADS": CORES,
+    "ENABLE_HYPER_THREADING": True,
+}
+
+
+def import_openvino() -> Any:
+    # OpenVINO reports usage through this package unless importing it fails.
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+    import openvino.opset13
+
+    return openvino
+
+
+def onnx_call(
+    operator: str,
+    opset: int,
+    arrays: dict[str, np.ndarray],
+    like: np.ndarray,
+    attributes: dict[str, Any],
+    constants: Collection[str] = (),
+) -> Call:
+    """One node, from `arrays` to an output `like` this one. `constants` are stored in the model."""
+    import onnxruntime
+    from onnx import helper, numpy_helper
+
+    onnxruntime.disable_telemetry_events()
+    feed = {name: array for name, array in arrays.items() if name not in constants}
+    out = np.full_like(like, np.nan)
+    node = helper.make_node(operator, list(arrays), ["out"], **attributes)
+    *sources, target = (
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+        for name, a in {**feed, "out": out}.items()
+    )
+    stored = [numpy_helper.from_array(arrays[name], name) for name in constants]
+    graph = helper.make_graph([node], operator, sources, [target], stored)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = CORES
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    binding, view = session.io_binding(), onnxruntime.OrtValue.ortvalue_from_numpy
+    for name, array in feed.items():
+        binding.bind_ortvalue_input(name, view(array))
+    binding.bind_ortvalue_output("out", view(out))
+
+    def run(_keep_alive: object = feed) -> None:
+        session.run_with_iobinding(binding)
+
+    return Call(run, lambda: out, onnxruntime.__version__)
