@@ -166,45 +166,63 @@ impl DeformConv {
     }
 }
 
-/// A point among four pixels. Those outside the map count as zeros.
-#[derive(Clone, Copy)]
+/// A point among four pixels: top left, top right, bottom left and bottom right.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Sample<R> {
-    /// The row and column of the top left one.
-    pub corner: [isize; 2],
-    /// How far the point is from it.
+    /// The number that the top left pixel has or would have, modulo the size of a `usize`.
+    pub first: usize,
+    /// The low bits of its row.
+    pub row: u16,
+    /// A bit for each of the four that is in the map. The others count as zeros.
+    pub inside: u8,
+    /// How far the point is from the top left one, in y and in x.
     pub fraction: [R; 2],
+    pub mask: R,
 }
 
 impl<R: Real> Sample<R> {
-    /// A point at exactly -1 is worth zero but has a one-sided slope, so it has pixels only when
-    /// the `SLOPE` is wanted. A NaN has no pixels, and stays in the fraction.
+    pub const ALL: u8 = 0b1111;
+
+    /// The sample at (y, x) in the image whose first pixel is `image`.
+    ///
+    /// A point at exactly -1 is worth zero but has a one-sided slope, so it has pixels only if the
+    /// `slope` is wanted. A NaN has no pixels, and stays in the fraction.
     #[inline(always)]
-    pub fn at<const SLOPE: bool>([y, x]: [R; 2], [height, width]: [R; 2]) -> Self {
-        let past_edge = |at: R| if SLOPE { at >= -R::ONE } else { at > -R::ONE };
-        if past_edge(y) & past_edge(x) & (y < height) & (x < width) {
-            let floor =
-                |at: R| at.round_to::<i64>() as isize - isize::from(at < R::ZERO && at > -R::ONE);
-            let corner = [floor(y), floor(x)];
-            let fraction = [y - R::of(corner[0] as i64), x - R::of(corner[1] as i64)];
-            return Self { corner, fraction };
+    pub fn new(image: usize, [y, x]: [R; 2], mask: R, size: [usize; 2], slope: bool) -> Self {
+        let near = |at: R, side: usize| {
+            ((at > -R::ONE) | (slope & (at == -R::ONE))) & (at < R::of(side as i64))
+        };
+        if !(near(y, size[0]) & near(x, size[1])) {
+            let fraction = if y.partial_cmp(&x).is_none() { y + x } else { R::ZERO };
+            return Self { first: image, row: 0, inside: 0, fraction: [fraction; 2], mask };
         }
-        let nan = y.partial_cmp(&x).is_none();
-        Self { corner: [-2, -2], fraction: [if nan { y + x } else { R::ZERO }; 2] }
+        let floor = |at: R| if at < R::ZERO { -1 } else { at.round_to::<i64>() };
+        let (top, left) = (floor(y), floor(x));
+        // The indices are tested again, as a long side may have been rounded up.
+        let pair = |low: i64, side: usize, [first, second]: [u8; 2]| {
+            (u8::from((low as usize) < side) * first) | (u8::from(low + 1 < side as i64) * second)
+        };
+        Self {
+            first: image.wrapping_add_signed(top as isize * size[1] as isize + left as isize),
+            row: top as u16,
+            inside: pair(top, size[0], [0b0011, 0b1100]) & pair(left, size[1], [0b0101, 0b1010]),
+            fraction: [y - R::of(top), x - R::of(left)],
+            mask,
+        }
     }
 
-    /// The weights of the top left, top right, bottom left and bottom right pixels.
+    /// The weights of the four pixels.
     #[inline(always)]
-    pub fn weights(&self, mask: R) -> [R; 4] {
+    pub fn weights(&self) -> [R; 4] {
         let [down, right] = self.fraction;
-        let (top, bottom, left) = ((R::ONE - down) * mask, down * mask, R::ONE - right);
+        let (top, bottom, left) = ((R::ONE - down) * self.mask, down * self.mask, R::ONE - right);
         [top * left, top * right, bottom * left, bottom * right]
     }
 
-    /// The number within its image of one of those four pixels, if it is in the map.
+    /// The number of one of the four pixels, if it is in the map.
     #[inline(always)]
-    pub fn pixel(&self, which: usize, [height, width]: [usize; 2]) -> Option<usize> {
-        let row = (self.corner[0] as usize).wrapping_add(which / 2);
-        let col = (self.corner[1] as usize).wrapping_add(which % 2);
-        (row < height && col < width).then(|| row * width + col)
+    pub fn pixel(&self, which: usize, width: usize) -> Option<usize> {
+        let pixel = self.first.wrapping_add(which / 2 * width + which % 2);
+        (self.inside >> which & 1 == 1).then_some(pixel)
     }
 }

@@ -17,10 +17,34 @@ use super::{Crew, Engine, Needs, Private, Shared};
 use crate::cpu::plan::{part, pieces};
 use crate::cpu::simd::MAX_LANES;
 use crate::error::Result;
-use crate::geometry::deform_conv::DeformConv2dGrads;
+use crate::geometry::deform_conv::{DeformConv, DeformConv2dGrads};
 
 /// Tasks for each thread in a step, so that the last ones leave little idle time.
 const TASKS_PER_THREAD: usize = 8;
+
+/// How the sums of the map's gradient are divided among tasks.
+#[derive(Clone, Copy)]
+struct Split {
+    /// Each offset group has `slabs` runs of `size` channels, and each run `turns` sets of rows.
+    size: usize,
+    slabs: usize,
+    turns: usize,
+    /// Whether each slab is an array of its own. Cores that write to neighbouring lines would
+    /// prefetch them from each other.
+    apart: bool,
+}
+
+impl Split {
+    /// Every task finds the samples anew, so there are no more tasks than the threads need.
+    fn new(conv: &DeformConv, threads: usize) -> Self {
+        let (moved, wanted) = (conv.moved_by(0).len(), threads.div_ceil(conv.offset_groups));
+        let size = moved.div_ceil(wanted).next_multiple_of(MAX_LANES).max(MAX_LANES);
+        let slabs = moved.div_ceil(size).max(1);
+        // With two turns, both tasks would have a share of every sample.
+        let turns = if wanted / slabs < 4 { 1 } else { 1 << (wanted / slabs).ilog2() };
+        Self { size, slabs, turns, apart: moved > 0 && moved.is_multiple_of(MAX_LANES) }
+    }
+}
 
 pub(super) struct ColumnGrad<'a, R: 'static> {
     engine: &'a Engine<'a, R>,
@@ -29,6 +53,7 @@ pub(super) struct ColumnGrad<'a, R: 'static> {
     grad_offset: Option<Port<R>>,
     grad_mask: Option<Port<R>>,
     panels: Panels,
+    split: Split,
     /// A chunk is `[tiles][tap][tile][pitch]`, with the channels of all groups in a row.
     tiles: usize,
     tile: usize,
@@ -70,6 +95,7 @@ impl<'a, R: Convolve> ColumnGrad<'a, R> {
             grad_offset,
             grad_mask,
             panels,
+            split: Split::new(conv, engine.threads),
             tiles,
             tile,
             pitch,
@@ -92,10 +118,9 @@ impl<'a, R: Convolve> ColumnGrad<'a, R> {
                 self.sweep(crew, shared, &pass, pass.outputs.clone());
                 continue;
             };
-            let pitch = engine.plan.pitch;
-            // SAFETY: each task has its own pixels of the sums, and of the gradient.
+            // SAFETY: each task has its own part of the sums, and of the gradient.
             self.each_share(crew, shared, &pass, &|_, pixels, sums| unsafe {
-                sums.write_bytes(0, pixels.len() * pitch);
+                sums.data.write_bytes(0, pixels.len() * sums.pitch);
             });
             let Pass { sources, outputs, .. } = &pass;
             for pixels in [sources.start..outputs.start, outputs.clone(), outputs.end..sources.end]
@@ -104,9 +129,18 @@ impl<'a, R: Convolve> ColumnGrad<'a, R> {
             }
             // SAFETY: as above.
             self.each_share(crew, shared, &pass, &|private, pixels, sums| unsafe {
-                grad_data.write((sums, pitch), pixels, 0..engine.conv.channels, private.staging);
+                grad_data.write((sums.data, sums.pitch), pixels, sums.channels, private.staging);
             });
         }
+    }
+
+    /// The sums of one slab, at the pass's first target.
+    fn slab(&self, shared: &Shared<R>, index: usize) -> Columns<R> {
+        let (Engine { conv, plan, .. }, Split { size, slabs, apart, .. }) =
+            (self.engine, self.split);
+        let channels = piece(&conv.moved_by(index / slabs), size, index % slabs);
+        let (step, pitch) = if apart { (plan.window, channels.len()) } else { (1, plan.pitch) };
+        Columns { data: shared.sums.wrapping_add(channels.start * step), pitch, channels }
     }
 
     /// Divides a pass's targets and their sums among the threads.
@@ -115,12 +149,18 @@ impl<'a, R: Convolve> ColumnGrad<'a, R> {
         crew: &mut Crew<R>,
         shared: &Shared<R>,
         pass: &Pass,
-        task: &(impl Fn(&Private<R>, Range<usize>, *mut R) + Sync),
+        task: &(impl Fn(&Private<R>, Range<usize>, Columns<R>) + Sync),
     ) {
-        let Engine { threads, plan, .. } = *self.engine;
-        crew.run(threads, &|private, index| {
-            let pixels = share(&pass.targets, threads, index);
-            let sums = shared.sums.wrapping_add((pixels.start - pass.targets.start) * plan.pitch);
+        let (Engine { conv, threads, .. }, split) = (self.engine, self.split);
+        let slabs = if split.apart { conv.offset_groups * split.slabs } else { 1 };
+        let parts = threads.div_ceil(slabs);
+        crew.run(slabs * parts, &|private, index| {
+            let (pixels, mut sums) =
+                (share(&pass.targets, parts, index % parts), self.slab(shared, index / parts));
+            sums.data = sums.data.wrapping_add((pixels.start - pass.targets.start) * sums.pitch);
+            if !split.apart {
+                sums.channels = 0..conv.channels;
+            }
             task(private, pixels, sums);
         });
     }
@@ -134,7 +174,8 @@ impl<'a, R: Convolve> ColumnGrad<'a, R> {
             let any = AtomicBool::new(false);
             crew.run(tiles * parts, &|private, index| {
                 let (tile, taps) = (index / parts, part(taps, parts, index % parts));
-                let mut points = engine.points(piece(&chunk, self.tile, tile));
+                let mut points = engine.points(true);
+                points.move_to(piece(&chunk, self.tile, tile));
                 if self.differentiate(shared, private, pass, &mut points, tile, taps) {
                     any.store(true, Relaxed);
                 }
@@ -174,11 +215,7 @@ impl<'a, R: Convolve> ColumnGrad<'a, R> {
         let (own, mut read) = (pass.outputs.contains(&points.pixels.start), false);
         let left = (private.left, pitch::<R>(conv.outputs));
         for tap in taps {
-            let mut reaches = |offset_group| {
-                engine.choose(points, offset_group, tap);
-                points.touch(&pass.targets)
-            };
-            if !own && !(0..conv.offset_groups).any(&mut reaches) {
+            if !own && !points.touch(tap, &pass.targets) {
                 continue;
             }
             // SAFETY: the weights and the window are filled. This tap of this tile is this task's
@@ -244,10 +281,10 @@ impl<'a, R: Convolve> ColumnGrad<'a, R> {
         let map = engine.map(shared, private, &pass.window);
         let mut slopes = [[R::ZERO; MAX_TILE]; 3];
         for offset_group in 0..conv.offset_groups {
-            engine.choose(points, offset_group, tap);
+            let samples = points.samples(offset_group, tap);
             let columns = self.columns(shared, tile, tap, conv.moved_by(offset_group));
             // SAFETY: the caller's promise.
-            unsafe { engine.math.slopes(&map, points, columns, &mut slopes) };
+            unsafe { engine.math.slopes(&map, samples, columns, &mut slopes) };
             let index = offset_group * conv.taps() + tap;
             let places = [
                 (&self.grad_offset, 2 * index),
@@ -273,25 +310,21 @@ impl<'a, R: Convolve> ColumnGrad<'a, R> {
 
     /// Adds a chunk to the sums.
     fn spread(&self, crew: &mut Crew<R>, shared: &Shared<R>, pass: &Pass, chunk: &Range<usize>) {
-        let (engine, conv) = (self.engine, self.engine.conv);
-        // Every task finds the points anew, so there are no more tasks than the threads need.
-        let (moved, wanted) = (conv.moved_by(0).len(), engine.threads.div_ceil(conv.offset_groups));
-        let slab = moved.div_ceil(wanted).next_multiple_of(MAX_LANES).max(MAX_LANES);
-        let slabs = moved.div_ceil(slab).max(1);
-        let turns = 1 << (wanted / slabs).max(1).ilog2();
+        let (engine, conv, Split { slabs, turns, .. }) =
+            (self.engine, self.engine.conv, self.split);
         crew.run(conv.offset_groups * slabs * turns, &|_, index| {
-            let (offset_group, turn) = (index / turns / slabs, index % turns);
-            let channels = piece(&conv.moved_by(offset_group), slab, index / turns % slabs);
-            let (pixels, pitch) = (pass.targets.clone(), engine.plan.pitch);
-            let sums = Sums { data: shared.sums, pixels, pitch, turn, turns };
+            let Columns { data, pitch, channels } = self.slab(shared, index / turns);
+            let (pixels, width) = (pass.targets.clone(), conv.map_size[1]);
+            let sums = Sums { data, pixels, pitch, width, turn: index % turns, turns };
+            let mut points = engine.points(false);
             for (tile, pixels) in pieces(chunk.clone(), self.tile).enumerate() {
-                let mut points = engine.points(pixels);
+                points.move_to(pixels);
                 for tap in 0..conv.taps() {
-                    engine.choose(&mut points, offset_group, tap);
+                    let samples = points.samples(index / turns / slabs, tap);
                     let columns = self.columns(shared, tile, tap, channels.clone());
                     // SAFETY: these channels of these rows are this task's alone. A tap that was
                     // left out of the chunk touches none of the targets.
-                    unsafe { engine.math.spread(&sums, &points, columns) };
+                    unsafe { engine.math.spread(&sums, samples, columns) };
                 }
             }
         });

@@ -27,7 +27,8 @@ impl<R: Convolve> Engine<'_, R> {
                 let tile = even_size(pass.outputs.len(), TILE, ROWS, self.threads).max(MIN_TILE);
                 crew.run(pass.outputs.len().div_ceil(tile) * spans, &|private, index| {
                     let map = self.map(shared, private, &pass.window);
-                    let mut points = self.points(piece(&pass.outputs, tile, index / spans));
+                    let mut points = self.points(false);
+                    points.move_to(piece(&pass.outputs, tile, index / spans));
                     let span = piece(&(0..each), OUTPUTS, index % spans);
                     for group in 0..self.conv.groups {
                         let weights = panels.start(group, span.start / self.panel);

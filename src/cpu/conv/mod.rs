@@ -215,6 +215,7 @@ impl<'a, R: Convolve> Engine<'a, R> {
             window: shared.window,
             pixels: window.clone(),
             pitch: self.plan.pitch,
+            width: self.conv.map_size[1],
             zeros: shared.zeros,
             data: &self.data,
             spill: private.spill,
@@ -239,11 +240,11 @@ impl<'a, R: Convolve> Engine<'a, R> {
         while entry < end {
             let first = group * each + entry % each;
             let len = (end - entry).min(each - entry % each).min(moved - first % moved);
-            self.choose(points, first / moved, entry / each);
+            let samples = points.samples(first / moved, entry / each);
             let data = to.wrapping_add(entry - entries.start);
             let columns = Columns { data, pitch, channels: first..first + len };
             // SAFETY: the caller's promise.
-            unsafe { self.math.sample(map, points, columns) };
+            unsafe { self.math.sample(map, samples, columns) };
             entry += len;
         }
         if entries.contains(&self.depth) {

@@ -1,76 +1,88 @@
-//! Where one tap samples the map, for a tile of output pixels.
+//! Where the taps sample the map, for a tile of output pixels.
 
 use std::ops::Range;
 
 use super::Engine;
 use super::kernel::Convolve;
-use crate::dtype::Real;
-use crate::geometry::deform_conv::{Origin, Sample};
+use super::port::Port;
+use crate::geometry::deform_conv::{DeformConv, Origin, Sample};
 
 /// The most pixels in a tile; a multiple of every vector's lanes.
-pub(super) const MAX_TILE: usize = 192;
+pub(super) const MAX_TILE: usize = 128;
+/// Taps that are remembered, for the next group of channels that has the same offsets.
+const SLOTS: usize = 9;
 
-pub(super) struct Points<R> {
+pub(super) struct Points<'a, R: 'static> {
     pub pixels: Range<usize>,
-    pub map_size: [usize; 2],
-    bounds: [R; 2],
+    conv: &'a DeformConv,
+    offset: &'a Port<R>,
+    mask: Option<&'a Port<R>>,
+    /// Whether the samples are for the gradients of offsets and masks.
+    slope: bool,
     origins: [Origin; MAX_TILE],
-    /// Of the chosen tap: its place in the kernel, its offsets in y and in x, and its mask.
-    shift: [isize; 2],
-    offsets: [[R; MAX_TILE]; 2],
-    mask: [R; MAX_TILE],
-}
-
-impl<R: Real> Points<R> {
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.pixels.len().min(MAX_TILE)
-    }
-
-    /// The first pixel of a point's image, its sample and its mask.
-    #[inline(always)]
-    pub fn get<const SLOPE: bool>(&self, index: usize) -> (usize, Sample<R>, R) {
-        let Origin { image, at } = self.origins[index];
-        let place =
-            |axis: usize| R::of((at[axis] + self.shift[axis]) as i64) + self.offsets[axis][index];
-        (image, Sample::at::<SLOPE>([place(0), place(1)], self.bounds), self.mask[index])
-    }
-
-    /// Whether any point lies next to one of these pixels of the map.
-    pub fn touch(&self, pixels: &Range<usize>) -> bool {
-        (0..self.len()).map(|index| self.get::<false>(index)).any(|(image, sample, _)| {
-            let mut around = (0..4).filter_map(|which| sample.pixel(which, self.map_size));
-            around.any(|pixel| pixels.contains(&(image + pixel)))
-        })
-    }
+    /// The channel of the mask that each slot holds the samples of.
+    held: [Option<usize>; SLOTS],
+    slots: [[Sample<R>; MAX_TILE]; SLOTS],
 }
 
 impl<R: Convolve> Engine<'_, R> {
-    /// The points of a tile, with no tap chosen yet.
-    pub(super) fn points(&self, pixels: Range<usize>) -> Points<R> {
-        assert!(pixels.len() <= MAX_TILE);
-        assert!(pixels.end <= self.conv.images * self.conv.output_pixels());
-        let mut origins = [Origin::default(); MAX_TILE];
-        for (to, origin) in origins[..pixels.len()].iter_mut().zip(self.conv.origins(pixels.start))
-        {
-            *to = origin;
+    /// Points with no pixels yet. They are large, so a task moves them from tile to tile.
+    pub(super) fn points(&self, slope: bool) -> Points<'_, R> {
+        Points {
+            pixels: 0..0,
+            conv: self.conv,
+            offset: &self.offset,
+            mask: self.mask.as_ref(),
+            slope,
+            origins: [Origin::default(); MAX_TILE],
+            held: [None; SLOTS],
+            slots: [[Sample::default(); MAX_TILE]; SLOTS],
         }
-        let map_size = self.conv.map_size;
-        let bounds = map_size.map(|side| R::of(side as u64));
-        let (offsets, mask) = ([[R::ZERO; MAX_TILE]; 2], [R::ONE; MAX_TILE]);
-        Points { pixels, map_size, bounds, origins, shift: [0; 2], offsets, mask }
+    }
+}
+
+impl<R: Convolve> Points<'_, R> {
+    pub fn len(&self) -> usize {
+        self.pixels.len()
     }
 
-    /// Moves the points to one tap of one offset group.
-    pub(super) fn choose(&self, points: &mut Points<R>, offset_group: usize, tap: usize) {
+    pub fn move_to(&mut self, pixels: Range<usize>) {
+        assert!(pixels.end <= self.conv.images * self.conv.output_pixels());
+        let origins = self.conv.origins(pixels.start);
+        self.origins[..pixels.len()].iter_mut().zip(origins).for_each(|(to, origin)| *to = origin);
+        (self.pixels, self.held) = (pixels, [None; SLOTS]);
+    }
+
+    /// The sample of each pixel, for one tap of one offset group.
+    pub fn samples(&mut self, offset_group: usize, tap: usize) -> &[Sample<R>] {
         assert!(offset_group < self.conv.offset_groups && tap < self.conv.taps());
-        let (index, [ys, xs]) = (offset_group * self.conv.taps() + tap, &mut points.offsets);
-        let offsets = [(&self.offset, 2 * index, ys), (&self.offset, 2 * index + 1, xs)];
-        let mask = self.mask.as_ref().map(|mask| (mask, index, &mut points.mask));
+        let index = offset_group * self.conv.taps() + tap;
+        let samples = &mut self.slots[tap % SLOTS][..self.pixels.len()];
+        if self.held[tap % SLOTS].replace(index) == Some(index) {
+            return samples;
+        }
+        let [mut ys, mut xs, mut masks] = [[R::ONE; MAX_TILE]; 3];
+        let offsets = [(self.offset, 2 * index, &mut ys), (self.offset, 2 * index + 1, &mut xs)];
+        let mask = self.mask.map(|mask| (mask, index, &mut masks));
         for (port, channel, to) in offsets.into_iter().chain(mask) {
             // SAFETY: the channel and the pixels were checked, and `to` has room for a tile.
-            unsafe { port.read(points.pixels.clone(), channel..channel + 1, (to.as_mut_ptr(), 1)) };
+            unsafe { port.read(self.pixels.clone(), channel..channel + 1, (to.as_mut_ptr(), 1)) };
         }
-        points.shift = self.conv.shift(tap);
+        let ([down, along], size, slope) = (self.conv.shift(tap), self.conv.map_size, self.slope);
+        for (i, (sample, Origin { image, at })) in samples.iter_mut().zip(&self.origins).enumerate()
+        {
+            let at = [R::of((at[0] + down) as i64) + ys[i], R::of((at[1] + along) as i64) + xs[i]];
+            *sample = Sample::new(*image, at, masks[i], size, slope);
+        }
+        samples
+    }
+
+    /// Whether a tap of any offset group samples next to one of these pixels of the map.
+    pub fn touch(&mut self, tap: usize, pixels: &Range<usize>) -> bool {
+        let width = self.conv.map_size[1];
+        let touches = |sample: &Sample<R>| {
+            (0..4).filter_map(|which| sample.pixel(which, width)).any(|at| pixels.contains(&at))
+        };
+        (0..self.conv.offset_groups).any(|group| self.samples(group, tap).iter().any(touches))
     }
 }

@@ -101,6 +101,7 @@ impl<'a, R: Convolve> WeightGrad<'a, R> {
         let (map, width) = (engine.map(shared, private, window), engine.panel);
         let left = (private.left, pitch::<R>(self.rows + MAX_LANES));
         let result = self.panels.start(group, 0) + entries.start * width;
+        let mut points = engine.points(false);
         for tile in pieces(pixels.clone(), PIXEL_DEPTH) {
             let right =
                 (group * self.panels.count * self.chunk + tile.start - pixels.start) * width;
@@ -113,9 +114,10 @@ impl<'a, R: Convolve> WeightGrad<'a, R> {
                 result: (shared.weights.wrapping_add(result), [width, self.panels.step]),
                 add: add || tile.start > pixels.start,
             };
+            points.move_to(tile);
             // SAFETY: the window and the chunk are filled, and these rows are this task's alone.
             unsafe {
-                engine.sample(&map, &mut engine.points(tile), group, entries.clone(), left);
+                engine.sample(&map, &mut points, group, entries.clone(), left);
                 engine.math.multiply(&product);
             }
         }

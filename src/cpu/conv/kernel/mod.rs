@@ -9,12 +9,13 @@ use std::ops::Range;
 pub(super) use product::{Product, ROWS};
 pub(super) use sample::{Map, Sums};
 
-use super::points::{MAX_TILE, Points};
+use super::points::MAX_TILE;
 use crate::cpu::kernel::Compute;
 use crate::cpu::simd::Simd;
 use crate::cpu::simd::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::cpu::simd::{avx2::Avx2, avx512::Avx512};
+use crate::geometry::deform_conv::Sample;
 use crate::options::Isa;
 
 /// The gradients of a tile's offsets in y and in x, and of its mask.
@@ -35,9 +36,15 @@ pub(super) trait Math<R: 'static>: Sync {
     /// The columns of one panel of a [`Product`].
     fn panel(&self) -> usize;
     unsafe fn multiply(&self, product: &Product<R>);
-    unsafe fn sample(&self, map: &Map<R>, points: &Points<R>, to: Columns<R>);
-    unsafe fn slopes(&self, map: &Map<R>, points: &Points<R>, of: Columns<R>, to: &mut Slopes<R>);
-    unsafe fn spread(&self, sums: &Sums<R>, points: &Points<R>, from: Columns<R>);
+    unsafe fn sample(&self, map: &Map<R>, samples: &[Sample<R>], to: Columns<R>);
+    unsafe fn slopes(
+        &self,
+        map: &Map<R>,
+        samples: &[Sample<R>],
+        of: Columns<R>,
+        to: &mut Slopes<R>,
+    );
+    unsafe fn spread(&self, sums: &Sums<R>, samples: &[Sample<R>], from: Columns<R>);
 }
 
 macro_rules! entries {
@@ -57,9 +64,9 @@ impl<S: Simd<R: Compute>> Math<S::R> for S {
 
     entries! {
         product::multiply(product: &Product<S::R>);
-        sample::sample(map: &Map<S::R>, points: &Points<S::R>, to: Columns<S::R>);
-        sample::slopes(map: &Map<S::R>, points: &Points<S::R>, of: Columns<S::R>, to: &mut Slopes<S::R>);
-        sample::spread(sums: &Sums<S::R>, points: &Points<S::R>, from: Columns<S::R>);
+        sample::sample(map: &Map<S::R>, samples: &[Sample<S::R>], to: Columns<S::R>);
+        sample::slopes(map: &Map<S::R>, samples: &[Sample<S::R>], of: Columns<S::R>, to: &mut Slopes<S::R>);
+        sample::spread(sums: &Sums<S::R>, samples: &[Sample<S::R>], from: Columns<S::R>);
     }
 }
 

@@ -3,12 +3,28 @@
 use std::ops::Range;
 
 use super::{Columns, Slopes};
-use crate::cpu::conv::points::Points;
 use crate::cpu::conv::port::Port;
 use crate::cpu::kernel::Compute;
-use crate::cpu::simd::{Lanes, MAX_LANES, Scalar, Simd};
+use crate::cpu::simd::{LINE, Lanes, MAX_LANES, Scalar, Simd, prefetch};
 use crate::dtype::Real;
 use crate::geometry::deform_conv::Sample;
+
+/// How many samples ahead pixels are prefetched. The hardware cannot guess learned offsets.
+const AHEAD: usize = 6;
+/// The lines of a pixel that are prefetched. The hardware follows a longer run by itself.
+const AHEAD_LINES: usize = 4;
+
+/// Prefetches the start of `len` channels in the four pixels from `first`, which may be anywhere.
+#[inline(always)]
+fn prefetch_around<R>(first: *const R, [down, along]: [usize; 2], len: usize) {
+    let mut at = first;
+    for line in 0..AHEAD_LINES {
+        if line * LINE < len * size_of::<R>() {
+            [0, along, down, down + along].iter().for_each(|&step| prefetch(at.wrapping_add(step)));
+            at = at.wrapping_byte_add(LINE);
+        }
+    }
+}
 
 /// The map, as one thread sees it. Every pixel here is followed by at least a vector of scratch.
 pub(in crate::cpu::conv) struct Map<'a, R: 'static> {
@@ -16,6 +32,8 @@ pub(in crate::cpu::conv) struct Map<'a, R: 'static> {
     pub window: *const R,
     pub pixels: Range<usize>,
     pub pitch: usize,
+    /// Pixels in a row of the map.
+    pub width: usize,
     /// A pixel of zeros.
     pub zeros: *const R,
     /// Offsets can point anywhere: pixels outside the window are copied from `data` to `spill`,
@@ -25,47 +43,49 @@ pub(in crate::cpu::conv) struct Map<'a, R: 'static> {
 }
 
 impl<R: Compute> Map<'_, R> {
-    /// The first of `channels` in each pixel around a sample.
+    /// The first of `channels` in each pixel around one of the samples.
     ///
     /// # Safety
-    /// The fields are as described, and `image`, `size` and `channels` are the map's own.
+    /// The fields are as described, and the samples and `channels` are the map's own.
     #[inline(always)]
     unsafe fn around(
         &self,
-        sample: Sample<R>,
-        image: usize,
-        size: [usize; 2],
+        samples: &[Sample<R>],
+        index: usize,
         channels: &Range<usize>,
     ) -> [*const R; 4] {
-        if let (Some(first), Some(last)) = (sample.pixel(0, size), sample.pixel(3, size))
-            && image + first >= self.pixels.start
-            && image + last < self.pixels.end
+        let (sample, down) = (&samples[index], self.width * self.pitch);
+        if let Some(ahead) = samples.get(index + AHEAD) {
+            prefetch_around(
+                self.at(ahead.first, channels.start),
+                [down, self.pitch],
+                channels.len(),
+            );
+        }
+        if sample.inside == Sample::<R>::ALL
+            && sample.first >= self.pixels.start
+            && sample.first + self.width + 1 < self.pixels.end
         {
-            let top = self.at(image + first, channels.start);
-            let bottom = top.wrapping_add(size[1] * self.pitch);
+            let top = self.at(sample.first, channels.start);
+            let bottom = top.wrapping_add(down);
             return [top, top.wrapping_add(self.pitch), bottom, bottom.wrapping_add(self.pitch)];
         }
         // SAFETY: the caller's promise.
-        unsafe { self.around_edge(sample, image, size, channels) }
+        unsafe { self.around_edge(sample, channels.clone()) }
     }
 
     #[inline(always)]
     fn at(&self, pixel: usize, channel: usize) -> *const R {
-        self.window.wrapping_add((pixel - self.pixels.start) * self.pitch + channel)
+        let start = pixel.wrapping_sub(self.pixels.start).wrapping_mul(self.pitch);
+        self.window.wrapping_add(start).wrapping_add(channel)
     }
 
     /// # Safety
     /// As for [`around`](Self::around).
     #[cold]
     #[inline(never)]
-    unsafe fn around_edge(
-        &self,
-        sample: Sample<R>,
-        image: usize,
-        size: [usize; 2],
-        channels: &Range<usize>,
-    ) -> [*const R; 4] {
-        std::array::from_fn(|which| match sample.pixel(which, size).map(|pixel| image + pixel) {
+    unsafe fn around_edge(&self, sample: &Sample<R>, channels: Range<usize>) -> [*const R; 4] {
+        std::array::from_fn(|which| match sample.pixel(which, self.width) {
             None => self.zeros,
             Some(pixel) if self.pixels.contains(&pixel) => self.at(pixel, channels.start),
             // SAFETY: a pixel of the map, and one of the four places for it.
@@ -81,24 +101,25 @@ impl<R: Compute> Map<'_, R> {
 /// Stores the masked sample at each point.
 ///
 /// # Safety
-/// `map` is as described, and has the points' images and the channels. Whole vectors are stored, so
+/// `map` is as described, and has the samples' pixels and the channels. Whole vectors are stored, so
 /// `to` has room for one more after each pixel's channels.
 #[inline(always)]
 pub(super) unsafe fn sample<S: Simd<R: Compute>>(
     s: S,
     map: &Map<S::R>,
-    points: &Points<S::R>,
+    samples: &[Sample<S::R>],
     to: Columns<S::R>,
 ) {
-    for i in 0..points.len() {
-        let (image, sample, mask) = points.get::<false>(i);
-        let [a, b, c, d] = sample.weights(mask);
-        let weights = [s.splat(a), s.splat(b), s.splat(c), s.splat(d)];
+    let Columns { data, pitch, channels } = to;
+    let len = channels.len();
+    for (i, sample) in samples.iter().enumerate() {
         // SAFETY: the caller's promise.
         unsafe {
-            let pixels = map.around(sample, image, points.map_size, &to.channels);
-            let (row, mut channel) = (to.data.add(i * to.pitch), 0);
-            while channel < to.channels.len() {
+            let pixels = map.around(samples, i, &channels);
+            let [a, b, c, d] = sample.weights();
+            let weights = [s.splat(a), s.splat(b), s.splat(c), s.splat(d)];
+            let (row, mut channel) = (data.add(i * pitch), 0);
+            while channel < len {
                 let mut sum = s.mul(weights[0], s.load(pixels[0].add(channel)));
                 for which in 1..4 {
                     sum = s.fma(weights[which], s.load(pixels[which].add(channel)), sum);
@@ -148,12 +169,12 @@ unsafe fn slope<L: Lanes>(
 /// The gradients of each point's offset and mask, given that `of` its masked sample.
 ///
 /// # Safety
-/// `map` is as described, and has the points' images and the channels. `of` is readable.
+/// `map` is as described, and has the samples' pixels and the channels. `of` is readable.
 #[inline(always)]
 pub(super) unsafe fn slopes<S: Simd<R: Compute>>(
     s: S,
     map: &Map<S::R>,
-    points: &Points<S::R>,
+    samples: &[Sample<S::R>],
     of: Columns<S::R>,
     to: &mut Slopes<S::R>,
 ) {
@@ -161,13 +182,13 @@ pub(super) unsafe fn slopes<S: Simd<R: Compute>>(
     let whole = len - len % S::LANES;
     // The lanes are summed for a vector of points at a time, by way of a transpose.
     let mut squares = [[s.zero(); MAX_LANES]; 3];
-    for first in (0..points.len()).step_by(S::LANES) {
-        for i in first..points.len().min(first + S::LANES) {
-            let (image, sample, mask) = points.get::<true>(i);
-            let factors = [sample.fraction[0], sample.fraction[1], mask];
+    for first in (0..samples.len()).step_by(S::LANES) {
+        for i in first..samples.len().min(first + S::LANES) {
+            let Sample { fraction: [down, right], mask, .. } = samples[i];
+            let factors = [down, right, mask];
             // SAFETY: the caller's promise.
             let (vectors, rest) = unsafe {
-                let pixels = map.around(sample, image, points.map_size, &of.channels);
+                let pixels = map.around(samples, i, &of.channels);
                 let grad = of.data.add(i * of.pitch);
                 let vectors = slope(s, grad, pixels, 0..whole, factors);
                 match whole < len {
@@ -195,11 +216,14 @@ pub(super) unsafe fn slopes<S: Simd<R: Compute>>(
 
 /// The part of the map's gradient that one task adds to.
 pub(in crate::cpu::conv) struct Sums<R> {
-    /// `pixels`, as `[pixel][pitch]`.
+    /// The task's channels of `pixels`, as `[pixel][pitch]`.
     pub data: *mut R,
     pub pixels: Range<usize>,
     pub pitch: usize,
-    /// The task has the rows that leave `turn` when divided by `turns`, a power of two.
+    /// Pixels in a row of the map.
+    pub width: usize,
+    /// The task has the rows that leave `turn` when divided by `turns`, a power of two that
+    /// divides 2^16.
     pub turn: usize,
     pub turns: usize,
 }
@@ -212,24 +236,30 @@ pub(in crate::cpu::conv) struct Sums<R> {
 pub(super) unsafe fn spread<S: Simd>(
     s: S,
     sums: &Sums<S::R>,
-    points: &Points<S::R>,
+    samples: &[Sample<S::R>],
     from: Columns<S::R>,
 ) {
-    let len = from.channels.len();
+    let Sums { data, pitch, width, turn, turns, .. } = *sums;
+    let (start, count, len) = (sums.pixels.start, sums.pixels.len(), from.channels.len());
     let whole = len - len % S::LANES;
-    for i in 0..points.len() {
-        let (image, sample, mask) = points.get::<false>(i);
-        for (which, weight) in sample.weights(mask).into_iter().enumerate() {
-            let Some(pixel) = sample.pixel(which, points.map_size) else { continue };
-            let row = (sample.corner[0] as usize).wrapping_add(which / 2);
-            let index = (image + pixel).wrapping_sub(sums.pixels.start);
-            if index < sums.pixels.len() && row & (sums.turns - 1) == sums.turn {
+    for (i, sample) in samples.iter().enumerate() {
+        let grad = from.data.wrapping_add(i * from.pitch);
+        // With turns, the pixels ahead may be in use on another core.
+        if let Some(ahead) = samples.get(i + AHEAD).filter(|_| turns == 1) {
+            let first = data.wrapping_add(ahead.first.wrapping_sub(start).wrapping_mul(pitch));
+            prefetch_around(first, [width * pitch, pitch], len);
+        }
+        for (which, weight) in sample.weights().into_iter().enumerate() {
+            let Some(pixel) = sample.pixel(which, width) else { continue };
+            let (index, row) = (pixel.wrapping_sub(start), usize::from(sample.row) + which / 2);
+            if index < count && row & (turns - 1) == turn {
                 // SAFETY: the caller's promise, for a pixel of this task.
                 unsafe {
-                    let to = sums.data.add(index * sums.pitch + from.channels.start);
-                    let from = from.data.add(i * from.pitch);
-                    add_scaled(s, weight, from, to, 0..whole);
-                    add_scaled(Scalar(s), weight, from, to, whole..len);
+                    let to = data.add(index * pitch);
+                    add_scaled(s, weight, grad, to, 0..whole);
+                    if whole < len {
+                        add_scaled(Scalar(s), weight, grad, to, whole..len);
+                    }
                 }
             }
         }
