@@ -211,7 +211,7 @@ impl<'a, R: Convolve> ColumnGrad<'a, R> {
         tile: usize,
         taps: Range<usize>,
     ) -> bool {
-        let (engine, conv) = (self.engine, self.engine.conv);
+        let conv = self.engine.conv;
         let (own, mut read) = (pass.outputs.contains(&points.pixels.start), false);
         let left = (private.left, pitch::<R>(conv.outputs));
         for tap in taps {
