@@ -43,11 +43,9 @@ def test_a_batch_of_prime_size_and_many_channels():
     compare(conv_inputs((1, 320, 12, 19), 530, padding=1), {"padding": 1})
 
 
-def test_non_finite_offsets():
+def test_infinite_offsets():
+    # Not NaN, which torchvision turns into an index, and can crash on.
     arrays = conv_inputs()
-    arrays["offset"].flat[[3, 400, 900]] = np.nan, np.inf, -np.inf
+    arrays["offset"].flat[[3, 400]] = np.inf, -np.inf
     expected = peer(**{name: torch.from_numpy(array) for name, array in arrays.items()}).numpy()
-    result = roikit.deform_conv2d(**arrays)
-    assert np.isnan(result).sum() == result.shape[1]
-    np.testing.assert_array_equal(np.isnan(result), np.isnan(expected))
-    assert_close(np.nan_to_num(result), np.nan_to_num(expected))
+    assert_close(roikit.deform_conv2d(**arrays), expected)
