@@ -80,7 +80,7 @@ fn run<R: Compute, G: Derivatives>(
         if patch.footprint.is_empty() {
             return;
         }
-        visit.each_tile(|rows| {
+        visit.each_tile(&visit.lookahead(), |rows| {
             // SAFETY: the second tile is as large as the first.
             unsafe { on_grad.read(bins.rows(rows.clone()), task.tiles[1], [cols * pitch, pitch]) };
             for (slot, bin) in (rows.start * cols..rows.end * cols).enumerate() {

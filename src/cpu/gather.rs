@@ -1,7 +1,7 @@
 //! The forward engine: sweeps the maps, and stores each patch's sums to the output.
 
 use super::call::Call;
-use super::kernel::{Compute, Kernels, Lines};
+use super::kernel::{Compute, Kernels, Lines, Lookahead};
 use super::plan::{self, pieces};
 use super::simd::LINE;
 use super::sweep::{Sweep, Task, Visit};
@@ -66,32 +66,45 @@ impl<R: Compute> Writer<R> {
                 self.kernels.zero(bins, self.store);
             } else if task.sheet.strategy == Strategy::Lines && !patch.footprint.is_empty() {
                 self.write_lines(visit);
-            } else if let Some((tile, stream)) = self.direct(visit) {
-                visit.sum_into(tile, stream);
             } else {
-                let from = (task.tiles[0].cast_const(), task.sheet.slabs.width);
-                visit.each_tile(|rows| {
-                    self.kernels.write(from, bins.rows(rows), self.store, task.staging)
-                });
+                self.write_tiles(visit);
             }
         }
     }
 
-    /// The output itself as a tile, where sums can go to it straight from the registers, and
-    /// whether to stream them.
-    fn direct(&self, &Visit { patch, bins, channels, .. }: &Visit<R>) -> Option<(Tile<R>, bool)> {
-        let [_, down, along] = bins.strides;
-        let steps = (down | along | channels as isize).unsigned_abs() * size_of::<R>();
-        let stream = self.store == Store::Stream && (bins.data.addr() | steps).is_multiple_of(LINE);
-        let fits = self.holds_sums && bins.steps_by(0, 1) && channels == bins.shape[0];
-        let stored_once = !matches!(patch.kind, Kind::Points(_));
-        let tile = Tile {
-            data: bins.data.cast(),
-            rows: 0..bins.shape[1],
-            channels,
-            pitches: [down, along],
-        };
-        (fits && stored_once && (stream || self.store == Store::Write)).then_some((tile, stream))
+    /// # Safety
+    /// As for [`write`](Self::write).
+    unsafe fn write_tiles(&self, visit @ &Visit { task, patch, bins, channels, .. }: &Visit<R>) {
+        let ([count, rows, _], [_, down, along]) = (bins.shape, bins.strides);
+        let steps = (down | along | count as isize).unsigned_abs() * bins.element_size;
+        let aligned = (bins.data.addr() | steps).is_multiple_of(LINE);
+        // Short runs that share their lines with other slabs are not streamed, but prefetched.
+        let short_runs = bins.steps_by(0, 1) && !bins.is_interleaved() && !aligned;
+        let store =
+            if self.store == Store::Stream && short_runs { Store::Write } else { self.store };
+        let lookahead =
+            &if store == Store::Stream { Lookahead::default() } else { visit.lookahead() };
+        // Where the output is laid out like a tile, sums go to it straight from the registers.
+        let is_tile = self.holds_sums
+            && bins.steps_by(0, 1)
+            && channels == count
+            && !matches!(patch.kind, Kind::Points(_));
+        // SAFETY: the caller's promise.
+        unsafe {
+            if is_tile && (store == Store::Write || store == Store::Stream && aligned) {
+                let tile = Tile {
+                    data: bins.data.cast(),
+                    rows: 0..rows,
+                    channels,
+                    pitches: [down, along],
+                };
+                return visit.sum_into(tile, store == Store::Stream, lookahead);
+            }
+            let from = (task.tiles[0].cast_const(), task.sheet.slabs.width);
+            visit.each_tile(lookahead, |rows| {
+                self.kernels.write(from, bins.rows(rows), store, task.staging)
+            });
+        }
     }
 
     /// # Safety

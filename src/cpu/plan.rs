@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::call::Call;
 use super::pool;
+use super::simd::{LINE, prefetch};
 use crate::dtype::Real;
 use crate::error::{Result, TryGrow, try_collect};
 
@@ -18,6 +19,16 @@ const CYCLES_PER_BOX: f64 = 1500.0;
 /// The first row of the strip that a patch is visited in. No later patch reaches above it.
 pub(super) fn strip_top<R>(patch: &Patch<R>) -> usize {
     patch.footprint.rows.start / STRIP * STRIP
+}
+
+/// Prefetches the start of a patch's taps, which are in the boxes' order and not in visiting order.
+#[inline]
+pub(super) fn prefetch_taps<R>(patch: &Patch<R>) {
+    for (start, bytes) in [patch.ys.memory(), patch.xs.memory()].into_iter().flatten() {
+        (0..bytes.min(8 * LINE) + LINE)
+            .step_by(LINE)
+            .for_each(|offset| prefetch(start.wrapping_add(offset)));
+    }
 }
 
 /// Part `index` of `0..len` cut into `parts` nearly equal ones.

@@ -6,12 +6,18 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
+use std::time::{Duration, Instant};
+
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::call::Call;
 
 /// More than any machine can use on one call; a larger request is cut to this.
 const MAX_THREADS: usize = 1024;
+
+/// How long a caller that has finished its share stays awake for the others. Waking it again would
+/// take about a fifth of this.
+const PATIENCE: Duration = Duration::from_micros(300);
 
 /// Set by the user, or 0.
 static CHOSEN: AtomicUsize = AtomicUsize::new(0);
@@ -81,7 +87,7 @@ pub(super) fn for_each<W: Send>(
     states: &mut [W],
     work: impl Fn(usize, &mut W) + Sync,
 ) {
-    let work = &work;
+    let (work, running) = (&work, &AtomicUsize::new(states.len().saturating_sub(1)));
     if let Some(team) = call.team.filter(|_| states.len() > 1) {
         return team.for_each(states, work);
     }
@@ -90,9 +96,16 @@ pub(super) fn for_each<W: Send>(
         Some(pool) => pool.in_place_scope(|scope| {
             let (mine, others) = states.split_at_mut(1);
             for (index, state) in others.iter_mut().enumerate() {
-                scope.spawn(move |_| work(index + 1, state));
+                scope.spawn(move |_| {
+                    work(index + 1, state);
+                    running.fetch_sub(1, Relaxed);
+                });
             }
             work(0, &mut mine[0]);
+            let since = Instant::now();
+            while running.load(Relaxed) > 0 && since.elapsed() < PATIENCE {
+                std::thread::yield_now();
+            }
         }),
     }
 }

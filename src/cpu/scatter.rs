@@ -279,6 +279,7 @@ impl<'a, R: Compute> Engine<'a, R> {
                 }
                 open = top..open.end.max(rows.end);
                 let lookahead = patches.peek().map_or_else(Lookahead::default, |next| {
+                    plan::prefetch_taps(next);
                     let steps = patch.size[0] * patch.footprint.cols.len().min(4 * patch.size[1]);
                     Lookahead::new(self.bins(next, &sheet.group).channels(task.slab.clone()), steps)
                 });
@@ -296,9 +297,20 @@ impl<'a, R: Compute> Engine<'a, R> {
         let Task { sheet, band, .. } = task;
         let (map, store) = (sheet.map.channels(task.slab.clone()), sheet.store);
         let zero = |rows: Range<usize>, cols: Range<usize>| {
-            if !rows.is_empty() && !cols.is_empty() {
-                // SAFETY: a part of the task's band.
-                unsafe { self.on_tensors.zero(map.rows(rows).cols(cols), store) }
+            // Where channels are adjacent, a share of the columns makes longer runs than a slab does. All
+            // slabs of a band agree on which pixels are blank.
+            let block = if sheet.map.is_interleaved() {
+                sheet.map.rows(rows).cols(cols.clone()).cols(part(
+                    cols.len(),
+                    sheet.slabs.count(),
+                    task.slab.start / sheet.slabs.width,
+                ))
+            } else {
+                map.rows(rows).cols(cols)
+            };
+            if !block.shape.contains(&0) {
+                // SAFETY: a part of the band that no other task writes.
+                unsafe { self.on_tensors.zero(block, store) }
             }
         };
         let mut blank_from = rows.start;
@@ -366,8 +378,15 @@ impl<'a, R: Compute> Engine<'a, R> {
                 }
                 if let Some(Maxima { window, .. }) = maxima {
                     let (tile, backlog) = (tile_at(*tops), task.staging.backlog);
-                    let job =
-                        &Gather { patch, window, tile, fill: R::ZERO, stream: false, backlog };
+                    let job = &Gather {
+                        patch,
+                        window,
+                        tile,
+                        fill: R::ZERO,
+                        stream: false,
+                        backlog,
+                        lookahead,
+                    };
                     if packed { self.on_scratch.gather(job) } else { scalar.gather_scalar(job) }
                 }
                 self.on_tensors.read(block, *tile, [patch.size[1] * pitch, pitch]);

@@ -5,7 +5,9 @@ use std::ops::Range;
 
 use super::call::Call;
 use super::cost::{self, Work};
-use super::kernel::{Backlog, Compute, Gather, Kernels, STAGING, Staging, lines_scratch};
+use super::kernel::{
+    Backlog, Compute, Gather, Kernels, Lookahead, STAGING, Staging, lines_scratch,
+};
 use super::plan::{self, Job, Slabs, Tasks, part, pieces, strip_top};
 use super::pool;
 use super::ring::{Coverage, Ring};
@@ -89,6 +91,8 @@ pub(super) struct Visit<'a, R: 'static> {
     pub bins: Block,
     /// The slab's channels, and any that pad them to whole vectors.
     pub channels: usize,
+    /// The place of the patch that comes next.
+    pub next_bins: Option<Block>,
     window: Window,
     kernels: &'static dyn Kernels<R>,
     scalar: bool,
@@ -98,17 +102,26 @@ impl<R: Compute> Visit<'_, R> {
     /// # Safety
     /// The tile is writable, has this visit's channels, and is aligned if it is to be streamed to.
     /// For a patch of points it is scratch.
-    pub unsafe fn sum_into(&self, tile: Tile<R>, stream: bool) {
+    pub unsafe fn sum_into(&self, tile: Tile<R>, stream: bool, lookahead: &Lookahead) {
         let (&Self { patch, window, .. }, &Task { fill, staging, .. }) = (self, self.task);
-        let job = &Gather { patch, window, tile, fill, stream, backlog: staging.backlog };
+        let job =
+            &Gather { patch, window, tile, fill, stream, backlog: staging.backlog, lookahead };
         // SAFETY: the caller's promise; the sweep paired the window with a kernel that can read it.
         unsafe {
             if self.scalar { self.kernels.gather_scalar(job) } else { self.kernels.gather(job) }
         }
     }
 
+    /// Prefetches the next patch's bins over the course of this visit.
+    pub fn lookahead(&self) -> Lookahead {
+        let steps = self.patch.size[0]
+            * self.patch.size[1]
+            * (self.channels * size_of::<R>() / SLAB_BYTES).max(1);
+        self.next_bins.map_or_else(Lookahead::default, |bins| Lookahead::new(bins, steps))
+    }
+
     /// Sums the bins into the first tile, some rows at a time, and calls `take(rows)` for each.
-    pub fn each_tile(&self, mut take: impl FnMut(Range<usize>)) {
+    pub fn each_tile(&self, lookahead: &Lookahead, mut take: impl FnMut(Range<usize>)) {
         let (sheet, [rows, cols]) = (self.task.sheet, self.patch.size);
         for rows in pieces(0..rows, sheet.tile_rows) {
             let tile = Tile::dense(
@@ -119,7 +132,7 @@ impl<R: Compute> Visit<'_, R> {
                 sheet.slabs.width,
             );
             // SAFETY: the tile has room for this many rows of a slab.
-            unsafe { self.sum_into(tile, false) };
+            unsafe { self.sum_into(tile, false, lookahead) };
             take(rows);
         }
     }
@@ -272,6 +285,16 @@ impl Sweep<'_> {
         let Task { sheet, map, on_map, on_scratch, .. } = *task;
         let (slab, pitch, lanes) = (sheet.slabs.get(task.slab), sheet.slabs.width, on_map.lanes());
         let (ring, mut packed_rows) = (ring::<R>(&sheet.coverage, pitch), 0);
+        let (channels, mut places) =
+            (slab.clone(), patches.iter().inspect(|patch| plan::prefetch_taps(patch)));
+        let mut next_place = || {
+            Some(
+                Block::of(self.pooled, places.next()?.owner.roi)
+                    .made_by(&sheet.group)
+                    .channels(channels.clone()),
+            )
+        };
+        let mut next_bins = next_place();
         for patch in patches {
             let footprint = &patch.footprint;
             // SAFETY: the footprint is within the map, and the window has room for it.
@@ -304,10 +327,8 @@ impl Sweep<'_> {
             };
             let scalar =
                 packed.is_none() && (sheet.strategy != Strategy::InPlace || channels < lanes);
-            let bins = Block::of(self.pooled, patch.owner.roi)
-                .made_by(&sheet.group)
-                .channels(slab.clone());
-            visitor(&Visit { task, patch, bins, channels, window, kernels, scalar });
+            let bins = std::mem::replace(&mut next_bins, next_place()).expect("one for each patch");
+            visitor(&Visit { task, patch, bins, next_bins, channels, window, kernels, scalar });
         }
     }
 }

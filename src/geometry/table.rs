@@ -58,7 +58,7 @@ impl Owner {
 /// Consecutive lists of taps: one for each row of bins, or one for each column.
 #[derive(Clone, Copy)]
 pub(crate) struct Lists<'t, R> {
-    /// List `i` is `taps[bounds[i]..bounds[i + 1]]`.
+    /// List `i` is from `bounds[i]` to `bounds[i + 1]`, where `taps` starts at `bounds[0]`.
     bounds: &'t [usize],
     taps: &'t [Tap<R>],
 }
@@ -71,23 +71,41 @@ impl<'t, R> Lists<'t, R> {
 
     #[inline(always)]
     pub fn get(&self, index: usize) -> &'t [Tap<R>] {
-        &self.taps[self.bounds[index]..self.bounds[index + 1]]
+        self.slice(index..index + 1).taps
     }
 
     #[inline(always)]
     pub fn iter(&self) -> impl Iterator<Item = &'t [Tap<R>]> {
-        self.bounds.windows(2).map(|ends| &self.taps[ends[0]..ends[1]])
+        let mut rest = self.taps;
+        self.bounds.windows(2).map(move |ends| {
+            let list;
+            (list, rest) = rest.split_at(ends[1] - ends[0]);
+            list
+        })
     }
 
     #[inline(always)]
     pub fn slice(&self, lists: Range<usize>) -> Self {
-        Self { bounds: &self.bounds[lists.start..=lists.end], ..*self }
+        let [start, end] = [self.bounds[lists.start], self.bounds[lists.end]];
+        Self {
+            bounds: &self.bounds[lists.start..=lists.end],
+            taps: &self.taps[start - self.bounds[0]..end - self.bounds[0]],
+        }
     }
 
     /// The taps of all the lists.
     #[inline(always)]
     pub fn flat(&self) -> &'t [Tap<R>] {
-        &self.taps[self.bounds[0]..self.bounds[self.len()]]
+        self.taps
+    }
+
+    /// The memory that the lists are in.
+    #[inline]
+    pub fn memory(&self) -> [(*const u8, usize); 2] {
+        [
+            (self.bounds.as_ptr().cast(), size_of_val(self.bounds)),
+            (self.taps.as_ptr().cast(), size_of_val(self.taps)),
+        ]
     }
 
     /// From the lowest pixel to past the highest.
@@ -123,20 +141,19 @@ pub(crate) struct Patch<'t, R> {
     pub footprint: Rect,
 }
 
-impl<'t, R> Patch<'t, R> {
-    /// The runs of bins in a row that share their y taps: each one's first column, y and x taps.
+impl<'t, R: Copy> Patch<'t, R> {
+    /// How many runs of bins that share their y taps a row has.
     #[inline(always)]
-    pub fn runs(&self, row: usize) -> impl Iterator<Item = (usize, &'t [Tap<R>], Lists<'t, R>)> {
+    pub fn runs(&self) -> usize {
+        if matches!(self.kind, Kind::Loose) { self.size[1] } else { 1 }
+    }
+
+    /// The y and x taps of the run that starts at a bin.
+    #[inline(always)]
+    pub fn run(&self, row: usize, col: usize) -> (&'t [Tap<R>], Lists<'t, R>) {
+        let list = row * self.runs() + col;
         let loose = matches!(self.kind, Kind::Loose);
-        let count = if loose { self.size[1] } else { 1 };
-        (0..count).map(
-            #[inline(always)]
-            move |col| {
-                let list = row * count + col;
-                let xs = if loose { list..list + 1 } else { 0..self.size[1] };
-                (col, self.ys.get(list), self.xs.slice(xs))
-            },
-        )
+        (self.ys.get(list), if loose { self.xs.slice(list..list + 1) } else { self.xs })
     }
 
     /// Whether a bin has taps along both axes.
@@ -150,7 +167,8 @@ impl<'t, R> Patch<'t, R> {
     /// Whether a row of bins may read any of these rows of pixels.
     pub fn may_read(&self, row: usize, rows: &Range<usize>) -> bool {
         let reads = |ys: &[Tap<R>]| ys.iter().any(|y| rows.contains(&(y.index as usize)));
-        matches!(self.kind, Kind::Points(_)) || self.runs(row).any(|(_, ys, _)| reads(ys))
+        matches!(self.kind, Kind::Points(_))
+            || (0..self.runs()).any(|col| reads(self.run(row, col).0))
     }
 }
 
@@ -289,7 +307,7 @@ impl<R: Real> Table<R> {
     }
 
     fn view(&self, lists: &Range<usize>) -> Lists<'_, R> {
-        Lists { bounds: &self.bounds[lists.start..=lists.end], taps: &self.taps }
+        Lists { bounds: &self.bounds, taps: &self.taps }.slice(lists.clone())
     }
 
     pub fn patches(&self) -> impl ExactSizeIterator<Item = Patch<'_, R>> {

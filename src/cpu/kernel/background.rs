@@ -54,52 +54,71 @@ impl Backlog {
     }
 }
 
-/// The bins that will be read next, to be prefetched a piece at a time.
+/// The bins that will be read or written next, to be prefetched a piece at a time.
 #[derive(Default)]
 pub(in crate::cpu) struct Lookahead {
+    /// The next line of the current run, and the run's end.
     at: Cell<*const u8>,
-    pieces: Cell<usize>,
+    end: Cell<*const u8>,
+    runs: Cell<usize>,
+    run_bytes: usize,
     stride: isize,
-    bytes: usize,
-    per_step: usize,
+    pieces_per_step: usize,
 }
 
 impl Lookahead {
     /// More would push the window out of L2 before it was used.
-    const MAX_BYTES: usize = 64 << 10;
-    /// The piece of a block that is all one run.
-    const PIECE: usize = 4 * LINE;
+    const MAX_BYTES: usize = 256 << 10;
+    /// The lines that a slab's run touches if it is not aligned.
+    const PIECE: usize = 5;
 
     /// Spreads `block` over about `steps` steps. Other layouts than NCHW and NHWC are left alone.
     pub fn new(block: Block, steps: usize) -> Self {
         let Block { shape: [channels, rows, cols], strides, element_size: size, data } =
             block.flatten();
-        let (pieces, bytes, stride) = if rows != 1 || channels * cols * size > Self::MAX_BYTES {
+        let bytes = channels * cols * size;
+        let (runs, run_bytes, stride) = if rows != 1 || bytes > Self::MAX_BYTES {
             return Self::default();
-        } else if strides[0] == cols as isize {
-            ((channels * cols * size).div_ceil(Self::PIECE), Self::PIECE, Self::PIECE as isize)
+        } else if strides[0] == cols as isize || strides[0] == 1 && strides[2] == channels as isize
+        {
+            (1, bytes, 0)
         } else if strides[0] == 1 {
             (cols, channels * size, strides[2] * size as isize)
         } else {
             return Self::default();
         };
-        let per_step = pieces.div_ceil(steps.max(1));
-        Self { at: Cell::new(data), pieces: Cell::new(pieces), stride, bytes, per_step }
+        let pieces = runs * (run_bytes + LINE).div_ceil(Self::PIECE * LINE);
+        Self {
+            at: Cell::new(line_of(data)),
+            end: Cell::new(data.wrapping_add(run_bytes)),
+            runs: Cell::new(runs),
+            run_bytes,
+            stride,
+            pieces_per_step: pieces.div_ceil(steps.max(1)),
+        }
     }
 
     #[inline(always)]
     pub(super) fn step(&self) {
-        let count = self.per_step.min(self.pieces.get());
-        let mut at = self.at.get();
-        for _ in 0..count {
-            for line in 0..Self::PIECE / LINE {
-                if line * LINE < self.bytes {
-                    prefetch(at.wrapping_add(line * LINE));
-                }
+        for _ in 0..self.pieces_per_step {
+            if self.runs.get() == 0 {
+                return;
             }
-            at = at.wrapping_offset(self.stride);
+            let (at, end) = (self.at.get(), self.end.get());
+            for line in 0..Self::PIECE {
+                prefetch(at.wrapping_add(line * LINE).min(end.wrapping_sub(1)));
+            }
+            self.at.set(at.wrapping_add(Self::PIECE * LINE));
+            if self.at.get() >= end {
+                self.runs.set(self.runs.get() - 1);
+                self.end.set(end.wrapping_offset(self.stride));
+                self.at.set(line_of(self.end.get().wrapping_sub(self.run_bytes)));
+            }
         }
-        self.at.set(at);
-        self.pieces.set(self.pieces.get() - count);
     }
+}
+
+#[inline(always)]
+fn line_of(at: *const u8) -> *const u8 {
+    at.map_addr(|address| address / LINE * LINE)
 }

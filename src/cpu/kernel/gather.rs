@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{Backlog, channel_blocks};
+use super::{Backlog, Lookahead, channel_blocks};
 use crate::cpu::simd::Lanes;
 use crate::cpu::view::{Tile, Window};
 use crate::dtype::Element;
@@ -18,6 +18,7 @@ pub(in crate::cpu) struct Gather<'a, R> {
     /// The tile is the caller's output, aligned for streaming.
     pub stream: bool,
     pub backlog: &'a Backlog,
+    pub lookahead: &'a Lookahead,
 }
 
 /// A run of bins that share their y taps.
@@ -99,6 +100,9 @@ unsafe fn sum_row<S: Lanes, T: Element, const Y: usize, const N: usize>(
         }
         to = to.wrapping_offset(pitch);
         job.backlog.step::<S, N>(s);
+        if N > 1 {
+            job.lookahead.step();
+        }
     }
 }
 
@@ -122,7 +126,8 @@ unsafe fn sum_channels<S: Lanes, T: Element, const Y: usize>(
 #[inline(always)]
 pub(super) unsafe fn gather<S: Lanes, T: Element>(s: S, job: &Gather<S::R>) {
     for index in job.tile.rows.clone() {
-        for (col, ys, xs) in job.patch.runs(index) {
+        for col in 0..job.patch.runs() {
+            let (ys, xs) = job.patch.run(index, col);
             let row = &Row { ys, xs, to: job.tile.bin(index, col) };
             // SAFETY: the caller's promise.
             unsafe {

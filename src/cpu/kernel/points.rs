@@ -97,6 +97,8 @@ pub(super) unsafe fn gather<S: Lanes, T: Element>(s: S, job: &Gather<S::R>, poin
                     store(s, bin.add(channel), results);
                 });
                 first = false;
+                job.backlog.step::<S, 8>(s);
+                job.lookahead.step();
             }
         }
     }

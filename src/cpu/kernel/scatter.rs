@@ -111,7 +111,8 @@ fn within<'a, R>(
 #[inline(always)]
 pub(super) unsafe fn scatter<S: Lanes>(s: S, job: &Scatter<S::R>) {
     for index in job.tile.rows.clone() {
-        for (col, ys, xs) in job.patch.runs(index) {
+        for col in 0..job.patch.runs() {
+            let (ys, xs) = job.patch.run(index, col);
             let xs = within(xs.flat(), &job.patch.footprint.cols, &job.clip.cols);
             let targets = [(std::ptr::null_mut(), S::R::ZERO); MAX_ROWS];
             let mut row = Row { from: job.tile.bin(index, col), xs, targets };

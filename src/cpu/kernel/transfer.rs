@@ -13,7 +13,7 @@ const STREAM_FROM_BYTES: usize = 8 * LINE;
 
 /// How far ahead of a transposing read its channels are prefetched; fastest of 256 to 2048.
 const PREFETCH_BYTES: usize = 512;
-/// Likewise for a read of some channels of each pixel.
+/// Likewise for a transfer of some channels of each pixel.
 const PREFETCH_PIXELS: isize = 8;
 
 /// Where transposed results wait to be stored.
@@ -23,6 +23,19 @@ pub(in crate::cpu) struct Staging<'a, R> {
     pub data: *mut R,
     /// Streaming may be left to it; its owner must finish it.
     pub backlog: &'a Backlog,
+}
+
+/// Prefetches the block's channels of a pixel some way after the one `at`. The hardware does not
+/// follow short runs with gaps between them.
+#[inline(always)]
+fn prefetch_pixel<T>(block: &Block, at: *const T) {
+    let (ahead, bytes) = (
+        at.wrapping_offset(block.strides[2].wrapping_mul(PREFETCH_PIXELS)),
+        block.shape[0] * size_of::<T>(),
+    );
+    for line in 0..(ahead.addr() % LINE + bytes).div_ceil(LINE) {
+        prefetch(ahead.wrapping_byte_add(line * LINE));
+    }
 }
 
 /// Converts a run of adjacent elements.
@@ -256,12 +269,7 @@ pub(super) unsafe fn read<S: Simd, T: Element>(
             } else if block.steps_by(0, 1) {
                 for x in 0..cols {
                     let from = block.at::<T>(0, y, x);
-                    // The hardware does not follow short runs with gaps between them.
-                    let ahead =
-                        from.wrapping_offset(block.strides[2].wrapping_mul(PREFETCH_PIXELS));
-                    for line in 0..(channels * size_of::<T>()) / LINE {
-                        prefetch(ahead.wrapping_byte_add(line * LINE));
-                    }
+                    prefetch_pixel(&block, from);
                     convert(s, from, to.add(x * pitch), channels);
                 }
             } else {
@@ -400,7 +408,11 @@ pub(super) unsafe fn write<S: Simd, T: Element>(
                 store_run(s, from, block.at::<T>(0, y, 0), cols * channels, store);
             } else if block.steps_by(0, 1) {
                 for x in 0..cols {
-                    store_run(s, from.add(x * pitch), block.at::<T>(0, y, x), channels, store);
+                    let to = block.at::<T>(0, y, x);
+                    if store != Store::Stream || whole_lines(to, channels).1 < channels {
+                        prefetch_pixel(&block, to);
+                    }
+                    store_run(s, from.add(x * pitch), to, channels, store);
                 }
             } else if block.strides[2] == 1 && cols > 1 && pitch.is_multiple_of(S::LANES) {
                 write_planar::<S, T>(s, (from, pitch), block.rows(y..y + 1), store, staging);
