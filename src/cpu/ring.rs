@@ -56,6 +56,12 @@ impl Coverage {
     }
 }
 
+/// The CPU takes addresses that are a multiple of this apart for the same, at first.
+const PAGE: usize = 4096;
+/// How far each row is shifted within a page, so that loads from a pixel do not wait for stores to
+/// the pixels above it, nor share their cache sets.
+const ROW_SKEW: usize = PAGE / 4 + LINE;
+
 /// The layout of a ring in scratch: row `y` is in slot `y % depth`.
 #[derive(Clone, Copy)]
 pub(super) struct Ring {
@@ -67,10 +73,12 @@ pub(super) struct Ring {
 
 impl Ring {
     pub fn new<R>(depth: usize, cols: &Range<usize>, pitch: usize) -> Self {
-        // An odd number of lines keeps a column's pixels out of one cache set. A row is followed
-        // by at least a vector to spare.
-        let line = LINE / size_of::<R>();
-        let row_pitch = ((cols.len() * pitch + MAX_LANES).div_ceil(line) | 1) * line;
+        // A row is followed by at least a vector to spare.
+        let mut bytes = ((cols.len() * pitch + MAX_LANES) * size_of::<R>()).next_multiple_of(LINE);
+        if bytes > PAGE {
+            bytes += ROW_SKEW.wrapping_sub(bytes) % PAGE;
+        }
+        let row_pitch = bytes / size_of::<R>();
         Self { depth: depth.max(1), left: cols.start, pitch, row_pitch }
     }
 

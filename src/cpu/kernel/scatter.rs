@@ -51,7 +51,8 @@ unsafe fn add_row<S: Lanes, const Y: usize, const N: usize>(
     let mut rest = row.xs;
     // SAFETY: the tile holds each tap's bin, and the window each pixel that a pair of taps names.
     unsafe {
-        while let [first, others @ ..] = rest {
+        // Taps are copied, or the compiler would read them again after each store.
+        while let &[first, ref others @ ..] = rest {
             if N > 1 {
                 job.lookahead.step();
             }
