@@ -58,6 +58,7 @@ fn setting(name: &str) -> Option<OsString> {
 fn cpu_only(out: &Path, reason: &str) -> Result<()> {
     println!("cargo::warning=building for the CPU alone: {reason}");
     println!("cargo::rustc-env=ROIKIT_KERNELS={reason}");
+    println!("cargo::rustc-env=ROIKIT_CUDA_MAJOR=0");
     Ok(fs::write(out.join("kernels.fatbin"), [])?)
 }
 
@@ -158,6 +159,7 @@ fn compile(nvcc: &Path, out: &Path) -> Result<()> {
     let version = run(Command::new(nvcc).arg("--version"))?;
     let release = version.split("release ").nth(1).and_then(|rest| rest.split(',').next());
     let release = release.ok_or("nvcc --version names no release")?;
+    println!("cargo::rustc-env=ROIKIT_CUDA_MAJOR={}", release.split('.').next().unwrap_or("0"));
     println!(
         "cargo::rustc-env=ROIKIT_KERNELS=CUDA {release} kernels for {} and PTX",
         names.join(" ")

@@ -194,8 +194,15 @@ EXPORT int _opCallFCompute(const Kernel* kernel, const char* const* keys, const 
   return guarded(*kernel->op, [&] {
     const auto in =
         tensors(in_shapes, in_ranks, in_data, in_types, in_devices, in_device_ids, num_in);
-    const auto out =
+    auto out =
         tensors(out_shapes, out_ranks, out_data, out_types, out_devices, out_device_ids, num_out);
+    for (int i = 0; i < num_out; ++i) {
+      if (out[i].ndim >= 0) continue;
+      // Where a size of 0 means unknown, the gradient of an empty input comes with no shape.
+      if (!kernel->backward) throw std::invalid_argument("output: its shape is unknown");
+      out[i].ndim = in[1 + i].ndim;
+      out[i].shape = in[1 + i].shape;
+    }
     // MXNet maps a large result afresh for each imperative call.
     for (const roikit_tensor& tensor : out) {
       if (tensor.device_type != ROIKIT_CPU) continue;

@@ -20,8 +20,8 @@ struct Image<Bytes: ?Sized>(Bytes);
 static FATBIN: &Image<[u8]> = &Image(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
 /// What the fatbin holds or, if it is empty, why.
 const KERNELS: &str = env!("ROIKIT_KERNELS");
-/// The first with `cuCtxGetId`. cudarc panics on a missing symbol, so older ones are refused.
-const OLDEST_DRIVER: c_int = 12_000;
+/// The first CUDA with `cuCtxGetId`. cudarc panics on a missing symbol, so older ones are refused.
+const OLDEST_MAJOR: c_int = 12;
 /// `CU_STREAM_PER_THREAD`. Handles up to it stand for a stream of whichever context is current.
 const LAST_DEFAULT_STREAM: usize = 2;
 
@@ -72,8 +72,14 @@ impl Driver {
         let number = query(0, |at| unsafe { sys::cuDriverGetVersion(at) })
             .during("asking for the NVIDIA driver's version")?;
         let version = format!("{}.{}", number / 1000, number % 1000 / 10);
-        if number < OLDEST_DRIVER {
-            fail!(Device, "the NVIDIA driver is for CUDA {version}, expected 12.0 or later");
+        // A driver loads no kernels from a later major version of nvcc.
+        let needed = env!("ROIKIT_CUDA_MAJOR").parse().unwrap_or(0).max(OLDEST_MAJOR);
+        if number / 1000 < needed {
+            fail!(
+                Device,
+                "the NVIDIA driver is for CUDA {version}, expected {needed}.0 or later; update it \
+                 or, from CUDA {OLDEST_MAJOR}.0 on, rebuild with ROIKIT_NVCC set to an nvcc as old"
+            );
         }
         result::init().during("starting the NVIDIA driver")?;
         let devices = result::device::get_count().during("counting CUDA devices")?;

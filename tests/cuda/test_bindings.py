@@ -57,6 +57,16 @@ def test_dlpack_arrays_use_the_stream_that_their_producer_is_told(driver, contex
     assert roikit.info()["gpu"].startswith("available: 2 device")
 
 
+def test_dlpack_arrays_use_the_stream_of_the_enclosing_block(driver, context):
+    stream = c.c_void_p()
+    assert driver.cuStreamCreate(c.byref(stream), 0) == 0
+    data, rois, pooled = OnGpu(DATA), OnGpu(ROIS), blank(POOLED)
+    with roikit.cuda_stream(stream.value):
+        roikit.roi_align(data, rois, 3, out=pooled)
+    assert data.streams == rois.streams == pooled.streams == [stream.value]
+    assert_arrives(driver, stream, pooled, POOLED)
+
+
 def test_an_argument_that_is_not_on_the_gpu_is_named(driver):
     with pytest.raises(TypeError, match="out: required"):
         roikit.roi_align(OnGpu(DATA), OnGpu(ROIS), 3)

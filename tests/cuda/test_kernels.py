@@ -57,7 +57,11 @@ def test_a_misaligned_vector_is_refused(tester):
 def test_an_old_driver_is_named(tester):
     assert tester("says_what_is_missing", version=11040)[0]
     passed, output = tester("quick_every_way", version=11040)
-    assert not passed and "is for CUDA 11.4, expected 12.0 or later" in output
+    # The least version is that of the nvcc, whose kernels no older driver loads.
+    needed = int(re.search(r"is for CUDA 11\.4, expected (\d+)\.0 or later", output)[1])
+    assert not passed and needed >= 12
+    passed, output = tester("quick_every_way", version=needed * 1000 - 910)
+    assert not passed and f"is for CUDA {needed - 1}.9, expected {needed}.0" in output
 
 
 def test_the_stand_in_refuses_bad_launches(driver, context, generated):

@@ -200,6 +200,28 @@ def test_numpy_style_arrays():
     assert_close(output.asnumpy(), builtin(nd(DATA), nd(ROIS), **PARAMS).asnumpy())
 
 
+def test_numpy_style_arrays_in_a_hybridized_block():
+    class Pool(mx.gluon.HybridBlock):
+        def hybrid_forward(self, F, data, rois):
+            return ROIAlign(data, rois, **PARAMS)
+
+        if hasattr(mx, "_deferred_compute"):  # Gluon 2.
+            del hybrid_forward
+
+            def forward(self, data, rois):
+                return ROIAlign(data, rois, **PARAMS)
+
+    @mx.util.use_np
+    def run():
+        block = Pool()
+        block.hybridize()
+        return block(mx.np.array(DATA), mx.np.array(ROIS))
+
+    output = run()
+    assert isinstance(output, mx.np.ndarray)
+    assert_close(output.asnumpy(), builtin(nd(DATA), nd(ROIS), **PARAMS).asnumpy())
+
+
 def test_convert_keeps_names_and_leaves_the_original():
     data = mx.sym.BatchNorm(mx.sym.var("data"), name="norm")
     with mx.AttrScope(ctx_group="head", __mood__="calm"):
@@ -248,8 +270,9 @@ def test_padding_rows():
     assert not output[3:].any()
 
 
-def test_no_boxes():
-    with mx.np_shape():
+@pytest.mark.parametrize("numpy_shapes", [True, False])
+def test_no_boxes(numpy_shapes):
+    with mx.np_shape(numpy_shapes or mx.is_np_shape()):
         output, grad, _ = autograd(lambda *a: ROIAlign(*a, 2), rois=ROIS[:0])
     assert output.shape == (0, 5, 2, 2)
     assert not grad.any()

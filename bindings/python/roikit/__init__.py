@@ -15,11 +15,13 @@ from ._library import get_include, get_library, get_num_threads, info, set_num_t
 from ._pyramid import multi_scale_roi_align, multi_scale_roi_align_backward
 from ._roi_align import roi_align, roi_align_backward, roi_align_backward_rois
 from ._rotated import roi_align_rotated, roi_align_rotated_backward
+from ._stream import cuda_stream
 
 __all__ = [
     "crop_and_resize",
     "crop_and_resize_backward",
     "crop_and_resize_backward_boxes",
+    "cuda_stream",
     "deform_conv2d",
     "deform_conv2d_backward",
     "deform_psroi_pool",

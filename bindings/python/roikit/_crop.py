@@ -10,6 +10,7 @@ import numpy as np
 from ._arguments import choice, flag, pair, real
 from ._ffi import ffi
 from ._library import check, lib, new_struct, request
+from ._stream import array_options
 from ._tensor import CPU, Tensor, as_boxes, as_input, as_output, as_shape, layout_axes
 
 _METHODS = {"bilinear": lib.ROIKIT_BILINEAR, "nearest": lib.ROIKIT_NEAREST}
@@ -76,7 +77,11 @@ def crop_and_resize(
     widened = (maps.dtype, maps.device) == ((lib.ROIKIT_UINT, 8), CPU)
     like = as_input(np.empty(0, np.float32), "out") if widened else maps
     out, target = as_output(out, accumulate, like, shape, axes)
-    check(lib.roikit_crop_and_resize(maps.c, rows.c, indices.c, params, target.c, req, ffi.NULL))
+    check(
+        lib.roikit_crop_and_resize(
+            maps.c, rows.c, indices.c, params, target.c, req, array_options()
+        )
+    )
     return out
 
 
@@ -100,7 +105,11 @@ def crop_and_resize_backward(
     params = make_params(grad.require_rank(4, "grad_output")[2:], method)
     out, target = as_output(out, accumulate, grad, as_shape(image_shape, "image_shape", axes), axes)
     inputs = (grad.c, ffi.NULL, rows.c, indices.c)
-    check(lib.roikit_crop_and_resize_backward(*inputs, params, target.c, req, *_SKIPPED, ffi.NULL))
+    check(
+        lib.roikit_crop_and_resize_backward(
+            *inputs, params, target.c, req, *_SKIPPED, array_options()
+        )
+    )
     return out
 
 
@@ -124,5 +133,9 @@ def crop_and_resize_backward_boxes(
     rows, indices = _as_rows(boxes, box_indices)
     out, target = as_output(out, accumulate, rows, rows.require_rank(2, "boxes"), (0, 1))
     inputs = (grad.c, maps.c, rows.c, indices.c)
-    check(lib.roikit_crop_and_resize_backward(*inputs, params, *_SKIPPED, target.c, req, ffi.NULL))
+    check(
+        lib.roikit_crop_and_resize_backward(
+            *inputs, params, *_SKIPPED, target.c, req, array_options()
+        )
+    )
     return out

@@ -8,6 +8,7 @@ from typing import Any
 from ._arguments import flag, pair, wanted_gradients
 from ._ffi import ffi
 from ._library import check, lib, new_struct, request
+from ._stream import array_options
 from ._tensor import NCHW, Tensor, as_input, as_output, layout_axes
 
 # In the order of the C functions' arguments.
@@ -87,7 +88,7 @@ def deform_conv2d(
     shape = output_shape(maps.require_rank(4, "data"), kernels.require_rank(4, "weight"), params)
     out, target = as_output(out, accumulate, maps, shape, axes)
     req = request(accumulate)
-    check(lib.roikit_deform_conv2d(*_pointers(inputs), params, target.c, req, ffi.NULL))
+    check(lib.roikit_deform_conv2d(*_pointers(inputs), params, target.c, req, array_options()))
     return out
 
 
@@ -123,5 +124,9 @@ def deform_conv2d_backward(
         shape = like.require_rank(len(order), name)
         results[name], targets[name] = as_output(array, accumulate, like, shape, order)
     grads = [each for pointer in _pointers(targets) for each in (pointer, request(accumulate))]
-    check(lib.roikit_deform_conv2d_backward(grad.c, *_pointers(inputs), params, *grads, ffi.NULL))
+    check(
+        lib.roikit_deform_conv2d_backward(
+            grad.c, *_pointers(inputs), params, *grads, array_options()
+        )
+    )
     return results

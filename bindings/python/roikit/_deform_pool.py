@@ -8,6 +8,7 @@ from typing import Any
 from ._arguments import flag, integer, pair, real, wanted_gradients
 from ._ffi import ffi
 from ._library import check, lib, new_struct, request
+from ._stream import array_options
 from ._tensor import Tensor, as_boxes, as_input, as_output, layout_axes
 
 
@@ -88,7 +89,9 @@ def deform_psroi_pool(
     shape = output_shape(inputs["data"].require_rank(4, "data"), count, params)
     out, target = as_output(out, accumulate, inputs["data"], shape, axes)
     (maps, moves), req = _pointers(inputs), request(accumulate)
-    check(lib.roikit_deform_psroi_pool(maps, boxes.c, moves, params, target.c, req, ffi.NULL))
+    check(
+        lib.roikit_deform_psroi_pool(maps, boxes.c, moves, params, target.c, req, array_options())
+    )
     return out
 
 
@@ -124,7 +127,11 @@ def deform_psroi_pool_backward(
         shape = inputs[name].require_rank(4, name)
         results[name], targets[name] = as_output(array, accumulate, inputs[name], shape, axes)
     (maps, moves), (grad_maps, grad_moves) = _pointers(inputs), _pointers(targets)
-    null, req = ffi.NULL, request(accumulate)
-    grads = (grad_maps, req, null, lib.ROIKIT_SKIP, grad_moves, req)
-    check(lib.roikit_deform_psroi_pool_backward(grad.c, maps, boxes.c, moves, params, *grads, null))
+    req = request(accumulate)
+    grads = (grad_maps, req, ffi.NULL, lib.ROIKIT_SKIP, grad_moves, req)
+    check(
+        lib.roikit_deform_psroi_pool_backward(
+            grad.c, maps, boxes.c, moves, params, *grads, array_options()
+        )
+    )
     return results

@@ -8,6 +8,7 @@ from typing import Any
 from ._arguments import flag, integer, items, pair, real
 from ._ffi import ffi
 from ._library import check, lib, new_struct, request
+from ._stream import array_options
 from ._tensor import as_boxes, as_input, as_output, as_shape, layout_axes
 
 
@@ -86,7 +87,7 @@ def multi_scale_roi_align(
     out, target = as_output(out, accumulate, maps[0], shape, axes)
     inputs = ([tensor.c for tensor in maps], boxes.c, chosen.c if chosen else ffi.NULL)
     req = request(accumulate)
-    check(lib.roikit_multi_scale_roi_align(*inputs, params, target.c, req, ffi.NULL))
+    check(lib.roikit_multi_scale_roi_align(*inputs, params, target.c, req, array_options()))
     return out
 
 
@@ -123,5 +124,5 @@ def multi_scale_roi_align_backward(
     null, reqs = ffi.NULL, [request(accumulate)] * len(outputs)
     inputs = (grad.c, null, boxes.c, chosen.c if chosen else null)
     grads = ([tensor.c for _, tensor in outputs], reqs, null, lib.ROIKIT_SKIP)
-    check(lib.roikit_multi_scale_roi_align_backward(*inputs, params, *grads, null))
+    check(lib.roikit_multi_scale_roi_align_backward(*inputs, params, *grads, array_options()))
     return [array for array, _ in outputs]

@@ -8,6 +8,7 @@ from typing import Any
 from ._arguments import choice, flag, integer, pair, real
 from ._ffi import ffi
 from ._library import check, lib, new_struct, request
+from ._stream import array_options
 from ._tensor import as_boxes, as_input, as_output, as_shape, layout_axes
 
 _MODES = {"avg": lib.ROIKIT_AVG, "max": lib.ROIKIT_MAX, "onnx_max": lib.ROIKIT_ONNX_MAX}
@@ -92,7 +93,11 @@ def roi_align(
     maps, boxes = as_input(data, "data", axes), as_boxes(rois, "rois", 5)
     shape = output_shape(maps.require_rank(4, "data"), boxes.require_rank(2, "rois")[0], params)
     out, target = as_output(out, accumulate, maps, shape, axes)
-    check(lib.roikit_roi_align(maps.c, boxes.c, params, target.c, request(accumulate), ffi.NULL))
+    check(
+        lib.roikit_roi_align(
+            maps.c, boxes.c, params, target.c, request(accumulate), array_options()
+        )
+    )
     return out
 
 
@@ -136,7 +141,7 @@ def roi_align_backward(
             req,
             null,
             lib.ROIKIT_SKIP,
-            null,
+            array_options(),
         )
     )
     return out
@@ -166,5 +171,5 @@ def roi_align_backward_rois(
     boxes = as_boxes(rois, "rois", 5)
     out, target = as_output(out, accumulate, boxes, boxes.require_rank(2, "rois"), (0, 1))
     grads = (ffi.NULL, lib.ROIKIT_SKIP, target.c, request(accumulate))
-    check(lib.roikit_roi_align_backward(grad.c, maps.c, boxes.c, params, *grads, ffi.NULL))
+    check(lib.roikit_roi_align_backward(grad.c, maps.c, boxes.c, params, *grads, array_options()))
     return out

@@ -9,6 +9,7 @@ from ._arguments import flag
 from ._ffi import ffi
 from ._library import check, lib, new_struct, request
 from ._roi_align import set_sampling
+from ._stream import array_options
 from ._tensor import as_boxes, as_input, as_output, as_shape, layout_axes
 
 
@@ -49,7 +50,7 @@ def roi_align_rotated(
     maps, boxes = as_input(data, "data", axes), as_boxes(rois, "rois", 6)
     shape = output_shape(maps.require_rank(4, "data"), boxes.require_rank(2, "rois")[0], params)
     out, target = as_output(out, accumulate, maps, shape, axes)
-    check(lib.roikit_roi_align_rotated(maps.c, boxes.c, params, target.c, req, ffi.NULL))
+    check(lib.roikit_roi_align_rotated(maps.c, boxes.c, params, target.c, req, array_options()))
     return out
 
 
@@ -73,6 +74,8 @@ def roi_align_rotated_backward(
     out, target = as_output(out, accumulate, grad, as_shape(data_shape, "data_shape", axes), axes)
     grads = (target.c, req, ffi.NULL, lib.ROIKIT_SKIP)
     check(
-        lib.roikit_roi_align_rotated_backward(grad.c, ffi.NULL, boxes.c, params, *grads, ffi.NULL)
+        lib.roikit_roi_align_rotated_backward(
+            grad.c, ffi.NULL, boxes.c, params, *grads, array_options()
+        )
     )
     return out

@@ -12,11 +12,11 @@ import numpy as np
 from ._arguments import integers
 from ._ffi import ffi
 from ._library import lib
+from ._stream import dlpack_stream
 
 CPU = (lib.ROIKIT_CPU, 0)
 _DLPACK_PINNED_CPU = 3
 _DLPACK_MANAGED = 13
-_DLPACK_DEFAULT_STREAM = 1
 
 # The kernels write whole cache lines past the cache when an output starts on one.
 _ALIGNMENT = 64
@@ -117,8 +117,8 @@ def _from_numpy(array: np.ndarray, name: str, axes: Sequence[int]) -> Tensor:
 def _from_dlpack(array: Any, name: str, axes: Sequence[int]) -> Tensor:
     try:
         if array.__dlpack_device__()[0] in (lib.ROIKIT_CUDA, _DLPACK_MANAGED):
-            # Calls with no options run on the default stream; the producer makes it wait.
-            capsule = array.__dlpack__(stream=_DLPACK_DEFAULT_STREAM)
+            # The producer makes the call's stream wait for its own work.
+            capsule = array.__dlpack__(stream=dlpack_stream())
         else:
             capsule = array.__dlpack__()
     except (BufferError, RuntimeError) as error:

@@ -104,6 +104,10 @@ def _guard_symbol(kind: str, symbol: Any, name: str) -> Any:
     return getattr(mx.sym, guard)(symbol, name=f"{name}_guard", **settings)
 
 
+def _classic(symbol: Any) -> Any:
+    return symbol.as_nd_ndarray() if isinstance(symbol, mx.sym.np._Symbol) else symbol
+
+
 def _apply(
     op: str, inputs: dict[str, Any], attributes: dict[str, Any], extra: dict[str, Any]
 ) -> Any:
@@ -129,10 +133,10 @@ def _apply(
     with mx.name.NameManager():  # The result's name already has its scope's prefix.
         for kind, symbol in inputs.items():
             name = f"{result.name}_{kind}"
-            guarded[kind] = _guard_symbol(
-                kind, mx.sym.var(name) if symbol is None else symbol, name
-            )
-    return result(**guarded)
+            source = mx.sym.var(name) if symbol is None else _classic(symbol)
+            guarded[kind] = _guard_symbol(kind, source, name)
+    result = result(**guarded)
+    return result.as_np_ndarray() if isinstance(arrays[0], mx.sym.np._Symbol) else result
 
 
 def ROIAlign(
