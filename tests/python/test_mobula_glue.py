@@ -5,7 +5,7 @@ import pytest
 import torch
 import torchvision
 
-from support import assert_close, import_mobula, inputs, noise_like
+from support import assert_close, import_mobula, inputs, noise_like, run_python
 
 DATA, ROIS = inputs()
 PARAMS = {"pooled_size": (3, 2), "spatial_scale": 0.5, "sampling_ratio": 2}
@@ -58,3 +58,15 @@ def test_numpy(req, old, new):
 def test_a_bad_row_is_roikits_error(array):
     with pytest.raises(ValueError, match="rois: row 0"):
         import_mobula().op.ROIAlign(array(DATA), array(ROIS * np.nan), **PARAMS)
+
+
+def test_a_script_run_through_compat_gets_roikits_operator(tmp_path):
+    module = import_mobula().op.ROIAlign.op.__module__
+    assert module.startswith("roikit")
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import mobula\nmobula.config.CXX = 'false'\nmobula.op.load('ROIAlign')\n"
+        "print(mobula.op.ROIAlign.op.__module__)"
+    )
+    result = run_python("-m", "roikit.compat", script)
+    assert result.stdout.split() == [module], result.stderr
