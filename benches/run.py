@@ -16,6 +16,7 @@ from pathlib import Path
 
 import suite_crop
 import suite_deform_conv
+import suite_deform_pool
 import suite_forms
 import suite_hosts
 import suite_roi_align
@@ -29,6 +30,7 @@ SUITES = {
     "crop": suite_crop,
     "forms": suite_forms,
     "deform_conv": suite_deform_conv,
+    "deform_pool": suite_deform_pool,
 }
 
 
