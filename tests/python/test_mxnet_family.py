@@ -76,9 +76,10 @@ def test_both_directions(hybrid, req, operator, given, result, grads):
             assert_close(array.grad.asnumpy(), grad + (req == "add"))
 
 
-def test_a_uint8_image_gives_float32():
+@pytest.mark.parametrize("kind", [mx.nd, mx.np], ids=["nd", "np"])
+def test_a_uint8_image_gives_float32(kind):
     image = (DATA * 40 % 256).astype(np.uint8)
-    arrays = [mx.nd.array(each, dtype=each.dtype) for each in (image, BOXES, INDICES)]
+    arrays = [kind.array(each, dtype=each.dtype) for each in (image, BOXES, INDICES)]
     assert_close(
         CropAndResize(*arrays, 2).asnumpy(), roikit.crop_and_resize(image, BOXES, INDICES, 2)
     )

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 
 from . import _crop, _deform_pool, _pyramid, _rotated
 from ._arguments import flag, integer, pair
@@ -224,7 +225,7 @@ def CropAndResize(
     if not isinstance(box_indices, (mx.nd.NDArray, mx.sym.Symbol)):
         got = type(box_indices).__name__
         raise TypeError(f"box_indices: expected an NDArray or a Symbol, got {got}")
-    if isinstance(image, mx.nd.NDArray) and image.dtype.__name__ == "uint8":
+    if isinstance(image, mx.nd.NDArray) and np.dtype(image.dtype) == np.uint8:
         image = image.astype("float32")  # Every input gets a gradient of its own dtype.
     inputs = {_FEATURES: image, _LEARNED_BOXES: boxes, _INDICES: box_indices.astype("int64")}
     attributes = {
