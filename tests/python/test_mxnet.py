@@ -273,7 +273,14 @@ def test_padding_rows():
 @pytest.mark.parametrize("numpy_shapes", [True, False])
 def test_no_boxes(numpy_shapes):
     with mx.np_shape(numpy_shapes or mx.is_np_shape()):
-        output, grad, _ = autograd(lambda *a: ROIAlign(*a, 2), rois=ROIS[:0])
+        # Where a size of 0 means unknown, MXNet cannot attach a gradient to the boxes.
+        data = nd(DATA)
+        data.attach_grad()
+        data.grad[:] = 1
+        with mx.autograd.record():
+            output = ROIAlign(data, nd(ROIS[:0]), 2)
+        output.backward()
+        output, grad = output.asnumpy(), data.grad.asnumpy()
     assert output.shape == (0, 5, 2, 2)
     assert not grad.any()
 
