@@ -1,14 +1,12 @@
 // ROIAlign's geometry. Positions are computed in torchvision's order of operations, so that a
 // sample near the border of the map falls on the same side.
 #include "gather.cuh"
+#include "rois.cuh"
 #include "scatter.cuh"
 
 template <class Real>
 struct RoiAlign {
   using Args = RoiAlignArgs;
-
-  // Beyond this, a float cannot tell neighbouring pixels apart.
-  static constexpr Real MAX_COORDINATE = 1 << 24;
 
   struct Side {
     Real start, length;
@@ -27,37 +25,20 @@ struct RoiAlign {
       const Real position = start + (Real(i) + Real(0.5)) * bin_size / Real(count);
       if (position < -1) return {BEFORE_MAP, 0};
       if (position > Real(map_size)) return {AFTER_MAP, 0};
-      if (position <= 0) return {0, 0};
-      const int pixel = int(position);
-      if (pixel >= map_size - 1) return {map_size - 1, 0};
-      return {pixel, position - Real(pixel)};
+      return Point<Real>::clamped(position, map_size);
     }
   };
 
   static DEVICE Box box(const Args& args, i64 row) {
     Box box = {};
-    box.image = NO_IMAGE;
-    const int first = int(args.rois.size[1]) - 4;
-    const double image = first ? load_any<double>(args.rois, row, 0) : 0;
-    const bool whole = image - trunc(image) == 0;
-    if (whole && image < 0) return box;
-
-    bool good = whole && image < double(args.pooling.maps[0].size[0]);
+    const Real scale = Real(args.spatial_scale);
     Real corner[4];
+    if (!read_row(args.rois, row, args.pooling.maps[0].size[0], scale, box, corner)) return box;
     UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const Real scaled = load_any<Real>(args.rois, row, first + i) * Real(args.spatial_scale);
-      good = good && fabs(scaled) <= MAX_COORDINATE;
-      corner[i] = scaled - Real(args.aligned ? 0.5f : 0);
-    }
-    if (!good) {
-      box.fill = Real(__uint_as_float(0x7fc00000));
-      return box;
-    }
+    for (int i = 0; i < 4; ++i) corner[i] = corner[i] * scale - Real(args.aligned ? 0.5f : 0);
     const auto side = [&](Real start, Real end) {
       return Side{start, args.aligned ? end - start : fmax(end - start, Real(1))};
     };
-    box.image = i64(image);
     box.x = side(corner[0], corner[2]);
     box.y = side(corner[1], corner[3]);
     return box;

@@ -46,6 +46,14 @@ template <class Real>
 struct Point {
   int pixel;
   Real fraction;
+
+  // For a position that is at most a pixel off an axis of `size` pixels.
+  static DEVICE Point clamped(Real position, int size) {
+    if (position <= 0) return {0, 0};
+    const int pixel = int(position);
+    if (pixel >= size - 1) return {size - 1, 0};
+    return {pixel, position - Real(pixel)};
+  }
 };
 
 // The first of 0..count that passes a test which, once passed, stays so; or else `count`.

@@ -44,14 +44,31 @@ DEVICE void store(const View& view, i64 offset, RealFor<T> value) {
   narrow(view.accumulate ? widen(*at) + value : value, at);
 }
 
-// An element of a matrix whose dtype is known only at run time, such as the boxes.
+// Calls work(T()) with the type of a view's elements, where that is known only at run time.
+template <class Work>
+DEVICE void with_type(const View& view, Work work) {
+  if (view.dtype == FLOAT32) return work(float32());
+  if (view.dtype == FLOAT64) return work(float64());
+  return view.dtype == FLOAT16 ? work(float16()) : work(bfloat16());
+}
+
 template <class Real>
-DEVICE Real load_any(const View& view, i64 row, int column) {
-  const i64 offset = row * view.stride[0] + column * view.stride[1];
+DEVICE void store_element(const View& view, i64 offset, Real value) {
+  with_type(view, [&](auto type) { store<decltype(type)>(view, offset, value); });
+}
+
+template <class Real>
+DEVICE Real load_element(const View& view, i64 offset) {
   if (view.dtype == FLOAT32) return Real(elements<float32>(view)[offset]);
   if (view.dtype == FLOAT64) return Real(elements<float64>(view)[offset]);
   const uint16_t bits = elements<uint16_t>(view)[offset];
   return Real(view.dtype == FLOAT16 ? widen(float16{bits}) : widen(bfloat16{bits}));
+}
+
+// An element of a matrix, such as the boxes.
+template <class Real>
+DEVICE Real load_any(const View& view, i64 row, int column) {
+  return load_element<Real>(view, row * view.stride[0] + column * view.stride[1]);
 }
 
 template <class T>
@@ -69,4 +86,10 @@ DEVICE i64 peel(i64& index, i64 size) {
   const i64 whole = index;
   index = whole / size;
   return whole - index * size;
+}
+
+// Of the first channel of a pixel that is numbered by image, then row, then column.
+DEVICE i64 pixel_offset(const View& view, i64 pixel) {
+  const i64 x = peel(pixel, view.size[3]), y = peel(pixel, view.size[2]);
+  return pixel * view.stride[0] + y * view.stride[2] + x * view.stride[3];
 }

@@ -97,6 +97,8 @@ macro_rules! abi {
 
 /// Named as `DType` prints them. Each is also a C++ type, in cuda/tensor.cuh.
 const FLOATS: &[&str] = &["float32", "float64", "float16", "bfloat16"];
+/// For kernels that work in a workspace, which holds no halves.
+const REALS: &[&str] = &["float32", "float64"];
 
 abi! {
     constants {
@@ -114,6 +116,14 @@ abi! {
         VECTOR_BYTES = 16;
         /// Feature maps in one launch.
         MAX_MAPS = 8;
+        /// Bytes of each pixel in a tile that is copied to or from a workspace.
+        PACK_SLAB_BYTES = 256;
+        /// Runs that one pass of a sort merges: four take half the launches of two.
+        MERGE_WAYS = 4;
+        /// Channels that a lane of a team has in flight.
+        TEAM_DEPTH = 4;
+        /// Room for a `ConvSample` of either precision.
+        CONV_SAMPLE_BYTES = 40;
         /// The values of `View::dtype`.
         FLOAT32 = 0;
         FLOAT64 = 1;
@@ -146,6 +156,75 @@ abi! {
         open_batch: i32,
     }
 
+    struct Filling {
+        to: u64,
+        count: i64,
+        value: f64,
+    }
+
+    /// Distinct 64-bit keys, sorted within each `run`, which is a power of two.
+    struct Merging {
+        from: u64,
+        to: u64,
+        count: i64,
+        run: i64,
+    }
+
+    /// `count` pixels of a tensor from `first` on, and their copy as `[pixel][channel]`.
+    struct Packing {
+        tensor: View,
+        packed: u64,
+        first: i64,
+        count: i64,
+    }
+
+    /// A view or an array that is not wanted has no address. Pairs are (y, x).
+    struct DeformConvArgs {
+        offset: View,
+        mask: View,
+        grad_offset: View,
+        grad_mask: View,
+        /// Arrays in the workspace.
+        map: u64,
+        columns: u64,
+        samples: u64,
+        keys: u64,
+        starts: u64,
+        /// The chunk's first output pixel and the first packed image, and how many follow.
+        first: i64,
+        first_image: i64,
+        pixels: i32,
+        images: i32,
+        height: i32,
+        width: i32,
+        /// In all, in a group, and in an offset group.
+        channels: i32,
+        group_channels: i32,
+        moved_channels: i32,
+        offset_groups: i32,
+        taps: i32,
+        kernel_width: i32,
+        stride: [i32; 2],
+        padding: [i32; 2],
+        dilation: [i32; 2],
+        /// Threads in a team.
+        lanes: i32,
+    }
+
+    struct DeformPoolArgs {
+        pooling: Pooling,
+        rois: View,
+        /// With no address, nothing moves.
+        offset: View,
+        grad_offset: View,
+        spatial_scale: f64,
+        trans_std: f64,
+        samples: i32,
+        group_size: i32,
+        /// Threads in a team, for the offsets' gradient.
+        lanes: i32,
+    }
+
     struct RoiAlignArgs {
         pooling: Pooling,
         rois: View,
@@ -155,6 +234,19 @@ abi! {
         aligned: i32,
     }
 
+    kernel fill_reals(Filling) for REALS, 3 blocks;
+    kernel merge_keys(Merging) for REALS, 3 blocks;
+    kernel pack_pixels(Packing) for REALS, 3 blocks;
+    kernel unpack_pixels(Packing) for REALS, 3 blocks;
+    kernel deform_conv_locate(DeformConvArgs) for REALS, 3 blocks;
+    kernel deform_conv_columns(DeformConvArgs) for REALS, 3 blocks;
+    kernel deform_conv_grad_samples(DeformConvArgs) for REALS, 3 blocks;
+    kernel deform_conv_index_cells(DeformConvArgs) for REALS, 3 blocks;
+    kernel deform_conv_grad_map(DeformConvArgs) for REALS, 3 blocks;
+    kernel deform_pool_gather_vectors(DeformPoolArgs) for FLOATS, 3 blocks;
+    kernel deform_pool_gather_quads(DeformPoolArgs) for FLOATS, 3 blocks;
+    kernel deform_pool_scatter(DeformPoolArgs) for FLOATS, 2 blocks;
+    kernel deform_pool_grad_offset(DeformPoolArgs) for FLOATS, 2 blocks;
     kernel store_zeros(View) for FLOATS, 3 blocks;
     kernel roi_align_gather_vectors(RoiAlignArgs) for FLOATS, 3 blocks;
     kernel roi_align_gather_quads(RoiAlignArgs) for FLOATS, 3 blocks;

@@ -213,6 +213,11 @@ impl Queue {
         Ok(Self { module, stream, _context: pushed })
     }
 
+    /// The context's id, and the stream's handle.
+    pub(super) fn identity(&self) -> (u64, usize) {
+        (self.module.context_id, self.stream.expose_provenance())
+    }
+
     pub(super) fn multiprocessors(&self) -> usize {
         self.module.multiprocessors
     }

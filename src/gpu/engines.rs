@@ -48,9 +48,19 @@ impl View {
     }
 }
 
+/// The lanes of a team that shares `channels`, for each to have about `each`: at most a warp.
+pub(super) fn team_lanes(channels: usize, each: usize) -> i32 {
+    channels.div_ceil(each).min(32).next_power_of_two() as i32
+}
+
+/// The blocks that give each item a team.
+pub(super) fn team_blocks(items: usize, lanes: i32) -> usize {
+    items.div_ceil(abi::THREADS / lanes as usize)
+}
+
 /// One call of an engine.
 pub(super) struct Plan {
-    pooling: Pooling,
+    pub pooling: Pooling,
     num_maps: usize,
     dtype: DType,
 }

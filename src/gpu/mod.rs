@@ -1,6 +1,9 @@
 //! NVIDIA GPUs: plans for launching the kernels in cuda/. A call only queues work.
 
 mod abi;
+mod blas;
+pub(crate) mod deform_conv;
+pub(crate) mod deform_pool;
 mod driver;
 mod engines;
 pub(crate) mod roi_align;

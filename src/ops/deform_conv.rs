@@ -6,6 +6,7 @@ use crate::error::{Result, fail};
 use crate::geometry::deform_conv::{
     DeformConv, DeformConv2dGrads, DeformConv2dInputs, DeformConv2dParams,
 };
+use crate::gpu;
 use crate::options::Options;
 use crate::tensor::{Device, Tensor, TensorMut};
 
@@ -95,10 +96,6 @@ impl DeformConv2dInputs<'_> {
     }
 }
 
-fn no_gpu<T>(device: Device) -> Result<T> {
-    fail!(Unsupported, "data: is on {device}, but this build has no GPU deformable convolution")
-}
-
 /// The bytes of [`Options::workspace`] that [`deform_conv2d`] needs for these inputs, or with
 /// `backward` that [`deform_conv2d_backward`] does. It is 0 on the CPU. No element is read.
 ///
@@ -109,10 +106,10 @@ pub fn deform_conv2d_workspace_size(
     params: &DeformConv2dParams,
     backward: bool,
 ) -> Result<usize> {
-    inputs.check(params)?;
-    match (placement(inputs.args().into_iter().flatten(), [].into_iter())?, backward) {
-        (Device::Cpu, _) => Ok(0),
-        (device, _) => no_gpu(device),
+    let (conv, _) = inputs.check(params)?;
+    match placement(inputs.args().into_iter().flatten(), [].into_iter())? {
+        Device::Cpu => Ok(0),
+        Device::Cuda(_) => gpu::deform_conv::workspace_size(&conv, inputs.data.dtype(), backward),
     }
 }
 
@@ -134,7 +131,9 @@ pub fn deform_conv2d(
     let result = Arg::output("output", &output).shape(&shape)?.dtype_of(data)?;
     match placement(inputs.args().into_iter().flatten(), [result].into_iter())? {
         Device::Cpu => cpu::conv::forward(&conv, inputs, &output, options),
-        device => no_gpu(device),
+        Device::Cuda(ordinal) => {
+            gpu::deform_conv::Call::open(ordinal, &conv, inputs, false, options)?.forward(&output)
+        }
     }
 }
 
@@ -173,6 +172,9 @@ pub fn deform_conv2d_backward(
     let sources = inputs.args().into_iter().flatten().chain([source]);
     match placement(sources, results.into_iter().flatten())? {
         Device::Cpu => cpu::conv::backward(&conv, &grad_output, inputs, &grads, options),
-        device => no_gpu(device),
+        Device::Cuda(ordinal) => {
+            gpu::deform_conv::Call::open(ordinal, &conv, inputs, true, options)?
+                .backward(&grad_output, &grads)
+        }
     }
 }

@@ -6,6 +6,7 @@ use crate::cpu;
 use crate::error::{Result, fail};
 use crate::geometry::deform_pool::{DeformPool, DeformPsroiPoolParams};
 use crate::geometry::rois::Rois;
+use crate::gpu;
 use crate::options::Options;
 use crate::tensor::{Device, Tensor, TensorMut};
 
@@ -85,8 +86,9 @@ pub fn deform_psroi_pool(
             &output,
             options,
         ),
-        device => {
-            fail!(Unsupported, "data: is on {device}, where deformable pooling has no kernels")
+        Device::Cuda(ordinal) => {
+            let operator = gpu::deform_pool::DeformPool { params, rois, offset };
+            operator.forward(&gpu::Queue::open(ordinal, options)?, &data, &output)
         }
     }
 }
@@ -142,9 +144,16 @@ pub fn deform_psroi_pool_backward(
             grad_rois.iter().for_each(cpu::store_zeros);
             Ok(())
         }
-        device => fail!(
-            Unsupported,
-            "grad_output: is on {device}, where deformable pooling has no kernels"
-        ),
+        Device::Cuda(ordinal) => {
+            let operator = gpu::deform_pool::DeformPool { params, rois, offset };
+            let queue = gpu::Queue::open(ordinal, options)?;
+            if let Some(grad_data) = &grad_data {
+                operator.backward(&queue, &grad_output, grad_data)?;
+            }
+            if let Some((data, grad_offset)) = coordinates {
+                operator.backward_offset(&queue, &grad_output, &data, grad_offset)?;
+            }
+            grad_rois.iter().try_for_each(|grad| gpu::store_zeros(&queue, grad))
+        }
     }
 }

@@ -1,4 +1,4 @@
-# Builds the stand-in for libcuda as $(OUT)/{plain,sanitized}/libcuda.so.
+# Builds the stand-ins as $(OUT)/{plain,sanitized}/{libcuda.so,libcublas.so.13}.
 # GENERATED is build.rs's OUT_DIR, and CUDA_INCLUDE the folder of NVIDIA's cuda.h.
 kernels := $(abspath ../../cuda)
 headers := shim.h threads.h $(wildcard $(kernels)/*) $(GENERATED)/abi.h $(GENERATED)/kernels.cu
@@ -13,6 +13,9 @@ $(OUT)/sanitized/%: sanitize := -fsanitize=address,bounds,alignment,signed-integ
 
 $(OUT)/%/libcuda.so: $(OUT)/%/kernels.o $(OUT)/driver.o $(OUT)/threads.o
 	$(CXX) -shared -Wl,-soname,libcuda.so $(sanitize) $^ -o $@
+
+$(OUT)/%/libcublas.so.13: cublas.cc $(OUT)/%/libcuda.so Makefile
+	$(CXX) $(flags) $(sanitize) -isystem $(CUDA_INCLUDE) -shared -Wl,-soname,$(@F) $< $(@D)/libcuda.so -o $@
 
 $(OUT)/%/kernels.o: $(headers) Makefile
 	mkdir -p $(@D)

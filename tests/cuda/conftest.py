@@ -15,11 +15,11 @@ def generated():
 
 @pytest.fixture(scope="session")
 def stand_in(generated):
-    """The folder with plain/libcuda.so and sanitized/libcuda.so."""
+    """The folder with plain/ and sanitized/, each with libcuda.so and libcublas.so.13."""
     out = generated.parent / "stand-in"
     nvcc = Path(shutil.which((generated / "nvcc.txt").read_text())).resolve()
     settings = [f"OUT={out}", f"GENERATED={generated}", f"CUDA_INCLUDE={nvcc.parents[1]}/include"]
-    goals = [out / kind / "libcuda.so" for kind in ("plain", "sanitized")]
+    goals = [out / kind / "libcublas.so.13" for kind in ("plain", "sanitized")]
     subprocess.run(["make", "-sj2", "-C", artifacts.HERE, *settings, *goals], check=True)
     return out
 
@@ -29,11 +29,12 @@ def tester(stand_in):
     """Runs tests of tests/ops on the stand-in; returns whether they passed, and their output."""
     executable = artifacts.tester()
 
-    def run(*names, sanitized=False, **settings):
+    def run(*names, sanitized=False, libraries=(), **settings):
         environment = {f"STAND_IN_{key.upper()}": str(value) for key, value in settings.items()}
         environment["ROIKIT_TEST_GPU"] = "1"
         environment["PROPTEST_CASES"] = os.environ.get("PROPTEST_CASES", "64")
-        environment["LD_LIBRARY_PATH"] = str(stand_in / ("sanitized" if sanitized else "plain"))
+        folders = [*libraries, stand_in / ("sanitized" if sanitized else "plain")]
+        environment["LD_LIBRARY_PATH"] = os.pathsep.join(map(str, folders))
         if sanitized:
             query = [os.environ.get("CXX", "g++"), "-print-file-name=libasan.so"]
             environment["LD_PRELOAD"] = subprocess.check_output(query, text=True).strip()

@@ -118,6 +118,14 @@ bool stand_in::add_kernel(const char* name, Kernel kernel) {
   return kernels().emplace(name, kernel).second;
 }
 
+// For the stand-in for cuBLAS, whose work takes its turn among the kernels.
+__attribute__((visibility("default"))) CUresult enqueue_library_work(CUstream stream,
+                                                                     std::function<void()> work) {
+  const std::lock_guard lock(mutex);
+  if (resolve(stream)->context != current()) return CUDA_ERROR_INVALID_HANDLE;
+  return enqueue(stream, [=] { return work(), CUDA_SUCCESS; });
+}
+
 #define EXPORT extern "C" __attribute__((visibility("default"))) CUresult
 #define REQUIRE(condition, error) \
   if (!(condition)) return CUDA_ERROR_##error

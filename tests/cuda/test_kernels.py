@@ -64,6 +64,37 @@ def test_an_old_driver_is_named(tester):
     assert not passed and f"is for CUDA {needed - 1}.9, expected {needed}.0" in output
 
 
+def test_a_missing_cublas_is_named_and_only_convolution_needs_it(tester, tmp_path):
+    # Empty files hide the stand-in, and any copy that the machine has.
+    for suffix in ("", ".12", ".13"):
+        (tmp_path / f"libcublas.so{suffix}").touch()
+    assert tester("deform_pool::gpu::a_bad_row", libraries=[tmp_path])[0]
+    passed, output = tester("deform_conv::gpu::quick_", libraries=[tmp_path])
+    assert not passed and "needs cuBLAS" in output
+
+
+def test_the_stand_in_refuses_bad_products(driver, context, stand_in):
+    invalid_value, not_supported = 7, 15
+    cublas, handle = c.CDLL(str(stand_in / "plain/libcublas.so.13")), c.c_void_p()
+    size, memory, one = c.c_size_t(1 << 16), c.c_void_p(), c.byref(c.c_float(1))
+    assert cublas.cublasCreate_v2(c.byref(handle)) == 0
+    assert driver.cuMemAlloc_v2(c.byref(memory), size) == 0
+
+    def multiply(ops=(0, 0), sizes=(2, 3, 4), steps=(2, 4, 2), compute=69):
+        a, b, to = ((memory, 0, step, c.c_longlong(0)) for step in steps)
+        arguments = (*ops, *sizes, one, *a, *b, one, *to, 1, compute, -1)
+        return cublas.cublasGemmStridedBatchedEx(handle, *arguments)
+
+    assert multiply() == not_supported
+    assert cublas.cublasSetWorkspace_v2(handle, c.c_void_p(memory.value + 8), size) == invalid_value
+    assert cublas.cublasSetWorkspace_v2(handle, memory, size) == 0
+    assert multiply() == driver.cuStreamSynchronize(None) == 0
+    steps = [{"steps": steps} for steps in [(1, 4, 2), (2, 3, 2), (2, 4, 1)]]
+    for bad in [*steps, {"ops": (1, 0)}, {"ops": (3, 0)}, {"sizes": (2, -1, 4)}]:
+        assert multiply(**bad) == invalid_value, bad
+    assert multiply(compute=77) == not_supported
+
+
 def test_the_stand_in_refuses_bad_launches(driver, context, generated):
     invalid_value, invalid_context = 1, 201
     module, function = c.c_void_p(), c.c_void_p()

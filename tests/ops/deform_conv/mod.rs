@@ -1,12 +1,13 @@
 //! Deformable convolution's entry in the shared tester.
 
+mod gpu;
 mod oracle;
 mod refusals;
 mod values;
 
 use roikit::{
-    DType, DeformConv2dGrads, DeformConv2dInputs, DeformConv2dParams, Options, Result, Tensor,
-    TensorMut,
+    DType, DeformConv2dGrads, DeformConv2dInputs, DeformConv2dParams, Device, Options, Result,
+    Tensor, TensorMut,
 };
 
 use crate::harness::{Array, FLOATS, Operator, Rng, checks, operator_tests};
@@ -98,6 +99,19 @@ impl Operator for Case {
 
     fn has_strategies(&self) -> bool {
         false
+    }
+
+    /// A call that does not fit together is refused before its workspace is looked at.
+    fn workspace(&self, inputs: &[Array], backward: bool) -> usize {
+        let nowhere = std::ptr::dangling::<f64>().cast();
+        // SAFETY: no element is read.
+        let view = |a: &Array| unsafe {
+            Tensor::from_raw(nowhere, a.dtype, Device::Cuda(0), &a.shape, None)
+        };
+        let size = |views: Vec<_>| {
+            roikit::deform_conv2d_workspace_size(&self.views(&views), &self.params, backward)
+        };
+        inputs.iter().map(view).collect::<Result<_>>().and_then(size).unwrap_or(0)
     }
 
     fn oracle(&self, inputs: &[Array]) -> Array {

@@ -45,6 +45,10 @@ impl Operator for Alone {
         self.0.inputs(dtype)
     }
 
+    fn workspace(&self, inputs: &[Array], backward: bool) -> usize {
+        self.0.workspace(inputs, backward)
+    }
+
     fn oracle(&self, inputs: &[Array]) -> Array {
         self.0.oracle(inputs)
     }
@@ -110,8 +114,10 @@ fn a_nan_offset_spoils_its_own_pixel_and_adds_nothing_to_the_map() {
 fn other_inputs_may_be_wider_than_the_data() {
     let case = Case { dtypes: [Some(F64); 4], ..Case::new([2, 5, 4, 6], 3, [2, 3]) };
     for call in Call::both(&case, F32) {
-        for (got, expected) in call.run(&Cpu::parallel(2), Plan::NHWC).iter().zip(&call.expected) {
-            got.cast(F32).assert_close(expected, &call);
+        for target in targets() {
+            for (got, expected) in call.run(&*target, Plan::NHWC).iter().zip(&call.expected) {
+                got.cast(F32).assert_close(expected, &call);
+            }
         }
     }
 }

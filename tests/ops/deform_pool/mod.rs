@@ -1,6 +1,7 @@
 //! Deformable pooling's entry in the shared tester.
 
 mod contract;
+mod gpu;
 
 use roikit::{DType, DeformPsroiPoolParams, Options, Result, RoiAlignParams, Tensor, TensorMut};
 

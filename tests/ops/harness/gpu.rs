@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::result::{self, stream::StreamKind};
 use cudarc::driver::sys::{self, CUcontext, CUstream};
+use roikit::testing::Tuning;
 use roikit::{Device, Options, Result};
 
 use super::{Body, Buffer, Target};
@@ -162,12 +163,28 @@ impl Gpu {
 
 impl Target for Gpu {
     fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        self.run_in(0, inputs, outputs, body)
+    }
+
+    fn run_in(
+        &self,
+        workspace: usize,
+        inputs: &mut [Buffer],
+        outputs: &mut [Buffer],
+        body: Body,
+    ) -> Result<()> {
         let (home, device) = (self.home(), Device::Cuda(0));
         let stream = self.stream();
         let upload = |buffers: &mut [Buffer]| -> Vec<_> {
             buffers.iter_mut().map(|buffer| Memory::of(buffer.bytes_mut(), stream)).collect()
         };
         let (from, to) = (upload(inputs), upload(outputs));
+        // All NaN, and at the address that wastes the most on alignment.
+        let lent = Memory::of(&vec![0xff_u8; 1 + workspace], stream);
+        let start = lent.address::<u8>().wrapping_add(1).cast();
+        // In a context of the host's own, even small cases are cut into chunks.
+        let scratch_limit = (!self.uses_default_stream()).then_some(30_000);
+        let options = Options::default().tuning(Tuning { scratch_limit, ..Tuning::default() });
         drop(home);
 
         let caller = self.caller();
@@ -182,7 +199,7 @@ impl Target for Gpu {
             body(
                 &inputs,
                 outputs.collect::<Result<_>>()?,
-                &Options::default().stream(stream.cast()),
+                &options.stream(stream.cast()).workspace(start, workspace),
             )
         };
         let untouched = || {
@@ -199,7 +216,7 @@ impl Target for Gpu {
         for (buffer, memory) in outputs.iter_mut().zip(&to) {
             memory.read(0, buffer.bytes_mut(), stream);
         }
-        drop((from, to));
+        drop((from, to, lent));
         outcome
     }
 }

@@ -20,6 +20,17 @@ pub trait Target: Debug {
     fn forces_strategy(&self) -> bool {
         false
     }
+
+    /// The same, for a call that on a GPU needs this many bytes of workspace.
+    fn run_in(
+        &self,
+        _workspace: usize,
+        inputs: &mut [Buffer],
+        outputs: &mut [Buffer],
+        body: Body,
+    ) -> Result<()> {
+        self.run(inputs, outputs, body)
+    }
 }
 
 /// Every target that this machine's CPU has or, with `ROIKIT_TEST_GPU` set, its GPU.

@@ -36,6 +36,11 @@ pub trait Operator: Debug + Sync {
         true
     }
 
+    /// The bytes that one direction needs on a GPU, given the forward call's inputs.
+    fn workspace(&self, _inputs: &[Array], _backward: bool) -> usize {
+        0
+    }
+
     fn oracle(&self, inputs: &[Array]) -> Array;
 
     /// A gradient for each input that has one.
@@ -153,7 +158,10 @@ impl<'a> Call<'a> {
             let grads = outputs.enumerate().map(|(i, grad)| (plan.skip != Some(i)).then_some(grad));
             self.operator.backward(inputs[0], &inputs[1..], grads.collect(), options)
         };
-        let result = target.run(&mut lay_out(&self.inputs, plan.input), &mut outputs, &body);
+        let workspace =
+            self.operator.workspace(&self.inputs[self.is_backward.into()..], self.is_backward);
+        let result =
+            target.run_in(workspace, &mut lay_out(&self.inputs, plan.input), &mut outputs, &body);
         let after: Vec<_> = outputs.into_iter().map(|output| output.into_array(&context)).collect();
         if let Err(error) = &result {
             for (after, before) in after.iter().zip(&before) {

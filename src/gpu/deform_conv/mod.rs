@@ -1,0 +1,299 @@
+//! Deformable convolution: sampling kernels around cuBLAS's products, a chunk of output pixels at a
+//! time. Every tensor is copied to or from the workspace, so neither strides nor element types
+//! reach the sums. `ops` has checked the tensors and opened the queue on their device.
+
+mod layout;
+
+use std::ops::Range;
+
+use self::layout::{Layout, cells, real_for};
+use super::abi::{self, DeformConvArgs, Field, Filling, Kernel, Merging, Packing, View, kernels};
+use super::blas::{Blas, Matrices};
+use super::driver::Queue;
+use super::engines::{team_blocks, team_lanes};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::geometry::deform_conv::{DeformConv, DeformConv2dGrads, DeformConv2dInputs};
+use crate::options::Options;
+use crate::tensor::{Tensor, TensorMut};
+
+/// The bytes of workspace that one direction needs for features of `dtype`.
+pub(crate) fn workspace_size(conv: &DeformConv, dtype: DType, backward: bool) -> Result<usize> {
+    Layout::size(conv, dtype, backward)
+}
+
+/// One direction of one convolution.
+pub(crate) struct Call<'a> {
+    conv: &'a DeformConv,
+    inputs: &'a DeformConv2dInputs<'a>,
+    real: DType,
+    at: Layout,
+    blas: Blas,
+    queue: Queue,
+}
+
+impl<'a> Call<'a> {
+    /// Queues nothing, so that what is missing is found before anything is written.
+    pub fn open(
+        ordinal: u32,
+        conv: &'a DeformConv,
+        inputs: &'a DeformConv2dInputs<'a>,
+        backward: bool,
+        options: &Options,
+    ) -> Result<Self> {
+        let (queue, dtype) = (Queue::open(ordinal, options)?, inputs.data.dtype());
+        let at = Layout::new(conv, dtype, backward, options)?;
+        let blas = Blas::open(&queue, at.blas.clone())?;
+        Ok(Self { conv, inputs, real: real_for(dtype), at, blas, queue })
+    }
+
+    pub fn forward(&self, output: &TensorMut) -> Result<()> {
+        let (at, output) = (&self.at, View::output(output));
+        // The bias of every output pixel.
+        let bias = self.inputs.bias.as_ref().map(View::input).map(|bias| View {
+            size: output.size,
+            stride: [0, bias.stride[0], 0, 0],
+            ..bias
+        });
+        self.pack_weights()?;
+        for images in self.batches() {
+            self.pack_map(&images)?;
+            for (pixels, args) in self.chunks(&images) {
+                self.for_samples(kernels::deform_conv_locate, 1, args)?;
+                self.for_samples(kernels::deform_conv_columns, args.lanes, args)?;
+                if let Some(bias) = bias {
+                    self.copy(kernels::pack_pixels, bias, &pixels, at.products)?;
+                }
+                let (columns, products) = self.matrices(&pixels);
+                self.multiply(
+                    [self.weights(at.weights).transpose(), columns, products],
+                    bias.is_some(),
+                )?;
+                self.copy(kernels::unpack_pixels, output, &pixels, at.products)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn backward(&self, grad_output: &Tensor, grads: &DeformConv2dGrads) -> Result<()> {
+        let (conv, at) = (self.conv, &self.at);
+        let [data, offset, weight, bias, mask] =
+            [&grads.data, &grads.offset, &grads.weight, &grads.bias, &grads.mask]
+                .map(|grad| grad.as_ref().map(View::output));
+        let by_samples = offset.is_some() || mask.is_some();
+        let through_columns = by_samples || data.is_some();
+        if through_columns {
+            self.pack_weights()?;
+        }
+        if weight.is_some() {
+            self.fill(at.grad_weights, self.inputs.weight.len(), 0.0)?;
+        }
+        if bias.is_some() {
+            self.fill(at.grad_bias, conv.outputs, 0.0)?;
+            self.fill(at.ones, at.pixels, 1.0)?;
+        }
+        for images in self.batches() {
+            let map_pixels = self.map_pixels(&images);
+            if by_samples || weight.is_some() {
+                self.pack_map(&images)?;
+            }
+            if data.is_some() {
+                self.fill(at.grad_map, map_pixels.len() * conv.channels, 0.0)?;
+            }
+            for (pixels, mut args) in self.chunks(&images) {
+                (args.grad_offset, args.grad_mask) =
+                    (offset.unwrap_or_default(), mask.unwrap_or_default());
+                args.keys = data.map_or(0, |_| at.keys[0]);
+                let (columns, products) = self.matrices(&pixels);
+                self.copy(kernels::pack_pixels, View::input(grad_output), &pixels, at.products)?;
+                if bias.is_some() {
+                    let ones = Matrices {
+                        address: at.ones,
+                        size: [pixels.len(), 1],
+                        steps: [pixels.len(), 0],
+                        transposed: false,
+                    };
+                    let sums = Matrices {
+                        address: at.grad_bias,
+                        size: [conv.group_outputs(), 1],
+                        ..products
+                    };
+                    self.multiply([products, ones, sums], true)?;
+                }
+                if through_columns || weight.is_some() {
+                    self.for_samples(kernels::deform_conv_locate, 1, args)?;
+                }
+                if weight.is_some() {
+                    self.for_samples(kernels::deform_conv_columns, args.lanes, args)?;
+                    self.multiply(
+                        [columns, products.transpose(), self.weights(at.grad_weights)],
+                        true,
+                    )?;
+                }
+                if through_columns {
+                    self.multiply([self.weights(at.weights), products, columns], false)?;
+                }
+                if by_samples {
+                    self.for_samples(kernels::deform_conv_grad_samples, args.lanes, args)?;
+                }
+                if data.is_some() {
+                    self.add_to_grad_map(args)?;
+                }
+            }
+            if let Some(data) = data {
+                self.copy(kernels::unpack_pixels, data, &map_pixels, at.grad_map)?;
+            }
+        }
+        let sums = [
+            (weight, conv.outputs * conv.taps(), at.grad_weights),
+            (bias, conv.outputs, at.grad_bias),
+        ];
+        for (grad, pixels, packed) in sums {
+            grad.map(|grad| self.copy(kernels::unpack_pixels, grad, &(0..pixels), packed))
+                .transpose()?;
+        }
+        Ok(())
+    }
+
+    /// Offsets can point anywhere, so samples are sorted by where they fall, and each pixel of the
+    /// map then collects its own.
+    fn add_to_grad_map(&self, args: DeformConvArgs) -> Result<()> {
+        let (count, [mut from, mut to], mut run) = (self.samples(&args), self.at.keys, 1);
+        while run < count {
+            let merging = Merging { from, to, count: count as i64, run: run as i64 };
+            self.launch(kernels::merge_keys, team_blocks(count, 1), merging)?;
+            (from, to, run) = (to, from, run * abi::MERGE_WAYS);
+        }
+        let args = DeformConvArgs { keys: from, map: self.at.grad_map, ..args };
+        let (conv, images) = (self.conv, args.images as usize);
+        let cells = images * cells(conv) as usize;
+        self.launch(kernels::deform_conv_index_cells, team_blocks(cells + 1, 1), args)?;
+        let pixels = images * conv.offset_groups * conv.map_pixels();
+        self.launch(kernels::deform_conv_grad_map, team_blocks(pixels, args.lanes), args)
+    }
+
+    fn batches(&self) -> impl Iterator<Item = Range<usize>> {
+        cut(0..self.conv.images, self.at.images)
+    }
+
+    fn map_pixels(&self, images: &Range<usize>) -> Range<usize> {
+        images.start * self.conv.map_pixels()..images.end * self.conv.map_pixels()
+    }
+
+    /// The output pixels of each chunk of a batch, and the arguments that every kernel needs.
+    fn chunks(
+        &self,
+        images: &Range<usize>,
+    ) -> impl Iterator<Item = (Range<usize>, DeformConvArgs)> {
+        let (conv, at) = (self.conv, &self.at);
+        let moved_channels = conv.moved_by(0).len();
+        let args = DeformConvArgs {
+            offset: View::input(&self.inputs.offset),
+            mask: self.inputs.mask.as_ref().map(View::input).unwrap_or_default(),
+            map: at.map,
+            columns: at.columns,
+            samples: at.samples,
+            starts: at.starts,
+            first_image: images.start as i64,
+            images: images.len() as i32,
+            height: conv.map_size[0] as i32,
+            width: conv.map_size[1] as i32,
+            channels: conv.channels as i32,
+            group_channels: conv.group_channels() as i32,
+            moved_channels: moved_channels as i32,
+            offset_groups: conv.offset_groups as i32,
+            taps: conv.taps() as i32,
+            kernel_width: conv.kernel[1] as i32,
+            stride: conv.params.stride.map(|step| step as i32),
+            padding: conv.params.padding.map(|step| step as i32),
+            dilation: conv.params.dilation.map(|step| step as i32),
+            lanes: team_lanes(moved_channels, abi::TEAM_DEPTH),
+            ..DeformConvArgs::default()
+        };
+        let all = images.start * conv.output_pixels()..images.end * conv.output_pixels();
+        cut(all, at.pixels).map(move |chunk| {
+            let (first, pixels) = (chunk.start as i64, chunk.len() as i32);
+            (chunk, DeformConvArgs { first, pixels, ..args })
+        })
+    }
+
+    fn samples(&self, args: &DeformConvArgs) -> usize {
+        args.pixels as usize * self.conv.offset_groups * self.conv.taps()
+    }
+
+    /// The weights or their gradients, with a column for each output.
+    fn weights(&self, address: u64) -> Matrices {
+        let size @ [rows, outputs] =
+            [self.conv.taps() * self.conv.group_channels(), self.conv.group_outputs()];
+        Matrices { address, size, steps: [rows, rows * outputs], transposed: false }
+    }
+
+    /// A chunk's columns and products, each with a column for each pixel.
+    fn matrices(&self, pixels: &Range<usize>) -> (Matrices, Matrices) {
+        let interleaved = |address, rows| Matrices {
+            address,
+            size: [rows, pixels.len()],
+            steps: [rows * self.conv.groups, rows],
+            transposed: false,
+        };
+        let [rows, outputs] = self.weights(0).size;
+        (interleaved(self.at.columns, rows), interleaved(self.at.products, outputs))
+    }
+
+    fn multiply(&self, matrices @ [a, _, c]: [Matrices; 3], add: bool) -> Result<()> {
+        if a.columns() == 0 && !add {
+            return self.fill(c.address, c.size[0] * c.size[1] * self.conv.groups, 0.0);
+        }
+        // SAFETY: the layout has room for a chunk's matrices, and has checked their sizes.
+        unsafe { self.blas.multiply(self.real, self.conv.groups, matrices, add) }
+    }
+
+    fn pack_weights(&self) -> Result<()> {
+        let (weight, taps) =
+            (View::input(&self.inputs.weight), 0..self.conv.outputs * self.conv.taps());
+        self.copy(kernels::pack_pixels, weight, &taps, self.at.weights)
+    }
+
+    fn pack_map(&self, images: &Range<usize>) -> Result<()> {
+        let data = View::input(&self.inputs.data);
+        self.copy(kernels::pack_pixels, data, &self.map_pixels(images), self.at.map)
+    }
+
+    fn copy(
+        &self,
+        kernel: Kernel<Packing>,
+        tensor: View,
+        pixels: &Range<usize>,
+        packed: u64,
+    ) -> Result<()> {
+        let slabs = (tensor.size[1] as usize).div_ceil(abi::PACK_SLAB_BYTES / self.real.size());
+        let args =
+            Packing { tensor, packed, first: pixels.start as i64, count: pixels.len() as i64 };
+        self.launch(kernel, pixels.len().div_ceil(abi::SLOTS) * slabs, args)
+    }
+
+    fn fill(&self, to: u64, count: usize, value: f64) -> Result<()> {
+        let blocks = team_blocks(count.div_ceil(abi::TEAM_DEPTH), 1);
+        self.launch(kernels::fill_reals, blocks, Filling { to, count: count as i64, value })
+    }
+
+    fn for_samples(
+        &self,
+        kernel: Kernel<DeformConvArgs>,
+        lanes: i32,
+        args: DeformConvArgs,
+    ) -> Result<()> {
+        self.launch(kernel, team_blocks(self.samples(&args), lanes), args)
+    }
+
+    fn launch<Args: Field>(&self, kernel: Kernel<Args>, blocks: usize, args: Args) -> Result<()> {
+        // SAFETY: the tensors were checked, and every other address is of an array in the layout.
+        unsafe { self.queue.launch(kernel, self.real, [blocks, 1], args) }
+    }
+}
+
+/// Runs of `most` that cover `all`.
+fn cut(all: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let end = all.end;
+    all.step_by(most.max(1)).map(move |start| start..end.min(start + most))
+}

@@ -1,0 +1,101 @@
+//! The workspace, and the paths of the GPU's kernels that the shared cases do not reach.
+
+use roikit::DType::{F16, F32};
+use roikit::{ErrorKind, Result};
+
+use super::Case;
+use crate::harness::gpu::Gpu;
+use crate::harness::{Array, Body, Buffer, Call, Operator, Plan, Target, assert_refused};
+
+/// More tiles than a narrow grid has blocks, in both directions of a copy.
+#[test]
+#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+fn quick_tiles_are_packed_and_unpacked() {
+    for call in Call::both(&Case::new([1, 2, 17, 19], 2, [1, 1]), F32) {
+        call.check(&Gpu::Bare, Plan::NCHW);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+fn any_context_or_stream_serves_and_a_call_can_be_captured() {
+    for call in Call::both(&Case::new([2, 4, 5, 6], 4, [3, 3]).grouped(2, 2), F16) {
+        Gpu::ALL.iter().for_each(|gpu| drop(call.check(gpu, Plan::NCHW.adding(true))));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+fn bits_are_the_same_in_every_layout() {
+    for call in Call::both(&Case::new([2, 140, 4, 5], 3, [2, 2]), F32) {
+        let [first, second] = [Plan::NCHW, Plan::NHWC].map(|plan| call.check(&Gpu::Bare, plan));
+        first.iter().zip(&second).for_each(|(a, b)| a.assert_same_bits(b, &call));
+    }
+}
+
+/// The sort's worst case. The map's gradient keeps its small values beside one that is vast.
+#[test]
+#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+fn samples_may_crowd_into_one_cell() {
+    let (case, side) = (Case::new([2, 3, 20, 20], 2, [1, 1]), 20);
+    let mut inputs = case.inputs(F32);
+    let place = |i: usize| if (i / (side * side)).is_multiple_of(2) { i / side } else { i } % side;
+    inputs[1] = Array::from_fn(F32, &inputs[1].shape, |i| 7.25 - place(i) as f64);
+    inputs[1].values[0] = 0.0;
+    let [_, backward] = Call::both_from(&case, inputs);
+    let mut source = backward.inputs[0].clone();
+    source.values[0] = 2f64.powi(80);
+    let got = &backward.with_source(source).run(&Gpu::Bare, Plan::NCHW)[0];
+    let tolerance = |got: f64, want: f64| got.abs() > 1e15 || (got - want).abs() < 1e-3;
+    got.assert_each(&backward.expected[0], &case, tolerance);
+    assert_eq!(got.values.iter().filter(|value| value.abs() > 1e15).count(), 2 * 3);
+}
+
+/// Lends this many bytes less than is asked for.
+#[derive(Debug)]
+struct Short(usize);
+
+impl Target for Short {
+    fn run(&self, _: &mut [Buffer], _: &mut [Buffer], _: Body) -> Result<()> {
+        unreachable!("the tester says what is needed")
+    }
+
+    fn run_in(
+        &self,
+        workspace: usize,
+        inputs: &mut [Buffer],
+        outputs: &mut [Buffer],
+        body: Body,
+    ) -> Result<()> {
+        Gpu::Bare.run_in(workspace.saturating_sub(self.0), inputs, outputs, body)
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+fn a_missing_or_short_workspace_is_refused() {
+    for call in Call::both(&Case::new([1, 2, 4, 4], 2, [3, 3]), F32) {
+        let needed =
+            call.operator.workspace(&call.inputs[call.is_backward.into()..], call.is_backward);
+        for short in [Short(1), Short(usize::MAX)] {
+            let words = ["workspace", &needed.to_string()];
+            assert_refused(call.try_run(&short, Plan::NCHW), ErrorKind::InvalidArgument, &words);
+        }
+    }
+}
+
+#[test]
+fn the_workspace_is_bounded_whatever_the_batch() {
+    for backward in [false, true] {
+        let size = |images| {
+            let shapes = [[images, 64, 128, 128], [images, 18, 128, 128], [64, 64, 3, 3]];
+            let inputs =
+                shapes.map(|shape| Array { dtype: F32, shape: shape.into(), values: vec![] });
+            let case = Case { bias: false, mask: false, ..Case::new(shapes[0], 64, [3, 3]) };
+            case.workspace(&inputs, backward)
+        };
+        assert!(0 < size(1) && size(1) < size(2));
+        assert_eq!(size(10), size(100_000));
+        assert!(size(10) < 162 << 20);
+    }
+}
