@@ -229,3 +229,10 @@ def test_onnx_runtime_runs_the_export(dynamo, masked, tmp_path):
     path = tmp_path / "model.onnx"
     check_onnx(module, first, [second], path, dynamo=dynamo, **options)
     assert "DeformConv" in [node.op_type for node in onnx.load(path).graph.node]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_an_opset_without_the_operator_is_refused(tmp_path):
+    module, inputs = roikit.torch.DeformConv2d(6, 4, (3, 2), **STEPS), tuple(conv_leaves()[:2])
+    with pytest.raises(ValueError, match="opset_version: is 18, expected 19"):
+        torch.onnx.export(module, inputs, tmp_path / "model.onnx", dynamo=False, opset_version=18)

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+# The first opset in which each operator has the attributes that are written here.
+_FIRST_OPSETS = {"RoiAlign": 16, "DeformConv": 19}
+
 
 def exporting() -> bool:
     # Asked first, as eager calls then skip the imports in `is_in_onnx_export`.
@@ -25,6 +28,9 @@ class _TracedNode(torch.autograd.Function):
 
     @staticmethod
     def symbolic(graph: Any, node: Any, *inputs: Any) -> Any:
+        first = _FIRST_OPSETS[node.op]
+        if graph.opset < first:  # This exporter would write a model that nothing can load.
+            raise ValueError(f"opset_version: is {graph.opset}, expected {first} or later")
         kinds = {int: "i", float: "f", str: "s", list: "i"}
         typed = {f"{key}_{kinds[type(value)]}": value for key, value in node.attributes.items()}
         return graph.op(node.op, *inputs, **typed)
