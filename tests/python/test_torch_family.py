@@ -127,6 +127,13 @@ def test_lists_of_rotated_boxes_and_uint8_images():
     assert_all_equal(both_ways(module, [image, *rows]), both_ways(module, [image.float(), *rows]))
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64"])
+def test_box_indices_of_any_integer_type(dtype):
+    module = CASES["crop"][0]
+    got, expected = (leaves((DATA, BOXES, INDICES.astype(each)), 2) for each in (dtype, "int32"))
+    assert_all_equal(both_ways(module, got), both_ways(module, expected))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("aligned", [False, True])
 @pytest.mark.parametrize("ratio", [0, 1, 2])
@@ -187,3 +194,21 @@ def test_a_script_gets_the_replacement_its_arguments_and_its_folder(tmp_path):
     )
     result = run_python("-m", "roikit.compat", tmp_path / "script.py", "--help", "x")
     assert (result.returncode, result.stdout) == (3, "__main__ ['--help', 'x'] True True\n"), result
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_scripts_children_and_theirs_get_the_replacement(method, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import importlib.util, multiprocessing, sys\n"
+        "print(importlib.util.find_spec('roi_align') is not None, flush=True)\n"
+        "def start(depth):\n"
+        "    if depth:\n"
+        "        context = multiprocessing.get_context(sys.argv[1])\n"
+        "        child = context.Process(target=start, args=(depth - 1,))\n"
+        "        child.start()\n"
+        "        child.join()\n"
+        "if __name__ == '__main__':\n"
+        "    start(2)\n"
+    )
+    result = run_python("-m", "roikit.compat", tmp_path / "script.py", method)
+    assert result.stdout.split() == ["True"] * 3, result.stderr

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import importlib
-import importlib.util
 import os
 import runpy
 import sys
 
-from . import install
+from ._switch import switch_over
 
 
 def main() -> None:
@@ -23,10 +21,7 @@ def main() -> None:
     if sys.path[0] == os.getcwd():
         sys.path[0] = os.path.dirname(os.path.realpath(script))
     del sys.argv[0]
-    install()
-    # Another project has a package of this name, without `op`.
-    if importlib.util.find_spec("mobula") and hasattr(importlib.import_module("mobula"), "op"):
-        importlib.import_module("roikit.mobula").load()
+    switch_over(sys.path)
     runpy.run_path(script, run_name="__main__")
 
 

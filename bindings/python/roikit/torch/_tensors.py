@@ -14,9 +14,9 @@ from .._tensor import CPU, Tensor, dense_strides
 
 _DTYPES = {
     torch.bfloat16: (lib.ROIKIT_BFLOAT, 16),
-    torch.uint8: (lib.ROIKIT_UINT, 8),
     **{getattr(torch, f"float{bits}"): (lib.ROIKIT_FLOAT, bits) for bits in (16, 32, 64)},
     **{getattr(torch, f"int{bits}"): (lib.ROIKIT_INT, bits) for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): (lib.ROIKIT_UINT, bits) for bits in (8, 16, 32, 64)},
 }
 # A smaller result may hold no whole huge page.
 _HUGE_FROM = 4 << 20
