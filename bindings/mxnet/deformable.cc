@@ -92,13 +92,14 @@ int64_t count(const char* name, int64_t value, int64_t most = 1 << 16) {
   return value;
 }
 
+// Inputs: the map, the offsets, the mask unless `no_mask`, the weight, the bias unless `no_bias`.
 struct Convolution {
-  enum Input { kData, kOffset, kMask, kWeight, kBias };
+  enum Input { kData, kOffset, kMask };
 
   DeformConv2dParams p;
   Pair kernel;
   int64_t filters, groups, offset_groups;
-  bool no_bias;
+  bool no_mask, no_bias;
 
   explicit Convolution(const Attributes& a)
       : kernel(a.required<Pair>("kernel")),
@@ -106,6 +107,7 @@ struct Convolution {
         groups(count("num_group", a.optional<int64_t>("num_group", 1))),
         offset_groups(
             count("num_deformable_group", a.optional<int64_t>("num_deformable_group", 1))),
+        no_mask(a.optional("no_mask", false)),
         no_bias(a.optional("no_bias", false)) {
     for (const int64_t side : kernel) count("kernel", side);
     std::copy_n(a.optional("stride", Pair{1, 1}).begin(), 2, p.stride);
@@ -113,8 +115,14 @@ struct Convolution {
     std::copy_n(a.optional("dilate", Pair{1, 1}).begin(), 2, p.dilation);
   }
 
+  int weight() const { return no_mask ? kMask : kMask + 1; }
+
+  const roikit_tensor* mask(const roikit_tensor* tensors) const {
+    return no_mask ? nullptr : &tensors[kMask];
+  }
+
   const roikit_tensor* bias(const roikit_tensor* tensors) const {
-    return no_bias ? nullptr : &tensors[kBias];
+    return no_bias ? nullptr : &tensors[weight() + 1];
   }
 
   Shape weight_shape(const Shape& data) const {
@@ -128,7 +136,7 @@ struct Convolution {
   roikit_options options(const Call& c, bool backward) const {
     roikit_options options = *c.options;
     check(roikit_deform_conv2d_workspace_size(&c.inputs[kData], &c.inputs[kOffset],
-                                              &c.inputs[kWeight], &p, backward,
+                                              &c.inputs[weight()], &p, backward,
                                               &options.workspace_size));
     if (options.workspace_size) options.workspace = c.workspace(options.workspace_size);
     return options;
@@ -150,20 +158,21 @@ struct Convolution {
     const Shape output = output_shape(attributes, inputs);
     const int64_t taps = op.offset_groups * op.kernel[0] * op.kernel[1];
     expect(inputs[kOffset], {output[0], 2 * taps, output[2], output[3]}, "offset");
-    expect(inputs[kMask], {output[0], taps, output[2], output[3]}, "mask");
-    expect(inputs[kWeight], op.weight_shape(with_rank(inputs[kData], 4, "data")), "weight");
-    if (!op.no_bias) expect(inputs[kBias], {op.filters}, "bias");
+    if (!op.no_mask) expect(inputs[kMask], {output[0], taps, output[2], output[3]}, "mask");
+    expect(inputs[op.weight()], op.weight_shape(with_rank(inputs[kData], 4, "data")), "weight");
+    if (!op.no_bias) expect(inputs[op.weight() + 1], {op.filters}, "bias");
   }
 
   static int count_inputs(const Attributes& attributes) {
-    return Convolution(attributes).no_bias ? 4 : 5;
+    const Convolution op(attributes);
+    return 3 + !op.no_mask + !op.no_bias;
   }
 
   static void forward(const Attributes& attributes, const Call& c) {
     const Convolution op(attributes);
     const roikit_options options = op.options(c, false);
     const roikit_tensor* in = c.inputs;
-    check(roikit_deform_conv2d(&in[kData], &in[kOffset], &in[kWeight], op.bias(in), &in[kMask],
+    check(roikit_deform_conv2d(&in[kData], &in[kOffset], &in[op.weight()], op.bias(in), op.mask(in),
                                &op.p, c.output, ROIKIT_WRITE, &options));
   }
 
@@ -172,9 +181,9 @@ struct Convolution {
     const roikit_options options = op.options(c, true);
     const roikit_tensor *in = c.inputs, *grads = c.grad_inputs;
     check(roikit_deform_conv2d_backward(
-        c.grad_output, &in[kData], &in[kOffset], &in[kWeight], op.bias(in), &in[kMask], &op.p,
-        &grads[kData], ROIKIT_WRITE, &grads[kOffset], ROIKIT_WRITE, &grads[kWeight], ROIKIT_WRITE,
-        op.bias(grads), ROIKIT_WRITE, &grads[kMask], ROIKIT_WRITE, &options));
+        c.grad_output, &in[kData], &in[kOffset], &in[op.weight()], op.bias(in), op.mask(in), &op.p,
+        &grads[kData], ROIKIT_WRITE, &grads[kOffset], ROIKIT_WRITE, &grads[op.weight()],
+        ROIKIT_WRITE, op.bias(grads), ROIKIT_WRITE, op.mask(grads), ROIKIT_WRITE, &options));
   }
 };
 

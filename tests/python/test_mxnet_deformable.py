@@ -135,6 +135,21 @@ def test_both_directions(op, arrays, attributes, reference, req, how):
         assert_close(grad, expected_grads[name] + (req == "add"))
 
 
+@pytest.mark.parametrize("absent", [{"mask"}, {"mask", "bias"}])
+def test_convolution_without_a_mask(absent):
+    arrays = {name: array for name, array in CONVOLVED.items() if name not in absent}
+    op, attributes = ModulatedDeformableConvolution, conv_attributes(arrays, STEPS)
+    expected = roikit.deform_conv2d(**arrays, **STEPS)
+    expected_grads = roikit.deform_conv2d_backward(noise_like(expected), **arrays, **STEPS)
+    for output, grads in [
+        imperative(op, arrays, {**attributes, "no_mask": True}),
+        bound(op(**variables(arrays), **attributes, no_mask=True), arrays),
+    ]:
+        assert_close(output, expected)
+        for name, grad in expected_grads.items():
+            assert_close(grads[name], grad)
+
+
 @each_operator
 def test_a_null_gradient_is_left_alone(op, arrays, attributes, reference):
     reqs = {name: "null" if name == "data" else "write" for name in arrays}

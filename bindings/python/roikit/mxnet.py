@@ -337,10 +337,12 @@ def ModulatedDeformableConvolution(
     name: str | None = None,
     attr: dict[str, str] | None = None,
     out: Any = None,
+    *,
+    no_mask: bool = False,
 ) -> Any:
     """Stands in for `contrib.ModulatedDeformableConvolution`; see `roikit.deform_conv2d`.
 
-    `workspace` and `im2col_step` have no effect.
+    `workspace` and `im2col_step` have no effect. With `no_mask`, `mask` is not looked at.
     """
     if layout not in (None, "NCHW"):
         raise ValueError(f"layout: expected 'NCHW', got {layout!r}")
@@ -352,9 +354,11 @@ def ModulatedDeformableConvolution(
         "num_group": integer(num_group, "num_group"),
         "num_deformable_group": integer(num_deformable_group, "num_deformable_group"),
         "no_bias": flag(no_bias, "no_bias"),
+        "no_mask": flag(no_mask, "no_mask"),
     }
-    arrays = (data, offset, mask, weight) if no_bias else (data, offset, mask, weight, bias)
-    inputs, extra = dict(zip(_CONVOLUTION_INPUTS, arrays)), {"name": name, "attr": attr, "out": out}
+    arrays = zip(_CONVOLUTION_INPUTS, (data, offset, mask, weight, bias))
+    inputs = {kind: array for kind, array in arrays if not attributes.get(f"no_{kind}")}
+    extra = {"name": name, "attr": attr, "out": out}
     return _apply("roikit_ModulatedDeformableConvolution", inputs, attributes, extra)
 
 
