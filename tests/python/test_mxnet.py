@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import roikit
 from roikit.mxnet import ROIAlign, convert
 from support import ROOT, assert_close, inputs, noise_like, problems, run_python
+from support_deform_conv import conv_inputs
 
 DATA, ROIS = inputs()
 PARAMS = {"pooled_size": (3, 2), "spatial_scale": 0.5, "sample_ratio": 2}
@@ -192,6 +193,21 @@ def test_gluon_deferred_initialisation_export_and_import(tmp_path):
     head.hybridize(False)
     head.operator = classic_style(builtin) if MXNET_2 else builtin
     assert_all_close(got, run(head))
+
+
+def test_convert_finds_deformable_convolution_under_this_versions_name():
+    arrays = conv_inputs(kernel=(3, 2), groups=(1, 1))
+    inputs = [mx.sym.var(name) for name in ("data", "offset", "mask", "weight", "bias")]
+    attributes = {"kernel": (3, 2), "num_filter": len(arrays["bias"]), "layout": "NCHW"}
+    if MXNET_2:
+        inputs = [each.as_np_ndarray() for each in inputs]
+        symbol = mx.sym.npx.modulated_deformable_convolution(*inputs, **attributes)
+    else:
+        symbol = mx.sym.contrib.ModulatedDeformableConvolution(*inputs, **attributes)
+    converted = convert(symbol)
+    assert "roikit_ModulatedDeformableConvolution" in converted.tojson()
+    [output] = converted.eval(**{name: nd(array) for name, array in arrays.items()})
+    assert_close(output.asnumpy(), roikit.deform_conv2d(**arrays))
 
 
 def test_numpy_style_arrays():

@@ -39,9 +39,10 @@ _CONVOLUTION_INPUTS = (_FEATURES, "offset", "mask", "weight", "bias")
 _REPLACEMENTS = {
     "_contrib_ROIAlign": ("roikit_ROIAlign", (_FEATURES, _BOXES)),
     "_contrib_DeformablePSROIPooling": ("roikit_DeformablePSROIPooling", _POOLING_INPUTS),
-    "_contrib_ModulatedDeformableConvolution": (
-        "roikit_ModulatedDeformableConvolution",
-        _CONVOLUTION_INPUTS,
+    **dict.fromkeys(
+        # The second is its name in MXNet 2.
+        ("_contrib_ModulatedDeformableConvolution", "_npx_modulated_deformable_convolution"),
+        ("roikit_ModulatedDeformableConvolution", _CONVOLUTION_INPUTS),
     ),
 }
 # How MXNet writes an attribute that has its default.
