@@ -3,6 +3,7 @@
 The route "alone" runs the same operator class under a plain `CustomOp`, so it needs no MobulaOP.
 """
 
+import ctypes
 import functools
 from pathlib import Path
 
@@ -44,11 +45,23 @@ def front(array):
     return mx.nd if isinstance(array, mx.nd.NDArray) else mx.sym
 
 
-ROUTES = {
+def saved(data, rois, **_):
+    """The node that MobulaOP puts in a graph without roikit."""
+    mobula = import_mobula()
+    mobula.op.ROIAlign(mx.sym.var("data"), mx.sym.var("rois"), **PARAMS)
+    pars = mobula.glue.common.pars_encode([[], PARAMS])
+    return front(data).Custom(data, rois, op_type="ROIAlign", mobula_pars=pars)
+
+
+CUSTOM_ROUTES = {
     "alone": lambda data, rois, **_: front(data).Custom(data, rois, op_type="alone"),
+    "saved": saved,
+}
+ROUTES = {
+    **CUSTOM_ROUTES,
     "native": lambda data, rois, **_: roikit.mxnet.ROIAlign(data, rois, **PARAMS),
     "mobula": lambda data, rois, **_: import_mobula().op.ROIAlign(data=data, rois=rois, **PARAMS),
-    "glue": lambda data, rois, **_: import_mobula().op.ROIAlign[type(data)](data, rois, **PARAMS),
+    "typed": lambda data, rois, **_: import_mobula().op.ROIAlign[type(data)](data, rois, **PARAMS),
 }
 every_route = pytest.mark.parametrize("operator", ROUTES.values(), ids=ROUTES)
 reference = fan_out(builtin, 1, False)
@@ -81,14 +94,26 @@ def test_the_outputs_req(req, old, new):
     assert_close(output.asnumpy(), old + new * expected)
 
 
+@pytest.fixture
+def freed_memory_is_spoiled():
+    """By glibc. Otherwise a read of freed memory mostly finds the right values still there."""
+    mallopt, perturb = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None), -6
+    mallopt(perturb, 77)
+    yield
+    mallopt(perturb, 0)
+
+
 @every_route
-def test_fed_straight_from_a_convolution(operator):
+@pytest.mark.usefixtures("freed_memory_is_spoiled")
+def test_fed_from_a_convolution(operator):
+    # As the docs say, MXNet needs this before any `Custom` node. The others are fed straight.
+    feed = mx.nd.identity if operator in CUSTOM_ROUTES.values() else lambda array: array
     data, rois = map(nd, inputs((2, 16, 24, 32), 12, 0.5))
     weight = nd(inputs((32, 16, 3, 3))[0])
     convolve = functools.partial(mx.nd.Convolution, kernel=(3, 3), num_filter=32, no_bias=True)
     unit = reference(nd(convolve(data, weight).asnumpy()), rois).asnumpy()
     for turn in range(1, 201):  # Each turn differs, so that a stale buffer shows.
-        assert_close(operator(convolve(data * turn, weight), rois).asnumpy(), unit * turn)
+        assert_close(operator(feed(convolve(data * turn, weight)), rois).asnumpy(), unit * turn)
 
 
 @pytest.mark.skipif(not mx.context.num_gpus(), reason="needs a GPU and an MXNet built for it")

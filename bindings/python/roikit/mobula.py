@@ -46,8 +46,8 @@ def _fill(out: Any, req: str, function: Any, *arguments: Any) -> None:
 class ROIAlign:
     """The operator as MobulaOP's glue runs it, which mixes in the attributes below.
 
-    MXNet's arrays go through the extension library, never by address: MXNet's engine then orders
-    the work, picks the GPU stream and undoes MKL-DNN's layouts.
+    MXNet runs it only for a `Custom` node of a saved graph. Its arrays go through the extension
+    library, never by address: MXNet's engine then orders the work and picks the GPU stream.
     """
 
     X: Sequence[Any]
@@ -131,12 +131,16 @@ def _operator() -> Any:
     class Operator(common.MobulaOperator):  # type: ignore[misc]
         def __call__(self, data: Any, rois: Any, *args: Any, **kwargs: Any) -> Any:
             if _in_mxnet(data):
-                # A Python operator would only add a copy, so the graph gets the native one.
+                # Never a Python operator: MXNet frees its copy of an MKL-DNN input before one runs.
                 _register_custom(backend.get_var_glue(data))
                 return _natively(data, rois, *args, **kwargs)
             if isinstance(data, np.ndarray):  # NumPy's glue takes the parameters first.
                 return self[np.ndarray](*args, **kwargs)(data, rois)
             return super().__call__(data, rois, *args, **kwargs)
+
+        def __getitem__(self, input_type: type) -> Any:
+            in_mxnet = input_type.__module__.partition(".")[0] == "mxnet"
+            return self if in_mxnet else super().__getitem__(input_type)
 
     return Operator(ROIAlign, _NAME)
 
