@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import runpy
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torchvision.ops import poolers
 
 import roikit.torch
-from support import PYRAMID_SCALES, problems, run_python
+from support import PYRAMID_SCALES, ROOT, problems, run_python
 from torch_support import CASES, assert_all_close, assert_all_equal, both_ways
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -116,7 +117,7 @@ def test_autocast_keeps_halves_and_does_not_round_boxes(case, half):
     with torch.autocast("cpu", half):
         result, *grads = both_ways(case.ours(), case.rois, maps)
         wide = case.ours()(case.rois, *(each.float() for each in maps))
-    assert wide.dtype == torch.float32
+    assert_all_equal(wide, case.ours()(case.rois, *(each.float() for each in maps)))
     assert_all_equal(result, wide.to(half))
     assert {grad.dtype for grad in grads} == {half}
 
@@ -278,6 +279,15 @@ def test_convert_leaves_subclasses_alone():
     assert type(roikit.torch.convert(Own(2, 1.0, 2))) is Own
 
 
+@pytest.mark.parametrize("mapper", [poolers.LevelMapper(2, 5, 56), poolers.LevelMapper(2, 3)])
+def test_convert_leaves_a_pooler_with_its_own_levels_alone(mapper):
+    model = CASES["multi_scale"].peer()
+    model(BOXES, *MAPS)
+    model.pooler.map_levels = mapper
+    expected = model(BOXES, *MAPS)
+    assert_all_equal(roikit.torch.convert(model)(BOXES, *MAPS), expected)
+
+
 def test_torchvision_is_optional():
     child = run_python(
         "-c",
@@ -286,3 +296,8 @@ def test_torchvision_is_optional():
         "print(pooler(torch.ones(1, 1, 2, 2), [torch.ones(1, 4)]).item())",
     )
     assert child.stdout == "1.0\n", child.stderr
+
+
+def test_the_example(capsys):
+    runpy.run_path(str(ROOT / "examples/torch_roi_align.py"))
+    assert capsys.readouterr().out == "[7.0, 8.0, 13.0, 14.0]\n4.0\n"

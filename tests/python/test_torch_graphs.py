@@ -90,10 +90,11 @@ def test_an_exported_program_is_saved_loaded_and_run(case, strict):
     assert_all_equal(torch.export.load(file).module()(*inputs), case.ours()(*inputs))
 
 
-def test_symbolic_tracing():
-    case = CASES["roi_align"]
-    traced = torch.fx.symbolic_trace(case.ours())
-    assert_all_equal(traced(case.rois, *case.maps), case.ours()(case.rois, *case.maps))
+@each_case
+def test_symbolic_tracing_leaves_the_module_usable(case):
+    module = case.ours()
+    traced = torch.fx.symbolic_trace(module)
+    assert_all_equal(traced(case.rois, *case.maps), module(case.rois, *case.maps))
 
 
 def check_onnx(module, inputs, other_inputs, path, **options):

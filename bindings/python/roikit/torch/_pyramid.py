@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.fx
 
 from .._arguments import flag, integer, items, pair, real
 from .._ffi import ffi
@@ -162,6 +163,24 @@ def _nearest_power_of_two(rows: int, image_rows: int) -> float:
     return scale
 
 
+def _infer_scales(maps: list[torch.Tensor], image_shapes: Sequence[Sequence[int]]) -> list[float]:
+    rows = max([shape[0] for shape in items(image_shapes, "image_shapes")])
+    return [_nearest_power_of_two(each.shape[-2], rows) for each in maps]
+
+
+def _named_maps(x: Mapping[str, torch.Tensor], names: list[str]) -> list[torch.Tensor]:
+    maps = [tensor for name, tensor in x.items() if name in names]
+    if not maps:
+        raise ValueError(f"x: has the maps {list(x)}, expected some of {names}")
+    return maps
+
+
+# Leaves for torch.fx, which could trace neither the checks nor a loop over the maps.
+torch.fx.wrap("_infer_scales")
+torch.fx.wrap("_named_maps")
+torch.fx.wrap("multi_scale_roi_align")
+
+
 class MultiScaleRoIAlign(StandIn, torchvision_module("MultiScaleRoIAlign")):  # type: ignore[misc]
     """Stands in for `torchvision.ops.MultiScaleRoIAlign`.
 
@@ -197,17 +216,15 @@ class MultiScaleRoIAlign(StandIn, torchvision_module("MultiScaleRoIAlign")):  # 
         image_shapes: Sequence[Sequence[int]],
     ) -> torch.Tensor:
         """Pool each image's `boxes` from the maps in `x` that `featmap_names` lists."""
-        maps = [tensor for name, tensor in x.items() if name in self.featmap_names]
-        if not maps:
-            raise ValueError(f"x: has the maps {list(x)}, expected some of {self.featmap_names}")
-        if self.scales is None:
-            rows = max([shape[0] for shape in items(image_shapes, "image_shapes")])
-            self.scales = [_nearest_power_of_two(each.shape[-2], rows) for each in maps]
+        maps = _named_maps(x, self.featmap_names)
+        scales = _infer_scales(maps, image_shapes) if self.scales is None else self.scales
+        if self.scales is None and not isinstance(scales, torch.fx.Proxy):
+            self.scales = scales
         return multi_scale_roi_align(
             maps,
             boxes,
             self.output_size,
-            self.scales,
+            scales,
             self.sampling_ratio,
             canonical_scale=self.canonical_scale,
             canonical_level=self.canonical_level,
