@@ -29,7 +29,11 @@ def inputs(row: str) -> Inputs:
 
 
 def stored(array: np.ndarray, layout: str, dtype: Any = np.float32) -> np.ndarray:
-    return np.ascontiguousarray(array.transpose(0, 2, 3, 1) if layout == "NHWC" else array, dtype)
+    """A copy that starts on a cache line, as every framework's own tensors do."""
+    array = array.transpose(0, 2, 3, 1) if layout == "NHWC" else array
+    copy = np.ndarray(array.shape, dtype, limit.lines(array.size * np.dtype(dtype).itemsize).data)
+    copy[...] = array
+    return copy
 
 
 def as_nchw(array: np.ndarray, layout: str) -> np.ndarray:
@@ -50,8 +54,8 @@ def roikit(job: Job, dtype: Any = "float32") -> Call:
     work, data, rois, grad = inputs(job.row)
     forward = job.direction == "forward"
     source = stored(data if forward else grad, job.layout, dtype)
-    shape = (grad if forward else data).shape
-    out = np.full([shape["NCHW".index(axis)] for axis in job.layout], np.nan, dtype)
+    out = stored(grad if forward else data, job.layout, dtype)
+    out.fill(np.nan)
     run = functools.partial(
         roikit.roi_align if forward else roikit.roi_align_backward,
         *(source, rois, (work.pooled, work.pooled) if forward else out.shape),
