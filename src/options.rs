@@ -44,6 +44,8 @@ impl fmt::Display for Isa {
 pub enum Strategy {
     /// Vectors across channels, over a window of packed rows that rolls down the map.
     Packed,
+    /// Forward only, to adjacent channels: as `Packed`, but by rows of bins and not by boxes.
+    Rows,
     /// Forward only: vectors across channels, packing each box's footprint by itself.
     Footprints,
     /// Forward only: vectors across channels that are adjacent in the caller's memory.
@@ -57,7 +59,7 @@ pub enum Strategy {
 impl Strategy {
     /// Every strategy.
     pub const ALL: &[Self] =
-        &[Self::Packed, Self::Footprints, Self::InPlace, Self::Lines, Self::Scalar];
+        &[Self::Packed, Self::Rows, Self::Footprints, Self::InPlace, Self::Lines, Self::Scalar];
 }
 
 /// Overrides for choices that the CPU engines make by estimate.

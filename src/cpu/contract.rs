@@ -44,8 +44,13 @@ pub(crate) fn contract<'a>(
     output: &'a TensorMut<'a>,
     options: &Options,
 ) -> Result<Pending<'a>> {
-    let sweep =
-        Sweep { call: &Call::new(options)?, maps: &[*map], pooled: grad_output, fixed_slabs: true };
+    let sweep = Sweep {
+        call: &Call::new(options)?,
+        maps: &[*map],
+        pooled: grad_output,
+        fixed_slabs: true,
+        store: None,
+    };
     let values = match grad_output.dtype() {
         DType::F64 => run::<f64, _>(&sweep, geometry, output.view()),
         _ => run::<f32, _>(&sweep, geometry, output.view()),

@@ -73,6 +73,7 @@ impl Work {
         };
         match strategy {
             Strategy::Packed => across(0.7, covered as f64 * (self.transfer(map) + 1.0)),
+            Strategy::Rows => across(0.5, covered as f64 * (self.transfer(map) + 0.5)),
             Strategy::Footprints => across(0.7, self.area * (self.transfer(map) + 1.0)),
             Strategy::InPlace => across(0.85, 0.0),
             Strategy::Lines => {

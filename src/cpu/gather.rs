@@ -3,7 +3,7 @@
 use super::call::Call;
 use super::kernel::{Compute, Kernels, Lines, Lookahead};
 use super::plan::{self, pieces};
-use super::simd::LINE;
+
 use super::sweep::{Sweep, Task, Visit};
 use super::view::{Store, Tile, at_least};
 use crate::dtype::DType;
@@ -43,7 +43,7 @@ fn run<R: Compute>(
         store: call.store(output, traffic),
         holds_sums: pooled.dtype() == R::DTYPE,
     };
-    let sweep = Sweep { call, maps, pooled, fixed_slabs: false };
+    let sweep = Sweep { call, maps, pooled, fixed_slabs: false, store: Some(writer.store) };
     // SAFETY: each visit has its own part of the output.
     sweep.run(geometry, &plan::sorted(&tables)?, &|visit| unsafe { writer.write(visit) })
 }
@@ -76,8 +76,7 @@ impl<R: Compute> Writer<R> {
     /// As for [`write`](Self::write).
     unsafe fn write_tiles(&self, visit @ &Visit { task, patch, bins, channels, .. }: &Visit<R>) {
         let ([count, rows, _], [_, down, along]) = (bins.shape, bins.strides);
-        let steps = (down | along | count as isize).unsigned_abs() * bins.element_size;
-        let aligned = (bins.data.addr() | steps).is_multiple_of(LINE);
+        let aligned = bins.is_aligned();
         // Short runs that share their lines with other slabs are not streamed, but prefetched.
         let short_runs = bins.steps_by(0, 1) && !bins.is_interleaved() && !aligned;
         let store =

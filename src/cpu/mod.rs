@@ -14,6 +14,7 @@ mod kernel;
 mod plan;
 pub(crate) mod pool;
 mod ring;
+mod rows;
 mod scatter;
 mod scratch;
 mod simd;

@@ -15,6 +15,8 @@ use crate::geometry::table::{Order, Patch, Table};
 const STRIP: usize = 16;
 /// About what describing one box takes.
 const CYCLES_PER_BOX: f64 = 1500.0;
+/// A table's size is guessed from this many boxes, which spares it most of its moves.
+const SAMPLE_BOXES: usize = 16;
 
 /// The first row of the strip that a patch is visited in. No later patch reaches above it.
 pub(super) fn strip_top<R>(patch: &Patch<R>) -> usize {
@@ -53,9 +55,15 @@ pub(super) fn describe<R: Real>(
     let threads = call.threads(rois as f64 * CYCLES_PER_BOX).min(rois.max(1));
     let mut tables = try_collect((0..threads).map(|_| Table::new(order)))?;
     pool::for_each(call, &mut tables, |index, outcome| {
-        if let Ok(table) = outcome
-            && let Err(error) = part(rois, threads, index).try_for_each(|roi| describe(roi, table))
-        {
+        let Ok(table) = outcome else { return };
+        let part = part(rois, threads, index);
+        let described = part.clone().try_for_each(|roi| {
+            if roi == part.start + SAMPLE_BOXES {
+                table.expect(part.len() / SAMPLE_BOXES * 9 / 8);
+            }
+            describe(roi, table)
+        });
+        if let Err(error) = described {
             *outcome = Err(error);
         }
     });

@@ -6,13 +6,15 @@ use std::ops::Range;
 use super::call::Call;
 use super::cost::{self, Work};
 use super::kernel::{
-    Backlog, Compute, Gather, Kernels, Lookahead, STAGING, Staging, lines_scratch,
+    Backlog, Compute, Gather, Kernels, Lookahead, STAGING, Staging, Sums, lines_scratch,
 };
 use super::plan::{self, Job, Slabs, Tasks, part, pieces, strip_top};
 use super::pool;
 use super::ring::{Coverage, Ring};
+use super::rows::Rows;
 use super::scratch::{Regions, with_scratch};
-use super::view::{Block, Tile, Window, at_least};
+use super::simd::LINE;
+use super::view::{Block, Store, Tile, Window, at_least};
 use crate::error::{Result, TryGrow};
 use crate::geometry::table::{Kind, Patch};
 use crate::geometry::{Group, Pooling, Rect, join};
@@ -34,6 +36,8 @@ pub(super) struct Sweep<'a> {
     pub pooled: &'a Tensor<'a>,
     /// Whether the visitor needs slabs of [`SLAB_BYTES`], and so no other than channel-wise tiles.
     pub fixed_slabs: bool,
+    /// How sums may be stored to `pooled` without the visitor, if that is all it would do.
+    pub store: Option<Store>,
 }
 
 /// The work on one sheet.
@@ -46,6 +50,8 @@ pub(super) struct Sheet<'a, R> {
     /// A slab's width is also the elements in a pixel of scratch and in a bin of a tile.
     pub slabs: Slabs,
     coverage: Coverage,
+    /// For the strategy of that name.
+    rows: Option<Rows<'a, R>>,
     parts: usize,
     tile_rows: usize,
     window_len: usize,
@@ -62,8 +68,8 @@ impl<R> Job for Sheet<'_, R> {
 
     fn split(&mut self, wanted: usize) -> usize {
         // Only a ring's parts repeat each other's work; the others may as well be small.
-        let wanted =
-            if self.strategy == Strategy::Packed || wanted == 1 { wanted } else { 4 * wanted };
+        let has_ring = matches!(self.strategy, Strategy::Packed | Strategy::Rows);
+        let wanted = if has_ring || wanted == 1 { wanted } else { 4 * wanted };
         self.parts = wanted.min(self.patches.len());
         self.parts
     }
@@ -207,11 +213,11 @@ impl Sweep<'_> {
                 };
                 // SAFETY: the regions have the lengths that the sheet asked for.
                 unsafe {
-                    self.task(
-                        &task,
-                        &sheet.patches[part(sheet.patches.len(), sheet.parts, index)],
-                        visitor,
-                    );
+                    if let Some(rows) = &sheet.rows {
+                        return self.sum_rows(&task, rows, part(rows.len(), sheet.parts, index));
+                    }
+                    let patches = &sheet.patches[part(sheet.patches.len(), sheet.parts, index)];
+                    self.task(&task, patches, visitor);
                     on_scratch.finish(backlog);
                 }
             });
@@ -236,6 +242,11 @@ impl Sweep<'_> {
             Strategy::Footprints => Some((pitch, work.largest[2].saturating_mul(pitch))),
             Strategy::Scalar => Some((if channels < lanes { channels } else { pitch }, 0)),
             _ if self.fixed_slabs => None,
+            Strategy::Rows => {
+                let fits = channels.is_multiple_of(lanes) && !matches!(kind, Kind::Points(_));
+                let deepest = Ring::new::<R>(work.largest[0], &coverage.bounds.cols, pitch);
+                (fits && self.takes_rows(&group)).then(|| (pitch, deepest.len()))
+            }
             Strategy::InPlace => {
                 // Only taps can be summed again for a last vector that overlaps the one before it.
                 let fits = channels.is_multiple_of(lanes) || !matches!(kind, Kind::Points(_));
@@ -255,6 +266,10 @@ impl Sweep<'_> {
                 .then(|| work.gather(strategy, &map, &bins, covered))
         });
         let (width, window_len) = layout(strategy).expect("it was chosen");
+        let rows = (strategy == Strategy::Rows)
+            .then(|| Rows::new(patches, &coverage, self.pooled.steps()))
+            .transpose()?;
+        let window_len = rows.as_ref().map_or(window_len, |rows| rows.ring(&coverage, width).len());
         let tile_rows = match strategy {
             Strategy::Lines => lanes,
             _ => self.call.tile_rows::<R>(&group.bins, width),
@@ -268,10 +283,47 @@ impl Sweep<'_> {
             cost,
             slabs,
             coverage,
+            rows,
             parts: 1,
             tile_rows,
             window_len,
         })
+    }
+
+    /// Whether sums can go from the registers to any of a group's bins.
+    fn takes_rows(&self, group: &Group) -> bool {
+        let (bins, steps) = (Block::of(self.pooled, 0).made_by(group), self.pooled.steps());
+        bins.steps_by(0, 1)
+            && match self.store {
+                Some(Store::Write) => true,
+                Some(Store::Stream) => {
+                    bins.is_aligned()
+                        && (steps[0].unsigned_abs() * bins.element_size).is_multiple_of(LINE)
+                }
+                _ => false,
+            }
+    }
+
+    /// # Safety
+    /// The task's scratch is large enough for its sheet, and `pooled` is writable.
+    unsafe fn sum_rows<R: Compute>(&self, task: &Task<R>, rows: &Rows<R>, part: Range<usize>) {
+        let Task { sheet, map, on_map, .. } = *task;
+        let bins =
+            Block::of(self.pooled, 0).made_by(&sheet.group).channels(sheet.slabs.get(task.slab));
+        let job = Sums {
+            window: map.window(),
+            to: bins.data,
+            channels: bins.shape[0],
+            pitch: bins.strides[2],
+            fill: task.fill,
+            stream: self.store == Some(Store::Stream),
+            backlog: task.staging.backlog,
+            lookahead: &Lookahead::default(),
+        };
+        let ring = (rows.ring(&sheet.coverage, sheet.slabs.width), task.window);
+        let kernels = [on_map, R::kernels(self.call.isa, self.pooled.dtype())];
+        // SAFETY: the caller's promise; no other task has this slab of these rows.
+        unsafe { rows.sum(part, (map, &sheet.coverage), ring, kernels, job) }
     }
 
     /// # Safety

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::simd::{Lanes, MAX_LANES};
+use super::simd::{LINE, Lanes, MAX_LANES};
 use crate::geometry::{Group, Rect};
 use crate::tensor::Tensor;
 
@@ -86,6 +86,13 @@ impl Block {
     #[inline]
     pub fn is_interleaved(&self) -> bool {
         self.steps_by(0, 1) && self.steps_by(2, self.shape[0])
+    }
+
+    /// Whether each pixel's adjacent channels are whole cache lines.
+    #[inline]
+    pub fn is_aligned(&self) -> bool {
+        let steps = self.strides[1] | self.strides[2] | self.shape[0] as isize;
+        (self.data.addr() | (steps.unsigned_abs() * self.element_size)).is_multiple_of(LINE)
     }
 
     /// The channels that one line can hold: all of a few interleaved ones, or one planar one.

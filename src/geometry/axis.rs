@@ -71,26 +71,30 @@ impl<R: Real> Axis<R> {
         map.contains(&self.start) && map.contains(&self.end())
     }
 
-    /// One list for each bin, from `add(table, bin, sample)` for each sample on the map.
+    /// One list for each bin, from `add(table, bin, samples)` with its samples on the map.
     #[inline(always)]
     fn lists(
         &self,
         table: &mut Table<R>,
-        add: impl Fn(&mut Table<R>, usize, u32) -> Result<()>,
+        add: impl Fn(&mut Table<R>, usize, Range<u32>) -> Result<()>,
     ) -> Result<Range<usize>> {
         let (inside, size) = (self.is_inside(), R::of(self.size as u64));
         table.lists(self.bins, |table, bin| {
-            let mut samples =
+            let samples =
                 if inside { 0..self.samples } else { self.samples_within(bin, -R::ONE, size) };
-            samples.try_for_each(|sample| add(table, bin, sample))
+            add(table, bin, samples)
         })
     }
 
     /// The taps of each bin's average. Samples off the map count as zeros in it.
     pub fn taps(&self, table: &mut Table<R>) -> Result<Range<usize>> {
         let weight = R::ONE / R::of(self.samples);
-        self.lists(table, |table, bin, sample| {
-            table.sample(self.position(bin, sample), self.size, weight)
+        let rising = self.bin_size >= R::ZERO;
+        self.lists(table, |table, bin, samples| {
+            let position = |i| {
+                self.position(bin, if rising { samples.start + i } else { samples.end - 1 - i })
+            };
+            table.rising_samples(samples.len() as u32, position, self.size, weight)
         })
     }
 
@@ -98,11 +102,13 @@ impl<R: Real> Axis<R> {
     /// `rates[0]` and its end at `rates[1]`.
     pub fn slopes(&self, table: &mut Table<R>, rates: [R; 2]) -> Result<Range<usize>> {
         let samples = R::of(self.samples);
-        self.lists(table, |table, bin, sample| {
-            let along =
-                (R::of(bin as u32) + (R::of(sample) + R::HALF) / samples) / R::of(self.bins as u32);
-            let rate = rates[0] + along * (rates[1] - rates[0]);
-            table.slope(self.position(bin, sample), self.size, rate / samples)
+        self.lists(table, |table, bin, mut on_map| {
+            on_map.try_for_each(|sample| {
+                let along = (R::of(bin as u32) + (R::of(sample) + R::HALF) / samples)
+                    / R::of(self.bins as u32);
+                let rate = rates[0] + along * (rates[1] - rates[0]);
+                table.slope(self.position(bin, sample), self.size, rate / samples)
+            })
         })
     }
 }

@@ -107,14 +107,15 @@ impl<'t, R> Lists<'t, R> {
             (self.taps.as_ptr().cast(), size_of_val(self.taps)),
         ]
     }
+}
 
-    /// From the lowest pixel to past the highest.
-    fn reach(&self) -> Range<usize> {
-        let indices = self.flat().iter().map(|tap| tap.index as usize);
-        let (low, end) =
-            indices.fold((usize::MAX, 0), |(low, end), i| (low.min(i), end.max(i + 1)));
-        low.min(end)..end
-    }
+/// From the lowest pixel that the taps name to past the highest.
+#[inline]
+pub(crate) fn reach<R>(taps: &[Tap<R>]) -> Range<usize> {
+    let (low, end) = taps
+        .iter()
+        .fold((u32::MAX, 0), |(low, end), tap| (low.min(tap.index), end.max(tap.index + 1)));
+    low.min(end) as usize..end as usize
 }
 
 /// How a patch's bins are described.
@@ -239,6 +240,58 @@ impl<R: Real> Table<R> {
         self.tap(low + 1, fraction * weight)
     }
 
+    /// As [`sample`](Self::sample) for each of `count` positions that never fall, which make up the
+    /// whole list. It has no branch that hangs on a position.
+    #[inline(always)]
+    pub fn rising_samples(
+        &mut self,
+        count: u32,
+        position: impl Fn(u32) -> R,
+        size: usize,
+        weight: R,
+    ) -> Result<()> {
+        if count == 0 {
+            return Ok(());
+        }
+        let shares = |sample| {
+            let (low, fraction) = interpolate(position(sample), size);
+            let fraction = fraction.unwrap_or(R::ZERO);
+            (low, [(R::ONE - fraction) * weight, fraction * weight])
+        };
+        self.taps.try_reserve(2 * count as usize)?;
+        let (start, mut len) = (self.taps.len(), 0);
+        let room = self.taps.spare_capacity_mut();
+        // Writes a tap, which the next one overwrites unless it is complete and has weight.
+        let mut put = |index, weight, complete: bool| {
+            room[len].write(Tap { index, bin: 0, weight });
+            len += usize::from(complete & (weight != R::ZERO));
+        };
+        // The latest sample's two pixels, which the next may still add to.
+        let (mut index, mut open) = shares(0);
+        for (low, added) in (1..count).map(shares) {
+            let step = (low - index).min(2) as usize;
+            put(index, open[0], step >= 1);
+            put(index + 1, open[1], step == 2);
+            let kept = [open[0], open[1], R::ZERO, R::ZERO];
+            (index, open) = (low, [kept[step] + added[0], kept[step + 1] + added[1]]);
+        }
+        put(index, open[0], true);
+        put(index + 1, open[1], true);
+        // SAFETY: a tap is written before `len` passes it.
+        unsafe { self.taps.set_len(start + len) };
+        Ok(())
+    }
+
+    /// Makes room for `times` as much again as the table holds, if there is that much memory.
+    pub fn expect(&mut self, times: usize) {
+        fn grow<T>(items: &mut Vec<T>, times: usize) {
+            let _ = items.try_reserve(items.len().saturating_mul(times));
+        }
+        grow(&mut self.taps, times);
+        grow(&mut self.bounds, times);
+        grow(&mut self.entries, times);
+    }
+
     /// Adds the derivative of [`sample`](Self::sample) by its position. On a pixel, it is the
     /// derivative towards the next one.
     #[inline]
@@ -300,7 +353,7 @@ impl<R: Real> Table<R> {
     ) -> Result<()> {
         let footprint = match kind {
             Kind::Points(index) => self.points[index].footprint(size),
-            _ => Rect { rows: self.view(&ys).reach(), cols: self.view(&xs).reach() },
+            _ => Rect { rows: reach(self.view(&ys).flat()), cols: reach(self.view(&xs).flat()) },
         };
         let footprint = if footprint.is_empty() { Rect::default() } else { footprint };
         self.entries.try_push(Entry { owner, size, kind, ys, xs, footprint })

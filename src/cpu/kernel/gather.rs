@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use super::{Backlog, Lookahead, channel_blocks};
-use crate::cpu::simd::Lanes;
+use crate::cpu::simd::{LINE, Lanes, prefetch};
 use crate::cpu::view::{Tile, Window};
 use crate::dtype::Element;
 use crate::geometry::table::{Lists, Patch, Tap};
@@ -22,25 +22,43 @@ pub(in crate::cpu) struct Gather<'a, R> {
 }
 
 /// A run of bins that share their y taps.
-struct Row<'a, R> {
-    ys: &'a [Tap<R>],
-    xs: Lists<'a, R>,
-    to: *mut R,
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Row<'a, R> {
+    pub ys: &'a [Tap<R>],
+    pub xs: Lists<'a, R>,
+    /// Elements from [`Sums::to`] to the first bin.
+    pub place: isize,
+}
+
+/// What the rows of one job have in common.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Sums<'a, R> {
+    pub window: Window,
+    pub to: *mut u8,
+    pub channels: usize,
+    /// Elements from one bin to the next.
+    pub pitch: isize,
+    pub fill: R,
+    pub stream: bool,
+    pub backlog: &'a Backlog,
+    pub lookahead: &'a Lookahead,
 }
 
 /// In place of a fixed number of y taps: read the number from the list.
 const ANY: usize = 0;
+/// Rows from different boxes have their taps far apart, so they are prefetched this many ahead.
+const ROWS_AHEAD: usize = 2;
 
 /// Computes `N` vectors of channels, from `channel` on, for each bin of a row. With a fixed number
 /// `Y` of y taps, their rows and weights stay in registers.
 ///
 /// # Safety
-/// As for [`gather`]; the channels are among the tile's.
+/// As for [`sum_row`]; the channels are among the job's.
 #[inline(always)]
-unsafe fn sum_row<S: Lanes, T: Element, const Y: usize, const N: usize>(
+unsafe fn sum_block<S: Lanes, T: Element, O: Element, const Y: usize, const N: usize>(
     s: S,
-    job: &Gather<S::R>,
-    row: &Row<S::R>,
+    job: Sums<S::R>,
+    row: Row<S::R>,
     channel: usize,
 ) {
     let window = job.window;
@@ -53,7 +71,7 @@ unsafe fn sum_row<S: Lanes, T: Element, const Y: usize, const N: usize>(
     for (weight, tap) in weights.iter_mut().zip(row.ys) {
         *weight = s.splat(tap.weight);
     }
-    let (mut to, pitch, stream) = (row.to.wrapping_add(channel), job.tile.pitches[1], job.stream);
+    let mut to = job.to.cast::<O>().wrapping_offset(row.place).wrapping_add(channel);
     for xs in row.xs.iter() {
         let no_taps = xs.is_empty() || Y == ANY && row.ys.is_empty();
         let mut sums = [if no_taps { s.splat(job.fill) } else { s.zero() }; N];
@@ -86,9 +104,9 @@ unsafe fn sum_row<S: Lanes, T: Element, const Y: usize, const N: usize>(
                 }
             }
         }
-        // SAFETY: the tile has this bin and these channels, and is aligned if it is streamed to.
+        // SAFETY: the job has this bin and these channels, and is aligned if it is streamed to.
         unsafe {
-            if stream {
+            if job.stream {
                 for (n, sum) in sums.into_iter().enumerate() {
                     s.stream(to.add(n * S::LANES), sum);
                 }
@@ -98,7 +116,7 @@ unsafe fn sum_row<S: Lanes, T: Element, const Y: usize, const N: usize>(
                 }
             }
         }
-        to = to.wrapping_offset(pitch);
+        to = to.wrapping_offset(job.pitch);
         job.backlog.step::<S, N>(s);
         if N > 1 {
             job.lookahead.step();
@@ -107,38 +125,59 @@ unsafe fn sum_row<S: Lanes, T: Element, const Y: usize, const N: usize>(
 }
 
 /// # Safety
-/// As for [`gather`].
+/// The window holds the row's pixels as `T`, with the job's channels. They are at least a vector,
+/// and adjacent unless it has one lane. The row's bins are writable as `O`.
 #[inline(always)]
-unsafe fn sum_channels<S: Lanes, T: Element, const Y: usize>(
-    s: S,
-    job: &Gather<S::R>,
-    row: &Row<S::R>,
-) {
-    // SAFETY: the caller's promise.
-    channel_blocks!(S, job.tile.channels, |N, first| unsafe {
-        sum_row::<S, T, Y, N>(s, job, row, first)
-    });
+unsafe fn sum_row<S: Lanes, T: Element, O: Element>(s: S, job: Sums<S::R>, row: Row<S::R>) {
+    macro_rules! sum {
+        ($y:expr) => {
+            // SAFETY: the caller's promise.
+            channel_blocks!(S, job.channels, |N, first| unsafe {
+                sum_block::<S, T, O, { $y }, N>(s, job, row, first)
+            })
+        };
+    }
+    match row.ys.len() {
+        1 => sum!(1),
+        2 => sum!(2),
+        3 => sum!(3),
+        4 => sum!(4),
+        _ => sum!(ANY),
+    }
 }
 
 /// # Safety
-/// The window holds the patch's footprint as `T`, with the tile's channels. They are at least a
-/// vector, and adjacent unless it has one lane. The tile is writable.
+/// As for [`sum_row`], for the patch's footprint and the tile.
 #[inline(always)]
 pub(super) unsafe fn gather<S: Lanes, T: Element>(s: S, job: &Gather<S::R>) {
-    for index in job.tile.rows.clone() {
-        for col in 0..job.patch.runs() {
-            let (ys, xs) = job.patch.run(index, col);
-            let row = &Row { ys, xs, to: job.tile.bin(index, col) };
+    let &Gather { patch, window, ref tile, fill, stream, backlog, lookahead } = job;
+    let (to, channels, [down, pitch]) = (tile.data.cast(), tile.channels, tile.pitches);
+    let sums = Sums { window, to, channels, pitch, fill, stream, backlog, lookahead };
+    for (slot, index) in tile.rows.clone().enumerate() {
+        for col in 0..patch.runs() {
+            let ((ys, xs), place) =
+                (patch.run(index, col), slot as isize * down + col as isize * pitch);
             // SAFETY: the caller's promise.
-            unsafe {
-                match row.ys.len() {
-                    1 => sum_channels::<S, T, 1>(s, job, row),
-                    2 => sum_channels::<S, T, 2>(s, job, row),
-                    3 => sum_channels::<S, T, 3>(s, job, row),
-                    4 => sum_channels::<S, T, 4>(s, job, row),
-                    _ => sum_channels::<S, T, ANY>(s, job, row),
-                }
-            }
+            unsafe { sum_row::<S, T, S::R>(s, sums, Row { ys, xs, place }) }
         }
+    }
+}
+
+/// Sums rows of any boxes from scratch, straight to an output of `T`.
+///
+/// # Safety
+/// As for [`sum_row`].
+#[inline(always)]
+pub(super) unsafe fn gather_rows<S: Lanes, T: Element>(s: S, job: &Sums<S::R>, rows: &[Row<S::R>]) {
+    let job = *job;
+    for (index, &row) in rows.iter().enumerate() {
+        if let Some(Row { ys, xs, .. }) = rows.get(index + ROWS_AHEAD) {
+            let [(bounds, _), (taps, _)] = xs.memory();
+            prefetch(ys.as_ptr());
+            prefetch(bounds);
+            (0..4).for_each(|line| prefetch(taps.wrapping_add(line * LINE)));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { sum_row::<S, S::R, T>(s, job, row) }
     }
 }

@@ -15,7 +15,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 pub(super) use background::{Backlog, Lookahead};
-pub(super) use gather::Gather;
+pub(super) use gather::{Gather, Row, Sums};
 pub(super) use lines::{Lines, lines_scratch};
 pub(super) use points::Maxima;
 pub(super) use scatter::Scatter;
@@ -74,6 +74,7 @@ pub(super) trait Kernels<R>: Sync {
     unsafe fn zero(&self, block: Block, store: Store);
     unsafe fn gather(&self, job: &Gather<R>);
     unsafe fn gather_scalar(&self, job: &Gather<R>);
+    unsafe fn gather_rows(&self, job: &Sums<R>, rows: &[Row<R>]);
     unsafe fn gather_lines(&self, job: &Lines<R>, fill: R);
     fn dot(&self, a: &[R], b: &[R]) -> R;
     unsafe fn scatter(&self, job: &Scatter<R>);
@@ -156,6 +157,8 @@ impl<S: Simd, T: Element> Kernels<S::R> for Built<S, T> {
         zero(block: Block, store: Store) if T::DTYPE.is_float() => transfer::zero::<S, T>(s, block, store);
         gather(job: &Gather<S::R>) => gather_any::<S, T>(s, job);
         gather_scalar(job: &Gather<S::R>) => gather_any::<_, T>(Scalar(s), job);
+        gather_rows(job: &Sums<S::R>, rows: &[Row<S::R>])
+            if T::DTYPE.is_float() => gather::gather_rows::<S, T>(s, job, rows);
         gather_lines(job: &Lines<S::R>, fill: S::R) => lines::gather::<S, T>(s, job, fill);
         scatter(job: &Scatter<S::R>) if is_real::<T>() => scatter_any::<S, T>(s, job);
         scatter_scalar(job: &Scatter<S::R>) if T::DTYPE.is_float() => scatter_any::<_, T>(Scalar(s), job);
