@@ -20,6 +20,7 @@ import suite_deform_pool
 import suite_forms
 import suite_hosts
 import suite_roi_align
+import suite_sweep
 import suite_torch
 from measure import CORES, Bench
 
@@ -31,6 +32,7 @@ SUITES = {
     "forms": suite_forms,
     "deform_conv": suite_deform_conv,
     "deform_pool": suite_deform_pool,
+    "sweep": suite_sweep,
 }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from measure import Call, Job
 from runners_deform_conv import joined
-from runners_roi_align import as_nchw, inputs, stored
+from runners_roi_align import as_nchw, blank, inputs, stored
 from runtimes import mxnet_run
 
 SAMPLING = {"group_size": 1, "sample_per_part": 4, "trans_std": 0.1}
@@ -33,10 +33,10 @@ def roikit(job: Job) -> Call:
     given = {**arrays, **maps, **settings, "layout": job.layout}
     version = "{version} ({isa})".format(**roikit.info())
     if job.direction == "forward":
-        out = np.full_like(grad, np.nan)
+        out = blank(as_nchw(grad, job.layout), job.layout)
         run = functools.partial(roikit.deform_psroi_pool, pooled_size=size, out=out, **given)
         return Call(run, lambda: as_nchw(out, job.layout), version)
-    grads = {name: np.full_like(array, np.nan) for name, array in maps.items()}
+    grads = {name: blank(arrays[name], job.layout) for name in maps}
     run = functools.partial(roikit.deform_psroi_pool_backward, grad, out=grads, **given)
     return Call(run, lambda: joined(as_nchw(g, job.layout) for g in grads.values()), version)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import runners_roi_align
 from measure import CORES, Call, Job
-from runners_roi_align import as_nchw, inputs, stored
+from runners_roi_align import as_nchw, blank, inputs, stored
 
 
 def crop_rows(row: str) -> tuple[np.ndarray, np.ndarray]:
@@ -33,8 +33,8 @@ def ours(job: Job, forward: Callable[..., Any], backward: Callable[..., Any] | N
 
     work, data, _, grad = inputs(job.row)
     is_forward = job.direction == "forward"
-    source, out = (stored(a, job.layout) for a in ((data, grad) if is_forward else (grad, data)))
-    out = np.full_like(out, np.nan)
+    source = stored(data if is_forward else grad, job.layout)
+    out = blank(grad if is_forward else data, job.layout)
     function, size = (forward, work.pooled) if is_forward else (backward, out.shape)
     return Call(
         lambda: function(source, size, layout=job.layout, out=out),

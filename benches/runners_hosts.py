@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 import runners_roi_align as peers
-from limit import lines
 from measure import Call, Job
-from runners_roi_align import as_nchw, inputs, stored
+from runners_roi_align import as_nchw, blank, inputs, stored
 
 
 def settings(job: Job) -> tuple[tuple[int, int], float, int]:
@@ -24,12 +23,6 @@ def result_shape(job: Job) -> tuple[int, ...]:
     return tuple(shape["NCHW".index(axis)] for axis in job.layout)
 
 
-def aligned(array: np.ndarray) -> np.ndarray:
-    copy = np.ndarray(array.shape, array.dtype, lines(array.nbytes))
-    copy[...] = array
-    return copy
-
-
 def bare(job: Job) -> Call:
     """One C function, on arguments that are ready and buffers that start on a cache line."""
     from roikit._ffi import ffi
@@ -39,8 +32,8 @@ def bare(job: Job) -> Call:
 
     _, data, rois, grad = inputs(job.row)
     forward = job.direction == "forward"
-    out = aligned(np.full(result_shape(job), np.nan, np.float32))
-    arrays = aligned(stored(data if forward else grad, job.layout)), rois, out
+    out = blank(grad if forward else data, job.layout)
+    arrays = stored(data if forward else grad, job.layout), rois, out
     source, boxes, target = (as_input(a, "", layout_axes(job.layout)) for a in arrays)
     params, null, write = make_params(*settings(job), False, False), ffi.NULL, lib.ROIKIT_WRITE
 

@@ -10,7 +10,7 @@ import numpy as np
 import limit
 from measure import CORES, Call, Job
 from runtimes import OPENVINO_CONFIG, import_openvino, onnx_call
-from workloads import ROI_ALIGN, Pooling, pooling_inputs
+from workloads import ROI_ALIGN, SWEEP, Pooling, pooling_inputs
 
 
 class Inputs(NamedTuple):
@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
 
 @functools.lru_cache(maxsize=1)
 def inputs(row: str) -> Inputs:
-    work = ROI_ALIGN[row]
+    work = {**ROI_ALIGN, **SWEEP}[row]
     shape = (work.num_rois, work.shape[1], work.pooled, work.pooled)
     grad = np.random.default_rng(1).standard_normal(shape, dtype=np.float32)
     return Inputs(work, *pooling_inputs(work), grad)
@@ -36,6 +36,11 @@ def stored(array: np.ndarray, layout: str, dtype: Any = np.float32) -> np.ndarra
     return copy
 
 
+def blank(like: np.ndarray, layout: str, dtype: Any = np.float32) -> np.ndarray:
+    """An output that no reference matches until all of it is written."""
+    return stored(np.broadcast_to(np.float32("nan"), like.shape), layout, dtype)
+
+
 def as_nchw(array: np.ndarray, layout: str) -> np.ndarray:
     return array.transpose(0, 3, 1, 2) if layout == "NHWC" else array
 
@@ -46,16 +51,15 @@ def memory_limit(job: Job) -> Call:
     return limit.read_and_write(source.nbytes, target.nbytes)
 
 
-def roikit(job: Job, dtype: Any = "float32") -> Call:
+def roikit(job: Job, dtype: Any = None) -> Call:
     import roikit
 
     if dtype == "bfloat16":
         from ml_dtypes import bfloat16 as dtype
     work, data, rois, grad = inputs(job.row)
-    forward = job.direction == "forward"
+    forward, dtype = job.direction == "forward", dtype or work.dtype
     source = stored(data if forward else grad, job.layout, dtype)
-    out = stored(grad if forward else data, job.layout, dtype)
-    out.fill(np.nan)
+    out = blank(grad if forward else data, job.layout, dtype)
     run = functools.partial(
         roikit.roi_align if forward else roikit.roi_align_backward,
         *(source, rois, (work.pooled, work.pooled) if forward else out.shape),
@@ -75,7 +79,9 @@ def torchvision(job: Job) -> Call | None:
         return None
     torch.set_num_threads(CORES)
     work, *arrays = inputs(job.row)
-    data, rois, grad = map(torch.from_numpy, arrays)
+    # Its halves round the boxes too, so it stays in f32 for them.
+    dtype = np.promote_types(work.dtype, np.float32)
+    data, rois, grad = (torch.from_numpy(array.astype(dtype, copy=False)) for array in arrays)
     bins = (work.spatial_scale, work.pooled, work.pooled)
     latest = [None]
 

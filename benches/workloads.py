@@ -18,6 +18,7 @@ class Pooling(NamedTuple):
     spatial_scale: float
     sampling_ratio: int
     side: tuple[float, float]  # range of sqrt(box area), image pixels
+    dtype: str = "float32"
 
 
 class Conv(NamedTuple):
@@ -38,6 +39,34 @@ ROI_ALIGN = {
     "deep": Pooling((2, 1024, 14, 14), 512, 2, 1.0, 1, (1, 13)),
 }
 HEADS = ("box", "mask", "c4", "train")
+
+# Each row of the sweep changes the base in the way that its name says.
+_BASE = Pooling((1, 64, 100, 152), 200, 7, 1.0, 2, (14, 28))
+GROWTH = {
+    "base": _BASE,
+    "10x the boxes": _BASE._replace(num_rois=2000),
+    "10x the map": _BASE._replace(shape=(1, 64, 316, 481)),
+}
+SWEEP = {
+    **GROWTH,
+    **{
+        f"{count} channels": _BASE._replace(shape=(1, count, 100, 152))
+        for count in (1, 2, 3, 4, 8, 15, 16, 17, 32, 100, 256, 2048)
+    },
+    **{f"{count} boxes": _BASE._replace(num_rois=count) for count in (1, 4, 16, 64, 20_000)},
+    **{f"side {side}": _BASE._replace(side=(side, side)) for side in (1, 4, 64, 150)},
+    **{
+        f"side {side}, adaptive": _BASE._replace(side=(side, side), sampling_ratio=0)
+        for side in (4, 64, 150)
+    },
+    **{f"{side}x{side} bins": _BASE._replace(pooled=side) for side in (1, 2, 14, 28)},
+    **{
+        f"map {rows}x{cols}": _BASE._replace(shape=(1, 64, rows, cols))
+        for rows, cols in ((7, 7), (25, 38), (800, 1216))
+    },
+    **{f"batch {size}": _BASE._replace(shape=(size, 64, 100, 152)) for size in (4, 32)},
+    **{dtype: _BASE._replace(dtype=dtype) for dtype in ("float16", "float64")},
+}
 
 # The first map of a pyramid on such an image; each of the others has half the sides and scale.
 IMAGE = (800, 1216)

@@ -280,7 +280,7 @@ impl<'a, R: Compute> Engine<'a, R> {
                 open = top..open.end.max(rows.end);
                 let lookahead = patches.peek().map_or_else(Lookahead::default, |next| {
                     plan::prefetch_taps(next);
-                    let steps = patch.size[0] * patch.footprint.cols.len().min(4 * patch.size[1]);
+                    let steps = patch.size[0] * patch.runs();
                     Lookahead::new(self.bins(next, &sheet.group).channels(task.slab.clone()), steps)
                 });
                 self.add_patch(task, patch, ring.window(task.window, rows.start), &lookahead);

@@ -53,9 +53,6 @@ unsafe fn add_row<S: Lanes, const Y: usize, const N: usize>(
     unsafe {
         // Taps are copied, or the compiler would read them again after each store.
         while let &[first, ref others @ ..] = rest {
-            if N > 1 {
-                job.lookahead.step();
-            }
             let mut sums = [s.zero(); N];
             let (bin, weight) = (from.offset(first.bin as isize * pitch), s.splat(first.weight));
             for (n, sum) in sums.iter_mut().enumerate() {
@@ -113,6 +110,7 @@ fn within<'a, R>(
 pub(super) unsafe fn scatter<S: Lanes>(s: S, job: &Scatter<S::R>) {
     for index in job.tile.rows.clone() {
         for col in 0..job.patch.runs() {
+            job.lookahead.step();
             let (ys, xs) = job.patch.run(index, col);
             let xs = within(xs.flat(), &job.patch.footprint.cols, &job.clip.cols);
             let targets = [(std::ptr::null_mut(), S::R::ZERO); MAX_ROWS];

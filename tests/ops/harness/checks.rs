@@ -45,11 +45,14 @@ pub fn every_strategy_runs_on_every_isa_and_dtype(cases: &[impl Operator]) {
         // Under the tightest limit on scratch, some strategies fit no case.
         for cpu in Cpu::all().into_iter().filter(|cpu| cpu.tuning.scratch_limit != Some(Cpu::TIGHT))
         {
-            if cpu.tuning.strategy == Some(Strategy::Lines) && !cases[0].has_taps() {
+            let needs_taps = matches!(cpu.tuning.strategy, Some(Strategy::Lines | Strategy::Rows));
+            if needs_taps && !cases[0].has_taps() {
                 continue;
             }
-            let forward_only =
-                matches!(cpu.tuning.strategy, Some(Strategy::Footprints | Strategy::InPlace));
+            let forward_only = matches!(
+                cpu.tuning.strategy,
+                Some(Strategy::Rows | Strategy::Footprints | Strategy::InPlace)
+            );
             for direction in 0..if forward_only { 1 } else { 2 } {
                 let ran = calls.iter().any(|both| {
                     DENSE.into_iter().any(|plan| {
