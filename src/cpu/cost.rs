@@ -1,19 +1,29 @@
 //! Estimates, in cycles, of what each strategy would take on a sheet.
 //!
-//! The factors were fitted to `benches/sweep.rs` on one Zen 3 core. Only their ratios matter, and
-//! a poor choice costs time but never changes a result.
+//! The factors are a least-squares fit to the times of forced strategies on 340 random shapes, on
+//! one Zen 5 core under AVX-512 and AVX2. The benchmark's `sweep` suite checks the choices. A poor
+//! one costs time but never changes a result.
 
+use super::simd::{LINE, SLAB_BYTES};
 use super::view::Block;
 use crate::dtype::Real;
 use crate::geometry::table::{Kind, Patch};
 use crate::options::Strategy;
 
+/// A map of up to this size tends to be found in the last-level cache.
+const NEAR_BYTES: f64 = 4e6;
+
 /// What a sheet's patches add up to, for one channel.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Work {
     lanes: usize,
+    real_size: usize,
     patches: f64,
+    /// Runs of bins that share their y taps.
+    rows: f64,
     bins: f64,
+    /// Points, which each slab makes anew.
+    points: f64,
     /// Pairs of a y tap and an x tap.
     taps: f64,
     /// Pixels of the footprints, in whole vectors along x.
@@ -28,19 +38,28 @@ pub(super) struct Work {
 
 impl Work {
     pub fn new<R: Real>(patches: &[Patch<R>], lanes: usize) -> Self {
-        let mut work = Self { lanes, patches: patches.len() as f64, ..Self::default() };
+        let mut work = Self {
+            lanes,
+            real_size: size_of::<R>(),
+            patches: patches.len() as f64,
+            ..Self::default()
+        };
         for Patch { size, kind, ys, xs, footprint, .. } in patches {
             let (rows, cols) = (footprint.rows.len(), footprint.cols.len());
             let (y_taps, x_taps) = (ys.flat().len() as f64, xs.flat().len() as f64);
             let vectors = (cols as f64 / lanes as f64).ceil();
             let bins = (size[0] * size[1]) as f64;
+            work.rows += ys.len() as f64;
             work.bins += bins;
             work.taps += match kind {
                 Kind::Grid => y_taps * x_taps,
                 Kind::Loose => y_taps * x_taps / bins.max(1.0),
-                // Adaptive samples are at least half a pixel apart, unless a bin has only one.
                 Kind::Points(points) => {
-                    4.0 * (bins * points.samples_in_bin()).min(4.0 * (bins + (rows * cols) as f64))
+                    // Adaptive samples are at least half a pixel apart, unless a bin has only one.
+                    let most = 4.0 * (bins + (rows * cols) as f64);
+                    let count = (bins * points.samples_in_bin()).min(most);
+                    work.points += count;
+                    4.0 * count
                 }
             };
             work.area += (rows * lanes) as f64 * vectors;
@@ -53,55 +72,124 @@ impl Work {
         work
     }
 
-    /// Moving one pixel's vector of channels between a block and scratch.
-    fn transfer(&self, block: &Block) -> f64 {
-        match (block.steps_by(0, 1) && block.shape[0] >= self.lanes, block.strides[2] == 1) {
-            (true, _) => 2.5,
-            (false, true) => 5.0,
-            (false, false) => 2.0 * self.lanes.min(block.shape[0]) as f64,
+    /// Starting on each patch, for each of `slabs`.
+    fn visits(&self, slabs: usize, each: f64) -> f64 {
+        slabs as f64 * (self.patches * each + self.points * 40.0)
+    }
+
+    /// The sums with vectors across channels, in slabs of `width`.
+    fn across(&self, channels: usize, width: usize) -> f64 {
+        let blocks = |channels: usize| {
+            let vectors = channels.div_ceil(self.lanes);
+            vectors / 8 + vectors % 8 / 4 + vectors % 4
+        };
+        let blocks = channels / width * blocks(width) + blocks(channels % width);
+        self.taps * (1.2 * blocks as f64 + 0.88 * channels.div_ceil(self.lanes) as f64)
+    }
+
+    /// The cache lines that a pixel's or a bin's channels take in scratch.
+    fn lines(&self, block: &Block) -> f64 {
+        (block.shape[0].next_multiple_of(self.lanes) * self.real_size) as f64 / LINE as f64
+    }
+
+    /// Moving one pixel or bin between a block and scratch, given the cycles for a line of adjacent
+    /// channels and for one that is transposed.
+    fn transfer(&self, block: &Block, [adjacent, planar]: [f64; 2]) -> f64 {
+        let (channels, rest) = (block.shape[0], block.shape[0] % self.slab());
+        if block.steps_by(0, 1) {
+            self.lines(block) * adjacent + if rest < self.lanes { 2.5 * rest as f64 } else { 0.0 }
+        } else if block.strides[2] == 1 {
+            let short = if block.shape[2] < self.lanes { 5.0 / block.shape[2] as f64 } else { 0.0 };
+            self.lines(block) * planar + channels as f64 * short
+        } else {
+            3.0 * channels as f64
         }
     }
 
-    /// Forward, on `map` with `covered` pixels touched, to bins that are laid out like `bins`.
-    pub fn gather(&self, strategy: Strategy, map: &Block, bins: &Block, covered: usize) -> f64 {
-        let channels = map.shape[0] as f64;
-        let vectors = (channels / self.lanes as f64).ceil();
-        let passes = (vectors / 8.0).ceil();
-        let across = |per_tap: f64, packing: f64| {
-            vectors * (self.taps * per_tap + self.bins * self.transfer(bins) + packing)
-                + passes * (self.patches * 300.0 + self.taps * 1.0)
+    fn slab(&self) -> usize {
+        SLAB_BYTES / self.real_size
+    }
+
+    /// Forward in slabs of `width`, on `map` with `covered` pixels touched, to bins that are laid out
+    /// like `bins`.
+    pub fn gather(
+        &self,
+        (strategy, width): (Strategy, usize),
+        map: &Block,
+        bins: &Block,
+        covered: usize,
+    ) -> f64 {
+        let (count, lines, covered) = (map.shape[0], self.lines(map), covered as f64);
+        let (channels, slabs) = (count as f64, count.div_ceil(width));
+        let sums = self.across(count, width) + self.bins * self.transfer(bins, [1.3, 7.5]);
+        // The lines that boxes fetch from L2, and whether the map's own come from further than L3.
+        let fetched = lines * self.area.min(self.taps);
+        let far = f64::from(covered * lines * LINE as f64 > NEAR_BYTES);
+        let pack = |pixels: f64, rates: [f64; 2], if_far: f64| {
+            pixels * (self.transfer(map, rates) + lines * far * if_far)
         };
         match strategy {
-            Strategy::Packed => across(0.7, covered as f64 * (self.transfer(map) + 1.0)),
-            Strategy::Rows => across(0.5, covered as f64 * (self.transfer(map) + 0.5)),
-            Strategy::Footprints => across(0.7, self.area * (self.transfer(map) + 1.0)),
-            Strategy::InPlace => across(0.85, 0.0),
+            Strategy::Packed => {
+                sums + self.visits(slabs, 500.0) + 0.6 * fetched + pack(covered, [9.5, 10.0], 5.8)
+            }
+            Strategy::Rows => {
+                let order = self.visits(slabs, 230.0) + self.rows * 120.0;
+                sums + order + 0.3 * fetched + pack(covered, [7.6, 10.0], 2.2)
+            }
+            Strategy::Footprints => {
+                let first = 2.9 * lines * covered.min(self.area);
+                sums + self.visits(slabs, 1000.0)
+                    + 1.5 * fetched
+                    + first
+                    + pack(self.area, [2.4, 4.1], 4.2)
+            }
+            Strategy::InPlace => {
+                // Wide pixels leave fewer in L2, and loads that straddle lines take two turns.
+                let crowding = (channels / 1024.0).min(1.0) * 0.8;
+                let straddling = if map.is_aligned() { 0.0 } else { 0.4 * lines * self.taps };
+                let first = 2.4 * lines * covered.min(self.taps);
+                sums + self.visits(slabs, 600.0) + (1.1 + crowding) * fetched + first + straddling
+            }
             Strategy::Lines => {
-                channels * (self.line_taps * 1.5 + self.line_columns * 2.5 + self.patches * 400.0)
+                let each = 2.2 * self.line_taps + 1.9 * self.line_columns + 0.04 * self.area;
+                self.visits(slabs, 750.0) + channels * (each + 1.1 * self.bins + 0.2 * covered)
             }
             Strategy::Scalar => {
-                channels * (self.taps * 1.5 + self.bins * 6.0) + self.patches * 200.0
+                let each = self.taps + 1.1 * self.bins + 0.1 * covered;
+                self.visits(slabs, 800.0) + slabs as f64 * self.taps + channels * each
             }
         }
     }
 
     /// Backward, likewise.
-    pub fn scatter(&self, strategy: Strategy, map: &Block, bins: &Block, covered: usize) -> f64 {
-        let channels = map.shape[0] as f64;
-        let vectors = (channels / self.lanes as f64).ceil();
-        let passes = (vectors / 8.0).ceil();
-        let narrow = |work: f64| channels * (work + covered as f64 * 0.3);
-        match strategy {
-            Strategy::Lines => {
-                narrow(self.line_taps * 2.0 + self.line_columns * 3.0 + self.patches * 400.0)
+    pub fn scatter(
+        &self,
+        (strategy, width): (Strategy, usize),
+        map: &Block,
+        bins: &Block,
+        covered: usize,
+    ) -> f64 {
+        let (count, lines, covered) = (map.shape[0], self.lines(map), covered as f64);
+        let (channels, slabs) = (count as f64, count.div_ceil(width));
+        // A line that holds only some of a pixel's channels is stored element by element.
+        let storing = covered * if map.line_channels().is_some() { 1.7 } else { 70.0 };
+        self.visits(slabs, 700.0)
+            + match strategy {
+                Strategy::Lines => {
+                    let each = 2.9 * self.line_taps + 1.9 * self.line_columns + 0.04 * self.area;
+                    channels * (each + 1.9 * self.bins + storing)
+                }
+                Strategy::Scalar => {
+                    1.4 * slabs as f64 * self.taps + channels * (0.4 * self.taps + storing)
+                }
+                _ => {
+                    let far = f64::from(covered * lines * LINE as f64 > NEAR_BYTES);
+                    self.across(count, width)
+                        + self.bins * self.transfer(bins, [6.9, 6.8])
+                        + lines * self.area.min(self.taps)
+                        + covered * (self.transfer(map, [13.0, 17.4]) + lines * far * 4.6)
+                }
             }
-            Strategy::Scalar => narrow(self.taps * 2.0 + self.bins * 4.0 + self.patches * 200.0),
-            _ => {
-                let flushing = covered as f64 * (self.transfer(map) + 2.0);
-                vectors * (self.taps * 1.2 + self.bins * self.transfer(bins) + flushing)
-                    + passes * (self.patches * 300.0 + self.taps * 1.0)
-            }
-        }
     }
 }
 

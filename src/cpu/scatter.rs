@@ -13,7 +13,8 @@ use super::plan::{self, Job, Slabs, Tasks, part, pieces, strip_top};
 use super::pool;
 use super::ring::{Coverage, Ring};
 use super::scratch::{Regions, with_scratch};
-use super::sweep::{SLAB_BYTES, pack_footprint};
+use super::simd::SLAB_BYTES;
+use super::sweep::pack_footprint;
 use super::view::{Block, Store, Tile, Window};
 use super::zero::zero_images;
 use crate::dtype::DType;
@@ -212,7 +213,8 @@ impl<'a, R: Compute> Engine<'a, R> {
         };
         let (bins, covered) = (self.bins(&patches[0], &group).flatten(), coverage.area());
         let (strategy, cost) = cost::choose(self.call.tuning.strategy, |strategy| {
-            (layout(strategy)?.1 <= limit).then(|| work.scatter(strategy, &map, &bins, covered))
+            let (width, extra_len) = layout(strategy)?;
+            (extra_len <= limit).then(|| work.scatter((strategy, width), &map, &bins, covered))
         });
         let (pitch, extra_len) = layout(strategy).expect("it was chosen");
         let max_cols = (limit / pitch).clamp(1, width);

@@ -13,7 +13,7 @@ use super::pool;
 use super::ring::{Coverage, Ring};
 use super::rows::Rows;
 use super::scratch::{Regions, with_scratch};
-use super::simd::LINE;
+use super::simd::{LINE, SLAB_BYTES};
 use super::view::{Block, Store, Tile, Window, at_least};
 use crate::error::{Result, TryGrow};
 use crate::geometry::table::{Kind, Patch};
@@ -21,8 +21,6 @@ use crate::geometry::{Group, Pooling, Rect, join};
 use crate::options::Strategy;
 use crate::tensor::Tensor;
 
-/// A packed pixel: eight AVX2 vectors, the most that the kernels keep in registers.
-pub(super) const SLAB_BYTES: usize = 256;
 /// In place, a slab is wider, so that it reads long runs and fills every cache set.
 const IN_PLACE_SLAB_BYTES: usize = 1024;
 /// Rows packed in one go. Longer runs of each channel read faster: 13 GB/s against 11 for one row.
@@ -261,9 +259,9 @@ impl Sweep<'_> {
         let (bins, covered) =
             (Block::of(self.pooled, owner.roi).made_by(&group).flatten(), coverage.area());
         let (strategy, cost) = cost::choose(self.call.tuning.strategy, |strategy| {
-            let (_, window_len) = layout(strategy)?;
+            let (width, window_len) = layout(strategy)?;
             (window_len <= self.call.window_limit::<R>())
-                .then(|| work.gather(strategy, &map, &bins, covered))
+                .then(|| work.gather((strategy, width), &map, &bins, covered))
         });
         let (width, window_len) = layout(strategy).expect("it was chosen");
         let rows = (strategy == Strategy::Rows)
