@@ -16,6 +16,8 @@ packages = PATH="$(tools):$$PATH" $(tools)/python -m pytest -q
 
 export PATH := $(PATH):$(tools)
 export ROIKIT_ENVS := $(envs)
+# Or each of the tests' many processes would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # NVIDIA's wheels supply nvcc on Linux, unless ROIKIT_CUDA=0. build.rs prefers a toolkit to them.
 ifeq ($(shell uname -s)$(filter 0,$(ROIKIT_CUDA)),Linux)
