@@ -74,12 +74,12 @@ def roikit_rotated(job: Job) -> Call:
     )
 
 
-def tensorflow(job: Job) -> Call | None:
+def tensorflow(job: Job, threads: int = CORES) -> Call | None:
     import tensorflow as tf
 
     if job.layout != "NHWC":
         return None
-    tf.config.threading.set_intra_op_parallelism_threads(CORES)
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
     work, *arrays = inputs(job.row)
     image, grad = (tf.constant(stored(array, "NHWC")) for array in arrays[::2])
     rows = dict(zip(["boxes", "box_ind"], map(tf.constant, crop_rows(job.row))))
@@ -94,7 +94,9 @@ def tensorflow(job: Job) -> Call | None:
                 grads=grad, image_size=shape, T=tf.float32, **rows
             )
 
-    return Call(run, lambda: as_nchw(latest[0].numpy(), "NHWC"), tf.__version__)
+    # Its threads race to add to the gradient where boxes overlap, and lose some of the sums.
+    racy = job.direction == "backward" and threads > 1
+    return Call(run, None if racy else lambda: as_nchw(latest[0].numpy(), "NHWC"), tf.__version__)
 
 
 def largest_sample(job: Job) -> Call:

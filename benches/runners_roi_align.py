@@ -9,7 +9,7 @@ import numpy as np
 
 import limit
 from measure import CORES, Call, Job
-from runtimes import OPENVINO_CONFIG, import_openvino, onnx_call
+from runtimes import OPENVINO_CONFIG, import_openvino, mxnet_run, onnx_call
 from workloads import ROI_ALIGN, SWEEP, Pooling, pooling_inputs
 
 
@@ -117,28 +117,14 @@ def mxnet(job: Job, operator: Any = None) -> Call | None:
 
     if job.layout != "NCHW":
         return None
-    work, *arrays = inputs(job.row)
-    data, rois, grad = map(mx.nd.array, arrays)
+    work, data, rois, grad = inputs(job.row)
     symbol = (operator or mx.sym.contrib.ROIAlign)(
         mx.sym.var("data"),
         mx.sym.var("rois"),
         *((work.pooled, work.pooled), work.spatial_scale, work.sampling_ratio),
     )
-    grads = [mx.nd.zeros_like(data), mx.nd.zeros_like(rois)]
-    executor = symbol.bind(mx.cpu(), [data, rois], grads)
-    forward = job.direction == "forward"
-    if not forward:
-        executor.forward(is_train=True)
-    mx.nd.waitall()
-
-    def run() -> None:
-        if forward:
-            executor.forward()
-        else:
-            executor.backward(grad)
-        mx.nd.waitall()
-
-    return Call(run, lambda: (executor.outputs if forward else grads)[0].asnumpy(), mx.__version__)
+    run, results = mxnet_run(job, symbol, [data, rois], grad)
+    return Call(run, lambda: results()[0], mx.__version__)
 
 
 def caffe2(job: Job, engine: str = "", rotated: np.ndarray | None = None) -> Call | None:

@@ -1,13 +1,13 @@
-"""ONNX Runtime and OpenVINO, set up the same way for every operator."""
+"""ONNX Runtime, OpenVINO and MXNet, set up the same way for every operator."""
 
 from __future__ import annotations
 
 import sys
-from typing import Any, Collection
+from typing import Any, Callable, Collection, Iterable
 
 import numpy as np
 
-from measure import CORES, Call
+from measure import CORES, Call, Job
 
 OPENVINO_CONFIG = {
     "INFERENCE_PRECISION_HINT": "f32",
@@ -62,3 +62,27 @@ def onnx_call(
         session.run_with_iobinding(binding)
 
     return Call(run, lambda: out, onnxruntime.__version__)
+
+
+def mxnet_run(
+    job: Job, symbol: Any, inputs: Iterable[np.ndarray], grad: np.ndarray
+) -> tuple[Callable[[], None], Callable[[], list[np.ndarray]]]:
+    """One pass of a bound symbol, and its outputs or else the gradients of all its inputs."""
+    import mxnet as mx
+
+    arrays, grad = [mx.nd.array(array) for array in inputs], mx.nd.array(grad)
+    grads = [mx.nd.zeros_like(array) for array in arrays]
+    executor = symbol.bind(mx.cpu(), arrays, grads)
+    forward = job.direction == "forward"
+    if not forward:
+        executor.forward(is_train=True)
+    mx.nd.waitall()
+
+    def run() -> None:
+        if forward:
+            executor.forward()
+        else:
+            executor.backward(grad)
+        mx.nd.waitall()
+
+    return run, lambda: [array.asnumpy() for array in (executor.outputs if forward else grads)]

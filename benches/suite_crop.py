@@ -21,7 +21,9 @@ TARGET, MEAN_TARGET, NCHW_TARGET = 1, 2, 2
 
 def run(bench: Bench, rows: list[str]) -> Iterator[str]:
     jobs = [Job(row, *column) for row in rows for column in COLUMNS]
-    peer = bench.time("crop", PEERS["tensorflow"], jobs, reference=True)
+    oracle = PEERS["tensorflow"]._replace(name="TensorFlow, 1 thread", seconds=0, options=(1,))
+    bench.time("crop", oracle, jobs, reference=True)
+    peer = bench.time("crop", PEERS["tensorflow"], jobs)
     ours = bench.time("crop", OURS, jobs)
     yield (
         f"## crop_and_resize\n\nTensorFlow {bench.version('TensorFlow')}, against which every "
