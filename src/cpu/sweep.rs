@@ -65,9 +65,13 @@ impl<R> Job for Sheet<'_, R> {
     }
 
     fn split(&mut self, wanted: usize) -> usize {
-        // Only a ring's parts repeat each other's work; the others may as well be small.
-        let has_ring = matches!(self.strategy, Strategy::Packed | Strategy::Rows);
-        let wanted = if has_ring || wanted == 1 { wanted } else { 4 * wanted };
+        // A ring's parts repeat each other's work, the more so the deeper it is.
+        let wanted = match self.strategy {
+            _ if wanted == 1 => 1,
+            Strategy::Packed => wanted,
+            Strategy::Rows => 2 * wanted,
+            _ => 4 * wanted,
+        };
         self.parts = wanted.min(self.patches.len());
         self.parts
     }
@@ -242,6 +246,8 @@ impl Sweep<'_> {
             _ if self.fixed_slabs => None,
             Strategy::Rows => {
                 let fits = channels.is_multiple_of(lanes) && !matches!(kind, Kind::Points(_));
+                // Its ring is shallow, so a slab can be as wide as the registers allow.
+                let pitch = (8 * lanes).min(channels);
                 let deepest = Ring::new::<R>(work.largest[0], &coverage.bounds.cols, pitch);
                 (fits && self.takes_rows(&group)).then(|| (pitch, deepest.len()))
             }
