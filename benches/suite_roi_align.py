@@ -69,14 +69,17 @@ def heads_mean(ratios: Times, **bounds: tuple[int, ...]) -> list[list[str]]:
     return [[f"Geometric mean of {', '.join(HEADS)}", *cells]]
 
 
+def fastest_peer(peers: dict[str, Times], job: Job) -> tuple[str, float] | None:
+    """Its name and time, in the same layout or, where none has that, in NCHW."""
+    for each in job, job._replace(layout="NCHW"):
+        if ran := [(name, times[each]) for name, times in peers.items() if each in times]:
+            return min(ran, key=lambda peer: peer[1])
+    return None
+
+
 def speedups(ours: Times, peers: dict[str, Times]) -> Times:
-    """Over the fastest peer in the same layout or, where none has it, in NCHW."""
-
-    def fastest(job: Job) -> float | None:
-        return min((times[job] for times in peers.values() if job in times), default=None)
-
-    best = {job: fastest(job) or fastest(job._replace(layout="NCHW")) for job in ours}
-    return {job: ms / ours[job] for job, ms in best.items() if ms}
+    best = {job: fastest_peer(peers, job) for job in ours}
+    return {job: peer[1] / ours[job] for job, peer in best.items() if peer}
 
 
 def against_peers(rows: list[str], ours: Times, peers: dict[str, Times]) -> Iterator[str]:
