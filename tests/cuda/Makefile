@@ -14,8 +14,9 @@ $(OUT)/sanitized/%: sanitize := -fsanitize=address,bounds,alignment,signed-integ
 $(OUT)/%/libcuda.so: $(OUT)/%/kernels.o $(OUT)/driver.o $(OUT)/threads.o
 	$(CXX) -shared -Wl,-soname,libcuda.so $(sanitize) $^ -o $@
 
+# The file has the name that is sought first. Its soname does not, so PyTorch can still load its own.
 $(OUT)/%/libcublas.so.13: cublas.cc $(OUT)/%/libcuda.so Makefile
-	$(CXX) $(flags) $(sanitize) -isystem $(CUDA_INCLUDE) -shared -Wl,-soname,$(@F) $< $(@D)/libcuda.so -o $@
+	$(CXX) $(flags) $(sanitize) -isystem $(CUDA_INCLUDE) -shared -Wl,-soname,libcublas.so $< $(@D)/libcuda.so -o $@
 
 $(OUT)/%/kernels.o: $(headers) Makefile
 	mkdir -p $(@D)

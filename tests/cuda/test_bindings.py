@@ -1,18 +1,32 @@
-"""The GPU paths of the Python package and the MXNet library, on device 1 of the stand-in."""
+"""The GPU paths of the Python package, PyTorch and MXNet, on device 1 of the stand-in."""
 
 import ctypes as c
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import roikit
 
+
+def noise(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
+
+
 CUDA, DEVICE = 2, 1
-DATA = np.random.default_rng(0).standard_normal((2, 8, 9, 11), dtype=np.float32)
+DATA = noise(2, 8, 9, 11)
 ROIS = np.array([[1, 0.5, 1, 7, 8], [0, -2, 3, 6, 12]], np.float32)
 POOLED = roikit.roi_align(DATA, ROIS, 3)
 GRAD = roikit.roi_align_backward(POOLED, ROIS, DATA.shape)
+CONV = {
+    "data": DATA,
+    "offset": noise(2, 4, 9, 10),
+    "weight": noise(3, 8, 1, 2),
+    "mask": noise(2, 2, 9, 10),
+}
+CONVOLVED = roikit.deform_conv2d(**CONV)
+CONV_GRADS = roikit.deform_conv2d_backward(CONVOLVED, **CONV)
 
 capsule_pointer = c.PYFUNCTYPE(c.c_void_p, c.py_object, c.c_char_p)(
     ("PyCapsule_GetPointer", c.pythonapi)
@@ -40,11 +54,24 @@ def blank(like):
     return OnGpu(np.full_like(like, np.nan))
 
 
-def assert_arrives(driver, stream, array, wanted):
+def assert_all_arrive(driver, stream, arrays, all_wanted):
     """The call has not waited, and its work is on `stream`."""
-    assert np.isnan(array.values).all()
+    assert all(np.isnan(array.values).all() for array in arrays)
     assert driver.cuStreamSynchronize(stream) == 0
-    np.testing.assert_allclose(array.values, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max())
+    for array, wanted in zip(arrays, all_wanted):
+        np.testing.assert_allclose(array.values, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max())
+
+
+def assert_arrives(driver, stream, array, wanted):
+    assert_all_arrive(driver, stream, [array], [wanted])
+
+
+@pytest.fixture
+def stream(driver, context):
+    """One that does not wait for the default stream."""
+    handle = c.c_void_p()
+    assert driver.cuStreamCreate(c.byref(handle), 1) == 0
+    return handle
 
 
 def test_dlpack_arrays_use_the_stream_that_their_producer_is_told(driver, context):
@@ -57,9 +84,7 @@ def test_dlpack_arrays_use_the_stream_that_their_producer_is_told(driver, contex
     assert roikit.info()["gpu"].startswith("available: 2 device")
 
 
-def test_dlpack_arrays_use_the_stream_of_the_enclosing_block(driver, context):
-    stream = c.c_void_p()
-    assert driver.cuStreamCreate(c.byref(stream), 0) == 0
+def test_dlpack_arrays_use_the_stream_of_the_enclosing_block(driver, stream):
     data, rois, pooled = OnGpu(DATA), OnGpu(ROIS), blank(POOLED)
     with roikit.cuda_stream(stream.value):
         roikit.roi_align(data, rois, 3, out=pooled)
@@ -72,6 +97,73 @@ def test_an_argument_that_is_not_on_the_gpu_is_named(driver):
         roikit.roi_align(OnGpu(DATA), OnGpu(ROIS), 3)
     with pytest.raises(ValueError, match="rois: is on cpu, expected cuda:1"):
         roikit.roi_align(OnGpu(DATA), ROIS, 3, out=blank(POOLED))
+
+
+@pytest.fixture
+def cublas(driver, context, stand_in):
+    """Loaded as a host loads its own: from a folder where the library would not look."""
+    c.CDLL(str(stand_in / "plain/libcublas.so.13"))
+    # The first convolution settles on a copy, before importing PyTorch brings the real one.
+    inputs, out = {name: OnGpu(array) for name, array in CONV.items()}, blank(CONVOLVED)
+    workspace = OnGpu(np.empty(1 << 20, np.uint8))
+    roikit.deform_conv2d(**inputs, out=out, workspace=workspace)
+    assert_arrives(driver, c.c_void_p(1), out, CONVOLVED)
+
+
+def test_a_dlpack_convolution_is_lent_its_workspace(driver, cublas, stream):
+    (data, offset, weight, mask), out, grad = (
+        map(OnGpu, CONV.values()),
+        blank(CONVOLVED),
+        blank(DATA),
+    )
+    inputs = (data, offset, weight)
+    sizes = [roikit.deform_conv2d_workspace_size(*inputs, backward=b) for b in (False, True)]
+    for bad in (None, np.empty(sizes[0], np.uint8), OnGpu(np.empty(sizes[0] - 1, np.uint8))):
+        with pytest.raises(ValueError, match="workspace: "):
+            roikit.deform_conv2d(*inputs, out=out, workspace=bad)
+    rest = {"mask": mask, "workspace": OnGpu(np.empty(max(sizes), np.uint8))}
+    roikit.deform_conv2d(*inputs, out=out, **rest)
+    assert_arrives(driver, c.c_void_p(1), out, CONVOLVED)
+    with roikit.cuda_stream(stream.value):
+        roikit.deform_conv2d_backward(out, *inputs, out={"data": grad}, **rest)
+    assert rest["workspace"].streams == [1, stream.value]
+    assert_arrives(driver, stream, grad, CONV_GRADS["data"])
+
+
+class CudaTensor(OnGpu):
+    """What roikit.torch reads of a tensor. What is allocated on its `device` is the host's."""
+
+    is_cpu, is_cuda, device = False, True, "cpu"
+
+    def get_device(self):
+        return DEVICE
+
+    def __getattr__(self, name):
+        import torch
+
+        return getattr(torch.from_numpy(self.values), name)
+
+
+def test_pytorch_lends_a_convolution_its_workspace(driver, cublas, stream, monkeypatch):
+    """PyTorch's CUDA build needs a real driver, so the calls of its dispatcher are made here."""
+    import torch
+
+    from roikit.torch import _deform_conv as torch_conv
+
+    lent, empty = [], torch.empty
+    # As PyTorch's allocator does, this keeps the memory until the stream has run.
+    monkeypatch.setattr(torch, "empty", lambda *a, **k: lent.append(empty(*a, **k)) or lent[-1])
+    current = SimpleNamespace(cuda_stream=stream.value)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current)
+
+    data, offset, weight, mask = map(CudaTensor, CONV.values())
+    arguments = (data, offset, weight, None, mask, (1, 1), (0, 0), (1, 1))
+    out, *grads = (CudaTensor(a * np.nan) for a in (CONVOLVED, *CONV.values()))
+    torch_conv._Forward.compute(out, *arguments, False)
+    assert_arrives(driver, stream, out, CONVOLVED)
+    torch_conv._Backward.compute(grads, out, *arguments, (True, True, True, False, True))
+    assert_all_arrive(driver, stream, grads, [CONV_GRADS[name] for name in CONV])
+    assert len(lent) == 2
 
 
 def array_of(kind, items):
@@ -92,26 +184,59 @@ def as_mxnet_passes(arrays):
     )
 
 
-def test_the_mxnet_library_runs_on_the_stream_it_is_given(driver, context):
+class MxnetOperator:
     """MXNet's GPU build needs a real driver, so its calls to the library are made here."""
-    library = c.CDLL(str(Path(roikit.get_library()).with_name("libroikit_mxnet.so")))
-    fields = [c.c_void_p() for _ in range(16)]
-    library._opRegGet(0, *map(c.byref, fields))
-    stream = c.c_void_p()
-    assert driver.cuStreamCreate(c.byref(stream), 1) == 0
 
-    def compute(contexts, kernels, inputs, outputs):
+    def __init__(self, name, stream, **attributes):
+        self.library = c.CDLL(str(Path(roikit.get_library()).with_name("libroikit_mxnet.so")))
+        self.stream, self.attributes, self.lent = stream, attributes, []
+        self.fields = [c.c_void_p() for _ in range(16)]
+        for index in range(self.library._opRegSize()):
+            self.library._opRegGet(index, *map(c.byref, self.fields))
+            if c.string_at(self.fields[0]).decode() == f"roikit_{name}":
+                return
+        raise LookupError(name)
+
+    def allocate(self, allocator, size):
+        self.lent.append(np.empty(size, np.uint8))
+        return self.lent[-1].ctypes.data
+
+    def compute(self, contexts, kernels, inputs, outputs):
         index = c.cast(contexts, c.POINTER(c.c_char_p))[:2].index(b"gpu")
         kernel = c.c_void_p(c.cast(kernels, c.POINTER(c.c_void_p))[index])
-        attributes = (array_of(c.c_char_p, [b"pooled_size"]), array_of(c.c_char_p, [b"(3, 3)"]), 1)
+        texts = (self.attributes, self.attributes.values())
+        attributes = [array_of(c.c_char_p, [str(each).encode() for each in t]) for t in texts]
         arrays = (*as_mxnet_passes(inputs), *as_mxnet_passes(outputs))
-        rest = (*[None] * 4, stream, *[None] * 14)
-        assert library._opCallFCompute(kernel, *attributes, *arrays, *rest) == 1
+        allocate = c.CFUNCTYPE(c.c_void_p, c.c_void_p, c.c_int)(self.allocate)
+        rest = (None, None, allocate, None, self.stream, *[None] * 14)
+        count = len(self.attributes)
+        assert self.library._opCallFCompute(kernel, *attributes, count, *arrays, *rest) == 1
 
-    data, rois, pooled = OnGpu(DATA), OnGpu(ROIS), blank(POOLED)
-    compute(*fields[2:4], [data, rois], [pooled])
-    assert_arrives(driver, stream, pooled, POOLED)
-    grads = [blank(DATA), blank(ROIS)]
-    compute(*fields[5:7], [pooled, data, rois, pooled], grads)
-    assert_arrives(driver, stream, grads[0], GRAD)
-    assert not grads[1].values.any()
+    def check(self, driver, inputs, output, grads):
+        """Forward, then backward with the output as its own gradient."""
+        inputs, out, results = list(map(OnGpu, inputs)), blank(output), list(map(blank, grads))
+        self.compute(*self.fields[2:4], inputs, [out])
+        assert_arrives(driver, self.stream, out, output)
+        self.compute(*self.fields[5:7], [out, *inputs, out], results)
+        assert_all_arrive(driver, self.stream, results, grads)
+
+
+def test_the_mxnet_library_runs_on_the_stream_it_is_given(driver, stream):
+    operator = MxnetOperator("ROIAlign", stream, pooled_size=(3, 3))
+    operator.check(driver, [DATA, ROIS], POOLED, [GRAD, 0 * ROIS])
+
+
+def test_mxnet_pools_with_offsets(driver, stream):
+    inputs, settings = (DATA, ROIS, noise(2, 2, 3, 3)), {"sample_per_part": 2, "trans_std": 0.1}
+    pooled = roikit.deform_psroi_pool(*inputs, 3, **settings)
+    grads = roikit.deform_psroi_pool_backward(pooled, *inputs, **settings)
+    operator = MxnetOperator("DeformablePSROIPooling", stream, pooled_size=(3, 3), **settings)
+    operator.check(driver, inputs, pooled, [grads["data"], 0 * ROIS, grads["offset"]])
+
+
+def test_mxnet_lends_a_convolution_its_workspace(driver, cublas, stream):
+    settings = {"kernel": (1, 2), "num_filter": 3, "no_bias": True}
+    operator = MxnetOperator("ModulatedDeformableConvolution", stream, **settings)
+    order = ("data", "offset", "mask", "weight")
+    operator.check(driver, map(CONV.get, order), CONVOLVED, [CONV_GRADS[n] for n in order])
+    assert len(operator.lent) == 2

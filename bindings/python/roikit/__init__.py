@@ -9,7 +9,7 @@ import importlib
 from types import ModuleType
 
 from ._crop import crop_and_resize, crop_and_resize_backward, crop_and_resize_backward_boxes
-from ._deform_conv import deform_conv2d, deform_conv2d_backward
+from ._deform_conv import deform_conv2d, deform_conv2d_backward, deform_conv2d_workspace_size
 from ._deform_pool import deform_psroi_pool, deform_psroi_pool_backward
 from ._library import get_include, get_library, get_num_threads, info, set_num_threads, version
 from ._pyramid import multi_scale_roi_align, multi_scale_roi_align_backward
@@ -24,6 +24,7 @@ __all__ = [
     "cuda_stream",
     "deform_conv2d",
     "deform_conv2d_backward",
+    "deform_conv2d_workspace_size",
     "deform_psroi_pool",
     "deform_psroi_pool_backward",
     "get_include",

@@ -46,6 +46,37 @@ def _pointers(tensors: Mapping[str, Tensor]) -> list[Any]:
     return [tensors[name].c if name in tensors else ffi.NULL for name in INPUTS]
 
 
+def _options(workspace: Any, data: Tensor) -> tuple[Any, Tensor | None]:
+    """The options that lend `workspace`, and what keeps it alive."""
+    if workspace is None:
+        return array_options(), None
+    lent = as_input(workspace, "workspace")
+    [length] = lent.require_rank(1, "workspace")
+    if lent.device != data.device or (length > 1 and lent.c.strides[0] != 1):
+        raise ValueError("workspace: expected a dense array on the device of data")
+    address = int(ffi.cast("uintptr_t", lent.c.data))
+    return array_options(address, length * lent.dtype[1] // 8), lent
+
+
+def deform_conv2d_workspace_size(
+    data: Any,
+    offset: Any,
+    weight: Any,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    *,
+    layout: str = "NCHW",
+    backward: bool = False,
+) -> int:
+    """The bytes of `workspace` that `deform_conv2d`, or its backward, needs: 0 on the CPU."""
+    inputs = _as_inputs((data, offset, weight), layout_axes(layout))
+    params, size = make_params(stride, padding, dilation), ffi.new("size_t *")
+    pointers, backward = _pointers(inputs)[:3], flag(backward, "backward")
+    check(lib.roikit_deform_conv2d_workspace_size(*pointers, params, backward, size))
+    return int(size[0])
+
+
 def deform_conv2d(
     data: Any,
     offset: Any,
@@ -59,6 +90,7 @@ def deform_conv2d(
     layout: str = "NCHW",
     out: Any = None,
     accumulate: bool = False,
+    workspace: Any = None,
 ) -> Any:
     """A convolution whose every tap is moved by its own offset and scaled by its own mask.
 
@@ -77,6 +109,8 @@ def deform_conv2d(
         layout: "NCHW" or "NHWC": the axis order of `data`, `offset`, `mask` and the result.
         out: An array to hold the result, in place of a new NumPy array.
         accumulate: Add to `out` rather than overwrite it.
+        workspace: On a GPU, a one-dimensional array of `deform_conv2d_workspace_size` bytes, which
+            is in use until the queued work has finished.
 
     Returns:
         (N, O, OH, OW), in the order of `layout`, with the dtype of `data`.
@@ -87,8 +121,8 @@ def deform_conv2d(
     maps, kernels = inputs["data"], inputs["weight"]
     shape = output_shape(maps.require_rank(4, "data"), kernels.require_rank(4, "weight"), params)
     out, target = as_output(out, accumulate, maps, shape, axes)
-    req = request(accumulate)
-    check(lib.roikit_deform_conv2d(*_pointers(inputs), params, target.c, req, array_options()))
+    req, (options, _lent) = request(accumulate), _options(workspace, maps)
+    check(lib.roikit_deform_conv2d(*_pointers(inputs), params, target.c, req, options))
     return out
 
 
@@ -107,6 +141,7 @@ def deform_conv2d_backward(
     layout: str = "NCHW",
     out: Mapping[str, Any] | None = None,
     accumulate: bool = False,
+    workspace: Any = None,
 ) -> dict[str, Any]:
     """The gradients of `deform_conv2d`, by the name of each input, with its shape and dtype.
 
@@ -124,9 +159,6 @@ def deform_conv2d_backward(
         shape = like.require_rank(len(order), name)
         results[name], targets[name] = as_output(array, accumulate, like, shape, order)
     grads = [each for pointer in _pointers(targets) for each in (pointer, request(accumulate))]
-    check(
-        lib.roikit_deform_conv2d_backward(
-            grad.c, *_pointers(inputs), params, *grads, array_options()
-        )
-    )
+    options, _lent = _options(workspace, grad)
+    check(lib.roikit_deform_conv2d_backward(grad.c, *_pointers(inputs), params, *grads, options))
     return results

@@ -54,14 +54,17 @@ def new_struct(name: str) -> Any:
     return struct
 
 
-def options(stream: int = 0, num_threads: int = 0, parallel: int = 0) -> Any:
-    """The options of one call. `stream` and `parallel` are addresses."""
-    if not (stream or num_threads or parallel):
+def options(
+    stream: int = 0, num_threads: int = 0, parallel: int = 0, workspace: int = 0, size: int = 0
+) -> Any:
+    """The options of one call. `size` is in bytes; all else but `num_threads` is an address."""
+    if not (stream or num_threads or parallel or workspace):
         return ffi.NULL
     struct = new_struct("roikit_options")
     struct.stream = ffi.cast("void *", stream)
     struct.num_threads = num_threads
     struct.parallel = ffi.cast("void *", parallel)
+    struct.workspace, struct.workspace_size = ffi.cast("void *", workspace), size
     return struct
 
 

@@ -34,6 +34,6 @@ def dlpack_stream() -> int:
     return _stream.get() or _DEFAULT
 
 
-def array_options() -> Any:
-    """The options of a call on arrays."""
-    return options(_stream.get())
+def array_options(workspace: int = 0, size: int = 0) -> Any:
+    """The options of a call on arrays, which may be lent `size` bytes at `workspace`."""
+    return options(_stream.get(), workspace=workspace, size=size)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .._ffi import ffi
-from .._library import new_struct, options
+from .._library import options
 
 # Linux's PF_FORKNOEXEC, in the ninth field of a process's stat file.
 _FORKED_WITHOUT_EXEC = 0x40
@@ -71,7 +71,6 @@ def options_with_workspace(tensor: torch.Tensor, size: int) -> Any:
         return options_for(tensor)
     # Once freed, PyTorch lends this memory only to later work on the same stream.
     workspace = torch.empty(size, dtype=torch.uint8, device=tensor.device)
-    struct = new_struct("roikit_options")
-    struct.stream = ffi.cast("void *", torch.cuda.current_stream(tensor.device).cuda_stream)
-    struct.workspace, struct.workspace_size = ffi.cast("void *", workspace.data_ptr()), size
+    stream = torch.cuda.current_stream(tensor.device).cuda_stream
+    struct = options(stream, workspace=workspace.data_ptr(), size=size)
     return ffi.gc(struct, lambda _, owned=workspace: None)
