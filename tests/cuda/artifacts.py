@@ -40,7 +40,8 @@ def tester() -> Path:
 def make_kit(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    for file in (HERE / "gpu_kit.py", HERE / "gpu_tests.txt", ROOT / "benches/workloads.py"):
+    scripts = [HERE / "gpu_kit.py", *HERE.glob("kit_*.py"), ROOT / "benches/workloads.py"]
+    for file in (*scripts, HERE / "gpu_tests.txt"):
         shutil.copy(file, folder)
     for name, binary in {"libroikit.so": release()[0], "tester": tester()}.items():
         subprocess.run(["strip", "--strip-debug", "-o", folder / name, binary], check=True)

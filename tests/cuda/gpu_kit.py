@@ -11,40 +11,23 @@ import ctypes as c
 import math
 import os
 import shutil
-import statistics
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable
 
+import kit_common
+import kit_deformable
 import torch
+from kit_common import DTYPES, KIT, LAYOUTS, agrees, library, microseconds, view
 
 import workloads
 
-KIT = Path(__file__).resolve().parent
-LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
 # Times as fast as torchvision on an H100, over the detector heads.
 TARGETS = {("forward", "NCHW"): 2, ("forward", "NHWC"): 3, ("backward", "NCHW"): 2}
 TARGETS["backward", "NHWC"] = 2
 # Seconds. With the workloads, which take under a minute, these come to less than eight minutes.
 TESTS_LIMIT, SANITIZER_LIMIT = 180, 70
-
-
-class Tensor(c.Structure):
-    """`roikit_tensor`. The Python package is not used, as the machine may lack cffi."""
-
-    _fields_ = (
-        ("data", c.c_void_p),
-        ("device", c.c_int32 * 2),
-        ("ndim", c.c_int32),
-        ("dtype", c.c_uint8 * 2),
-        ("lanes", c.c_uint16),
-        ("shape", c.POINTER(c.c_int64)),
-        ("strides", c.POINTER(c.c_int64)),
-        ("byte_offset", c.c_uint64),
-    )
 
 
 class Params(c.Structure):
@@ -57,18 +40,6 @@ class Params(c.Structure):
         ("sampling_ratio", c.c_int64),
         ("flags", c.c_int32 * 2),
     )
-
-
-library = c.CDLL(str(KIT / "libroikit.so"))
-library.roikit_last_error.restype = library.roikit_gpu_state.restype = c.c_char_p
-
-
-def view(tensor: torch.Tensor) -> Any:
-    sizes = c.c_int64 * tensor.dim()
-    device = (2, tensor.device.index) if tensor.is_cuda else (1, 0)
-    dtype = (4 if tensor.dtype == torch.bfloat16 else 2, 8 * tensor.element_size())
-    shape, strides = sizes(*tensor.shape), sizes(*tensor.stride())
-    return c.pointer(Tensor(tensor.data_ptr(), device, tensor.dim(), dtype, 1, shape, strides))
 
 
 class Call:
@@ -93,12 +64,10 @@ class Call:
             Params(c.sizeof(Params), (w.pooled,) * 2, w.spatial_scale, w.sampling_ratio)
         )
         if self.forward:
-            status = library.roikit_roi_align(source, rois, params, result, 0, None)
+            kit_common.call("roi_align", source, rois, params, result, 0, None)
         else:
-            backward = library.roikit_roi_align_backward
-            status = backward(source, None, rois, params, result, 0, None, 0, None)
-        if status:
-            raise RuntimeError(library.roikit_last_error().decode())
+            grads = (result, 0, None, 0)
+            kit_common.call("roi_align_backward", source, None, rois, params, *grads, None)
         return tensors[2]
 
     def torchvision(self, source: torch.Tensor, rois: torch.Tensor) -> torch.Tensor:
@@ -109,44 +78,16 @@ class Call:
         return ops._roi_align_backward(*common, *w.shape, w.sampling_ratio, False)
 
 
-def agrees(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> bool:
-    """Within a share of the largest value, plus a last place, as two sums may round apart."""
-    rounding = torch.finfo(got.dtype).eps
-    got, wanted = got.double(), wanted.to(got.device).double()
-    bound = tolerance * wanted.abs().max() + rounding * wanted.abs()
-    return bool(((got - wanted).abs() <= bound).all())
-
-
 def check(call: Call, device: str) -> list[str]:
     """The types and layouts in which the device differs from the CPU, or from itself."""
     wrong = []
-    for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
+    for dtype, tolerance in DTYPES.items():
         wanted = call.ours(*call.place("cpu", "NCHW", dtype))
-        tolerance = 1e-10 if dtype == torch.float64 else 1e-4
         for layout in LAYOUTS:
             first, again = (call.ours(*call.place(device, layout, dtype)) for _ in range(2))
             if not (agrees(first, wanted, tolerance) and torch.equal(first, again)):
                 wrong.append(f"{dtype} {layout}")
     return wrong
-
-
-def microseconds(run: Callable[[], object], device: str) -> float:
-    """The median time of a call that finds nothing of its own in the cache."""
-    run()
-    if device == "cpu":
-        start = time.perf_counter()
-        run()
-        return (time.perf_counter() - start) * 1e6
-    # Clearing this also keeps the device busy while the host queues the call.
-    filler = torch.empty(1 << 29, dtype=torch.uint8, device=device)
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(30)]
-    for begin, end in events:
-        filler.zero_()
-        begin.record()
-        run()
-        end.record()
-    torch.cuda.synchronize()
-    return statistics.median(begin.elapsed_time(end) for begin, end in events) * 1e3
 
 
 def measure(name: str, direction: str, call: Call, device: str, has_peer: bool) -> bool:
@@ -191,6 +132,10 @@ def run_tester(on_gpu: bool) -> bool:
     if not on_gpu:
         return passes("shared cases", [tester, "roi_align::values"], TESTS_LIMIT, {})
     gpu, names = {"ROIKIT_TEST_GPU": "1"}, (KIT / "gpu_tests.txt").read_text().split()
+    # The tester has no PyTorch, so it is shown where that found cuBLAS.
+    mapped = Path("/proc/self/maps").read_text().splitlines()
+    folders = {str(Path(line.split(None, 5)[5]).parent) for line in mapped if "/libcublas" in line}
+    gpu["LD_LIBRARY_PATH"] = os.pathsep.join([*folders, os.environ.get("LD_LIBRARY_PATH", "")])
     # One at a time: another thread's allocation or wait can spoil a capture.
     command = [tester, "--include-ignored", "--test-threads=1"]
     good = passes("shared cases", [*command, *names], TESTS_LIMIT, gpu)
@@ -237,6 +182,7 @@ def main() -> int:
             if wrong:
                 good = False
                 print(f"{name} {direction}: WRONG for", ", ".join(wrong))
+    good &= kit_deformable.run(device, has_peer)
     print("all results are right" if good else "FAILED")
     return 0 if good else 1
 
