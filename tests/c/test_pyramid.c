@@ -1,19 +1,9 @@
 /* The pyramid's lists and null arguments, as a C99 caller sees them. */
-#include <string.h>
-
 #include "check.h"
 #include "roikit.h"
+#include "support.h"
 
 static const int64_t PIXEL[] = {1, 1, 1, 1}, ROIS[] = {2, 4}, POOLED[] = {2, 1, 1, 1};
-
-static roikit_tensor floats(float *values, int ndim, const int64_t *shape) {
-  roikit_tensor t = {values, ROIKIT_CPU, 0, ndim, ROIKIT_FLOAT, 32, 1, shape, NULL, 0};
-  return t;
-}
-
-static int refused(roikit_status status, const char *words) {
-  return status == ROIKIT_INVALID_ARGUMENT && strstr(roikit_last_error(), words);
-}
 
 int main(void) {
   /* Three maps of one pixel, and boxes of side 2 and 1 for the second map and the first. */
