@@ -1,9 +1,9 @@
 // Deformable position-sensitive pooling. Positions are computed as in src/geometry/deform_pool.rs.
 // The engines are launched once for each class, on views of its channels and its offsets.
+#include "contract.cuh"
 #include "gather.cuh"
 #include "rois.cuh"
 #include "scatter.cuh"
-#include "teams.cuh"
 
 template <class Real>
 struct DeformPool {
@@ -32,17 +32,10 @@ struct DeformPool {
     DEVICE Point<Real> at(int i) const {
       return Point<Real>::clamped(position(skipped + i), map_size);
     }
+  };
 
-    // The derivative of a pixel's weight by the position. A sample on a pixel adds nothing.
-    DEVICE Real slope(int pixel) const {
-      int total = 0;
-      NO_UNROLL
-      for (int i = 0; i < count; ++i) {
-        const Point<Real> point = at(i);
-        if (point.fraction != 0) total += (point.pixel == pixel - 1) - (point.pixel == pixel);
-      }
-      return Real(total) / Real(count);
-    }
+  struct Variable : VariableHeader {
+    Box box;
   };
 
   // Boxes are rounded, and include their last pixel.
@@ -125,6 +118,33 @@ struct DeformPool {
     }
     return near;
   }
+
+  // For all classes at once. An offset moves the channels of its class in the bins of its part.
+  static DEVICE Variable variable(const Args& args, const i64 (&index)[4]) {
+    const auto bins_of = [&](bool y, i64 which) {
+      const auto from = [&](i64 least) {
+        return first_that(bins(args, y), [&](int bin) { return part(args, y, bin) >= least; });
+      };
+      return Span{from(which), from(which + 1)};
+    };
+    const View& pooled = args.pooling.pooled;
+    const i64 moved = index[1] / 2;
+    const i64 channels = pooled.size[1] / (args.pooling.grad_coordinates.size[1] / 2);
+    Variable by{{index[1] % 2 == 1, bins_of(true, index[2]), bins_of(false, index[3]),
+                 moved * channels, channels},
+                {}};
+    by.box.image = NO_IMAGE;
+    // There may be more rows of offsets than boxes.
+    if (index[0] < pooled.size[0]) by.box = box(args, index[0]);
+    by.box.offsets += 2 * moved * args.offset.stride[1];
+    return by;
+  }
+
+  // A sample on a pixel has no derivative.
+  static DEVICE Real rate(const Args& args, const Variable& by, Bin, int, Point<Real> point) {
+    if (point.fraction == 0) return 0;
+    return (by.y ? by.box.y.length : by.box.x.length) * Real(args.trans_std);
+  }
 };
 
 template <class T>
@@ -142,65 +162,7 @@ DEVICE void deform_pool_scatter(const DeformPoolArgs& args) {
   scatter<DeformPool<RealFor<T>>, T>(args);
 }
 
-// For all classes at once. A team takes the channels of one class in the bins of one part.
 template <class T>
-DEVICE void deform_pool_grad_offset(const DeformPoolArgs& args) {
-  using Real = RealFor<T>;
-  using Op = DeformPool<Real>;
-  const View &map = args.pooling.maps[0], &pooled = args.pooling.pooled, &grad = args.grad_offset;
-  const i64 classes = grad.size[1] / 2, channels = pooled.size[1] / classes;
-  const i64 channel_step = args.pooling.phases * map.stride[1];
-
-  // Adds the derivatives by x and y of a lane's channels in one bin, from `first` on.
-  const auto add_bin = [&](const typename Op::Box& box, Bin bin, const T* source, const T* plane,
-                           int first, Real(&sums)[2]) {
-    const auto ys = Op::samples(args, box, true, bin), xs = Op::samples(args, box, false, bin);
-    for_each_tap<Real>(ys, {0, ys.map_size}, [&](int y, Real y_weight) {
-      const Real y_slope = ys.slope(y);
-      for_each_tap<Real>(xs, {0, xs.map_size}, [&](int x, Real x_weight) {
-        const T* pixel = plane + y * map.stride[2] + x * map.stride[3];
-        Real dot = 0;
-        for (i64 c = first; c < channels; c += args.lanes)
-          dot = fma(widen(source[c * pooled.stride[1]]), widen(pixel[c * channel_step]), dot);
-        sums[0] = fma(y_weight * xs.slope(x) * box.x.length, dot, sums[0]);
-        sums[1] = fma(y_slope * x_weight * box.y.length, dot, sums[1]);
-      });
-    });
-  };
-
-  const auto add = [&](i64 row, int lane, Real(&sums)[2]) {
-    const int part_x = int(peel(row, grad.size[3])), part_y = int(peel(row, grad.size[2]));
-    const i64 moved = peel(row, classes);
-    // There may be more rows of offsets than boxes.
-    if (row >= pooled.size[0]) return;
-    auto box = Op::box(args, row);
-    if (box.image == NO_IMAGE) return;
-    box.offsets += 2 * moved * args.offset.stride[1];
-    const auto bins_of = [&](bool y, int part) {
-      const auto from = [&](int least) {
-        return first_that(Op::bins(args, y),
-                          [&](int bin) { return Op::part(args, y, bin) >= least; });
-      };
-      return Span{from(part), from(part + 1)};
-    };
-    const Span rows = bins_of(true, part_y), columns = bins_of(false, part_x);
-    const T* source =
-        elements<T>(pooled) + row * pooled.stride[0] + moved * channels * pooled.stride[1];
-    const T* image = elements<T>(map) + box.image * map.stride[0] + moved * channels * channel_step;
-    NO_UNROLL
-    for (int i = 0; i < rows.size() * columns.size(); ++i) {
-      const Bin bin{rows.begin + i / columns.size(), columns.begin + i % columns.size()};
-      add_bin(box, bin, source + bin.y * pooled.stride[2] + bin.x * pooled.stride[3],
-              image + Op::phase(args, bin) * map.stride[1], lane, sums);
-    }
-  };
-
-  const i64 parts = grad.size[2] * grad.size[3], items = grad.size[0] * classes * parts;
-  sum_in_teams<Real, 2>(items, args.lanes, add, [&](i64 row, const Real(&sums)[2]) {
-    const i64 x = peel(row, grad.size[3]), y = peel(row, grad.size[2]), moved = peel(row, classes);
-    const i64 to =
-        row * grad.stride[0] + 2 * moved * grad.stride[1] + y * grad.stride[2] + x * grad.stride[3];
-    store_element(grad, to, sums[0] * Real(args.trans_std));
-    store_element(grad, to + grad.stride[1], sums[1] * Real(args.trans_std));
-  });
+DEVICE void deform_pool_contract(const DeformPoolArgs& args) {
+  contract<DeformPool<RealFor<T>>, T>(args);
 }

@@ -151,8 +151,8 @@ struct ByQuads {
           const In* at = column + ys.pixel[y] * job.map.stride[2];
           In values[WIDTH];
           UNROLL
-          for (int c = 0; c < WIDTH; ++c) {
-            values[c] = channel + c < job.slab.channels ? at[c * job.slab.stride] : In();
+          for (int c = 0; c < WIDTH; ++c, at += job.slab.stride) {
+            values[c] = channel + c < job.slab.channels ? *at : In();
           }
           const Real weight = ys.weight[y] * xs.weight[x];
           UNROLL
@@ -210,6 +210,7 @@ DEVICE void gather(const typename Op::Args& args) {
     const int first_bin = int(peel(row, runs)) * run_length;
     const int slots = smaller(run_length, bins - first_bin);
     const auto box = Op::box(args, row);
+    if (box.image == OTHER_LAUNCH) continue;
     const View& map = pooling.maps[box.level];
     const auto bin_at = [&](int slot) {
       return Bin{(first_bin + slot) / across, (first_bin + slot) % across};
@@ -234,9 +235,7 @@ DEVICE void gather(const typename Op::Args& args) {
       shared.count[role][slot] = count;
     } else if (role == 2) {
       const Bin bin = bin_at(slot);
-      const i64 offset =
-          row * pooled.stride[0] + bin.y * pooled.stride[2] + bin.x * pooled.stride[3];
-      tile.offset[slot] = slot < slots ? offset : NOWHERE;
+      tile.offset[slot] = slot < slots ? bin_offset(pooled, row, bin) : NOWHERE;
       shared.origin[slot] = box.image == NO_IMAGE
                                 ? 0
                                 : box.image * map.stride[0] + Op::phase(args, bin) * map.stride[1];

@@ -1,85 +1,84 @@
-// ROIAlign's geometry. Positions are computed in torchvision's order of operations, so that a
-// sample near the border of the map falls on the same side.
+// ROIAlign's kernels. For the mean, a single map is a pyramid of one.
 #include "gather.cuh"
-#include "rois.cuh"
-#include "scatter.cuh"
+#include "points.cuh"
+#include "roi_align.cuh"
 
 template <class Real>
-struct RoiAlign {
-  using Args = RoiAlignArgs;
+struct Pyramid : RoiAlign<Real> {
+  using Base = RoiAlign<Real>;
 
-  struct Side {
-    Real start, length;
-  };
+  // What `choose` gives for a box that reads none of this launch's maps.
+  static constexpr int NO_MAP = -1, BAD_LEVEL = -2, OTHER_MAP = -3;
 
-  struct Box : BoxHeader<Real> {
-    Side y, x;
-  };
+  template <class Wide>
+  static DEVICE double area(const View& rois, i64 row) {
+    const int first = int(rois.size[1]) - 4;
+    const auto at = [&](int i) { return load_any<Wide>(rois, row, first + i); };
+    return (at(2) - at(0)) * (at(3) - at(1));
+  }
 
-  struct Samples {
-    int count, map_size;
-    Real start, bin_size;
-
-    DEVICE Point<Real> at(int i) const {
-      if (bin_size < 0) i = count - 1 - i;
-      const Real position = start + (Real(i) + Real(0.5)) * bin_size / Real(count);
-      if (position < -1) return {BEFORE_MAP, 0};
-      if (position > Real(map_size)) return {AFTER_MAP, 0};
-      return Point<Real>::clamped(position, map_size);
+  static DEVICE int choose(const RoiAlignArgs& args, i64 row) {
+    const Choice& choice = args.choice;
+    if (choice.levels.size[0] != 0) {
+      const double level = load_number(choice.levels, row);
+      if (!(level >= 0 && level < choice.num_maps && level == trunc(level))) return BAD_LEVEL;
+      const int map = int(level) - choice.first_map;
+      return map >= 0 && map < MAX_MAPS ? map : OTHER_MAP;
     }
-  };
+    if (choice.num_maps <= 1) return 0;
+    const double size =
+        args.rois.dtype == FLOAT64 ? area<double>(args.rois, row) : area<float>(args.rois, row);
+    if (!(size >= choice.least_area) || size >= choice.excess_area) return NO_MAP;
+    int map = -1;
+    NO_UNROLL
+    while (map < MAX_MAPS && size >= choice.areas[map + 1]) ++map;
+    return map >= 0 && map < MAX_MAPS ? map : OTHER_MAP;
+  }
 
-  static DEVICE Box box(const Args& args, i64 row) {
-    Box box = {};
-    const Real scale = Real(args.spatial_scale);
-    Real corner[4];
-    if (!read_row(args.rois, row, args.pooling.maps[0].size[0], scale, box, corner)) return box;
-    UNROLL
-    for (int i = 0; i < 4; ++i) corner[i] = corner[i] * scale - Real(args.aligned ? 0.5f : 0);
-    const auto side = [&](Real start, Real end) {
-      return Side{start, args.aligned ? end - start : fmax(end - start, Real(1))};
-    };
-    box.x = side(corner[0], corner[2]);
-    box.y = side(corner[1], corner[3]);
+  // A box that reads no map is checked at the first map's scale, and written by its launch.
+  static DEVICE typename Base::Box box(const RoiAlignArgs& args, i64 row) {
+    const int map = choose(args, row);
+    auto box = Base::box(args, row, map < 0 ? 0 : map);
+    if (map == BAD_LEVEL && box.image != NO_IMAGE) box.spoil();
+    if (map < 0) box.image = map == OTHER_MAP || args.choice.first_map ? OTHER_LAUNCH : NO_IMAGE;
     return box;
   }
+};
 
-  static DEVICE Samples samples(const Args& args, const Box& box, bool y, Bin bin) {
-    const View &map = args.pooling.maps[box.level], &pooled = args.pooling.pooled;
-    const Side side = y ? box.y : box.x;
-    const Real bin_size = side.length / Real(int(y ? pooled.size[2] : pooled.size[3]));
-    const int count =
-        args.sampling_ratio > 0 ? args.sampling_ratio : int(fmax(ceil(bin_size), Real(0)));
-    const int map_size = int(y ? map.size[2] : map.size[3]);
-    return {map_size == 0 ? 0 : count, map_size, side.start + Real(y ? bin.y : bin.x) * bin_size,
-            bin_size};
-  }
+template <class Real>
+struct Maximum : RoiAlign<Real> {
+  static constexpr bool TAKES_MAX = true;
 
-  static DEVICE int phase(const Args& args, Bin bin) {
-    return args.pooling.phases == 1 ? 0 : bin.y * int(args.pooling.pooled.size[3]) + bin.x;
-  }
-
-  static DEVICE Span bins_near(const Args& args, const Box& box, bool y, Span pixels, int phase) {
-    const int down = int(args.pooling.pooled.size[2]), across = int(args.pooling.pooled.size[3]);
-    const Span near = ordered_bins_near(y ? down : across, (y ? box.y : box.x).length < 0, pixels,
-                                        [&](int i) { return samples(args, box, y, {i, i}); });
-    if (args.pooling.phases == 1) return near;
-    const int only = y ? phase / across : phase % across;
-    return near.begin <= only && only < near.end ? Span{only, only + 1} : Span{0, 0};
-  }
+  // Leaves every position exactly as it is.
+  static DEVICE Turn<Real> turn(const typename RoiAlign<Real>::Box&) { return {0, 0, 1, 0}; }
 };
 
 template <class T>
 DEVICE void roi_align_gather_vectors(const RoiAlignArgs& args) {
-  gather<RoiAlign<RealFor<T>>, ByVectors, T, T>(args);
+  gather<Pyramid<RealFor<T>>, ByVectors, T, T>(args);
 }
 
 template <class T>
 DEVICE void roi_align_gather_quads(const RoiAlignArgs& args) {
-  gather<RoiAlign<RealFor<T>>, ByQuads, T, T>(args);
+  gather<Pyramid<RealFor<T>>, ByQuads, T, T>(args);
 }
 
 template <class T>
 DEVICE void roi_align_scatter(const RoiAlignArgs& args) {
-  scatter<RoiAlign<RealFor<T>>, T>(args);
+  scatter<Pyramid<RealFor<T>>, T>(args);
+}
+
+template <class T>
+DEVICE void roi_align_contract(const RoiAlignArgs& args) {
+  contract<RoiAlign<RealFor<T>>, T>(args);
+}
+
+template <class T>
+DEVICE void maximum_gather(const RoiAlignArgs& args) {
+  gather_points<Maximum<RealFor<T>>, T>(args);
+}
+
+template <class T>
+DEVICE void maximum_scatter(const RoiAlignArgs& args) {
+  scatter<Maximum<RealFor<T>>, T, PointScatter>(args);
 }

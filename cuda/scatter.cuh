@@ -13,6 +13,13 @@ struct Square {
   Span rows, columns;
 };
 
+// The bins near a square from rank `first` on, of `total` in the chunk of boxes from `chunk` on.
+struct Batch {
+  const Square& square;
+  i64 slab_index, chunk;
+  u64 first, total;
+};
+
 // A rectangle of one box's bins. A pooled side is at most 16,384.
 struct BinRange {
   uint16_t top, left, width;
@@ -31,6 +38,7 @@ struct ScatterShared {
   u32 next_image;
 };
 
+// An engine that derives from this may have its own `bins_near`, `weigh_batch` and `add_batch`.
 template <class Op, class T>
 struct Scatter {
   using Real = RealFor<T>;
@@ -43,15 +51,19 @@ struct Scatter {
   const typename Op::Args& args;
   Shared& shared;
 
+  DEVICE Span bins_near(const typename Op::Box& box, const Square& square, bool y) const {
+    return Op::bins_near(args, box, y, y ? square.rows : square.columns, square.phase);
+  }
+
   // Lists the bins near the square for the chunk of boxes that starts at `chunk`, and counts them.
-  DEVICE u64 find_bins(const Square& square, i64 chunk) const {
+  template <class Engine>
+  DEVICE u64 find_bins(const Engine& engine, const Square& square, i64 chunk) const {
     Span down{0, 0}, across{0, 0};
     if (chunk + threadIdx.x < args.pooling.pooled.size[0]) {
       const auto box = Op::box(args, chunk + threadIdx.x);
       if (box.image == square.image && box.level == square.level) {
-        down = Op::bins_near(args, box, true, square.rows, square.phase);
-        if (down.size() != 0)
-          across = Op::bins_near(args, box, false, square.columns, square.phase);
+        down = engine.bins_near(box, square, true);
+        if (down.size() != 0) across = engine.bins_near(box, square, false);
       }
     }
     u64 running = u64(down.size() * across.size());
@@ -85,8 +97,8 @@ struct Scatter {
     return {range.top + within / range.width, range.left + within % range.width};
   }
 
-  // Fills the slots with the weights and offsets of the listed bins from rank `first` on.
-  DEVICE void weigh_batch(const Square& square, i64 chunk, u64 first, u64 total) const {
+  // Fills the slots with the weights and offsets of the bins.
+  DEVICE void weigh_batch(const Batch& batch) const {
     if (threadIdx.x >= 2 * SLOTS) return;
     const bool y = threadIdx.x < SLOTS;
     const int slot = threadIdx.x % SLOTS;
@@ -96,21 +108,34 @@ struct Scatter {
     UNROLL
     for (int i = 0; i < TILE_SIDE; ++i) weight_at(i) = 0;
     i64 offset = NOWHERE;
-    if (first + slot < total) {
+    if (batch.first + slot < batch.total) {
       int owner;
-      const Bin bin = listed_bin(first + slot, owner);
-      const View& pooled = args.pooling.pooled;
-      offset =
-          (chunk + owner) * pooled.stride[0] + bin.y * pooled.stride[2] + bin.x * pooled.stride[3];
-      const Span pixels = y ? square.rows : square.columns;
-      for_each_tap<Real>(Op::samples(args, Op::box(args, chunk + owner), y, bin), pixels,
+      const Bin bin = listed_bin(batch.first + slot, owner);
+      offset = bin_offset(args.pooling.pooled, batch.chunk + owner, bin);
+      const Span pixels = y ? batch.square.rows : batch.square.columns;
+      for_each_tap<Real>(Op::samples(args, Op::box(args, batch.chunk + owner), y, bin), pixels,
                          [&](int pixel, Real weight) { weight_at(pixel - pixels.begin) = weight; });
     }
     if (y) shared.tile.offset[slot] = offset;
   }
 
   // Zero weights are skipped, as they would spread a NaN gradient to pixels that it does not reach.
-  DEVICE void add_batch(Sums& sums) const {
+  template <class ColumnWeight>
+  DEVICE void add_bin(int slot, Real row_weight, Sums& sums, ColumnWeight column_weight) const {
+    Real gradient[DEPTH];
+    UNROLL
+    for (int c = 0; c < DEPTH; ++c)
+      gradient[c] = row_weight * shared.tile.cell[slot][c * WARP + threadIdx.x % WARP];
+    UNROLL
+    for (int x = 0; x < TILE_SIDE; ++x) {
+      const Real weight = column_weight(x);
+      if (weight == 0) continue;
+      UNROLL
+      for (int c = 0; c < DEPTH; ++c) sums[x][c] = fma(weight, gradient[c], sums[x][c]);
+    }
+  }
+
+  DEVICE void add_batch(const Batch&, Sums& sums) const {
     const int lane = threadIdx.x % WARP;
     const Real* row_weight = shared.row_weight[threadIdx.x / WARP];
     NO_UNROLL
@@ -118,17 +143,7 @@ struct Scatter {
       u32 left = __ballot_sync(WHOLE_WARP, row_weight[first + lane] != 0);
       for (; left != 0; left &= left - 1) {
         const int slot = first + __ffs(left) - 1;
-        Real gradient[DEPTH];
-        UNROLL
-        for (int c = 0; c < DEPTH; ++c)
-          gradient[c] = row_weight[slot] * shared.tile.cell[slot][c * WARP + lane];
-        UNROLL
-        for (int x = 0; x < TILE_SIDE; ++x) {
-          const Real weight = shared.column_weight[slot][x];
-          if (weight == 0) continue;
-          UNROLL
-          for (int c = 0; c < DEPTH; ++c) sums[x][c] = fma(weight, gradient[c], sums[x][c]);
-        }
+        add_bin(slot, row_weight[slot], sums, [&](int x) { return shared.column_weight[slot][x]; });
       }
     }
   }
@@ -157,18 +172,20 @@ struct Scatter {
     __syncthreads();
   }
 
-  DEVICE void fill_square(const Square& square, i64 slab_index) const {
+  template <class Engine>
+  DEVICE void fill_square(const Engine& engine, const Square& square, i64 slab_index) const {
     const View& pooled = args.pooling.pooled;
     Sums sums = {};
     for (i64 chunk = 0; chunk < pooled.size[0]; chunk += THREADS) {
-      const u64 total = find_bins(square, chunk);
+      const u64 total = find_bins(engine, square, chunk);
       for (u64 first = 0; first < total; first += SLOTS) {
-        weigh_batch(square, chunk, first, total);
+        const Batch batch{square, slab_index, chunk, first, total};
+        engine.weigh_batch(batch);
         __syncthreads();
         shared.tile.template load_from<T>(
             pooled, Slabs::slab(slab_index, pooled.size[1], 0, pooled.stride[1]));
         __syncthreads();
-        add_batch(sums);
+        engine.add_batch(batch, sums);
         __syncthreads();
       }
     }
@@ -193,11 +210,11 @@ struct Scatter {
 };
 
 // Row `blockIdx.y` of the grid works on that map.
-template <class Op, class T>
+template <class Op, class T, template <class, class> class Way = Scatter>
 DEVICE void scatter(const typename Op::Args& args) {
-  using Engine = Scatter<Op, T>;
+  using Engine = Way<Op, T>;
   BLOCK_SHARED(typename Engine::Shared, shared);
-  const Engine engine{args, shared};
+  const Engine engine{Scatter<Op, T>{args, shared}};
   const Pooling& pooling = args.pooling;
   const View& map = pooling.maps[blockIdx.y];
   const int height = int(map.size[2]), width = int(map.size[3]);
@@ -219,7 +236,7 @@ DEVICE void scatter(const typename Op::Args& args) {
     do {
       if (pooling.open_batch) square.image = engine.next_image(square.image);
       if (square.image == NO_IMAGE) break;
-      engine.fill_square(square, slab_index);
+      engine.fill_square(engine, square, slab_index);
     } while (pooling.open_batch);
   }
 }

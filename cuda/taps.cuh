@@ -16,6 +16,14 @@
 #include "tensor.cuh"
 
 constexpr i64 NO_IMAGE = -1;
+// In place of an image: the box's map is not among this launch's, so its output is left alone.
+constexpr i64 OTHER_LAUNCH = -2;
+
+// Beyond this, a float cannot tell neighbouring pixels apart.
+template <class Real>
+DEVICE bool is_coordinate(Real scaled) {
+  return fabs(scaled) <= Real(1 << 24);
+}
 
 template <class Real>
 struct BoxHeader {
@@ -25,11 +33,22 @@ struct BoxHeader {
   int level;
   // The value of a bin that has no taps.
   Real fill;
+
+  // Marks a bad row.
+  DEVICE void spoil() {
+    image = NO_IMAGE;
+    fill = Real(__uint_as_float(0x7fc00000));
+  }
 };
 
 struct Bin {
   int y, x;
 };
+
+// Of a bin's first channel.
+DEVICE i64 bin_offset(const View& pooled, i64 row, Bin bin) {
+  return row * pooled.stride[0] + bin.y * pooled.stride[2] + bin.x * pooled.stride[3];
+}
 
 // From `begin` up to but not including `end`.
 struct Span {
@@ -54,6 +73,8 @@ struct Point {
     if (pixel >= size - 1) return {size - 1, 0};
     return {pixel, position - Real(pixel)};
   }
+
+  DEVICE bool is_on_map() const { return pixel != BEFORE_MAP && pixel != AFTER_MAP; }
 };
 
 // The first of 0..count that passes a test which, once passed, stays so; or else `count`.

@@ -3,6 +3,7 @@
 
 #include "platform.cuh"
 
+using uint8 = uint8_t;
 using float32 = float;
 using float64 = double;
 struct float16 {
@@ -12,6 +13,7 @@ struct bfloat16 {
   uint16_t bits;
 };
 
+DEVICE float widen(uint8 value) { return value; }
 DEVICE float widen(float value) { return value; }
 DEVICE double widen(double value) { return value; }
 DEVICE float widen(float16 value) { return from_half_bits(value.bits); }
@@ -20,6 +22,15 @@ DEVICE float widen(bfloat16 value) { return __uint_as_float(u32(value.bits) << 1
 // The type of positions, weights and sums for features of type T.
 template <class T>
 using RealFor = decltype(widen(T()));
+
+// The type of what is pooled from features of type T.
+DEVICE float result_of(uint8 value) { return value; }
+template <class T>
+DEVICE T result_of(T value) {
+  return value;
+}
+template <class T>
+using ResultFor = decltype(result_of(T()));
 
 DEVICE void narrow(float value, float* to) { *to = value; }
 DEVICE void narrow(double value, double* to) { *to = value; }
@@ -69,6 +80,20 @@ DEVICE Real load_element(const View& view, i64 offset) {
 template <class Real>
 DEVICE Real load_any(const View& view, i64 row, int column) {
   return load_element<Real>(view, row * view.stride[0] + column * view.stride[1]);
+}
+
+// An element of a vector that may hold integers too.
+DEVICE double load_number(const View& view, i64 row) {
+  const i64 offset = row * view.stride[0];
+  if (view.dtype == INT64) return double(elements<int64_t>(view)[offset]);
+  if (view.dtype == UINT64) return double(elements<uint64_t>(view)[offset]);
+  if (view.dtype == INT32) return elements<int32_t>(view)[offset];
+  if (view.dtype == UINT32) return elements<uint32_t>(view)[offset];
+  if (view.dtype == INT16) return elements<int16_t>(view)[offset];
+  if (view.dtype == UINT16) return elements<uint16_t>(view)[offset];
+  if (view.dtype == INT8) return elements<int8_t>(view)[offset];
+  if (view.dtype == UINT8) return elements<uint8_t>(view)[offset];
+  return load_any<double>(view, row, 0);
 }
 
 template <class T>

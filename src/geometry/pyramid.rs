@@ -99,10 +99,35 @@ impl LevelRule {
 
     /// A box's level, counted from the first map's. It is NaN if the area is negative.
     fn map<R: Real>(&self, [x1, y1, x2, y2]: [f64; 4]) -> f64 {
-        let area = (R::of(x2) - R::of(x1)) * (R::of(y2) - R::of(y1));
+        self.map_of_area((R::of(x2) - R::of(x1)) * (R::of(y2) - R::of(y1)))
+    }
+
+    fn map_of_area<R: Real>(&self, area: R) -> f64 {
         let ratio = R::of(area.into_f64().sqrt()) / R::of(self.canonical_scale);
         let level = (R::of(self.canonical_level) + log2(ratio) + R::of(EPSILON)).into_f64().floor();
         if level.is_nan() { level } else { level.max(self.first).min(self.last) - self.first }
+    }
+
+    /// The least area that goes to `map` or a later one, or NaN if none does. With these a GPU
+    /// decides exactly as the CPU, whatever its own logarithm would round to.
+    pub fn least_area<R: Real>(&self, map: usize) -> f64 {
+        // Positive numbers are ordered as their bits, and an f32 leaves the low bits of an f64 zero.
+        let unused =
+            if R::DTYPE == DType::F64 { 0 } else { f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS };
+        let area = |rank: u64| f64::from_bits(rank << unused);
+        let reaches = |rank| self.map_of_area(R::of(area(rank))) >= map as f64;
+        let (mut low, mut high) = (0, f64::INFINITY.to_bits() >> unused);
+        if !reaches(high) {
+            return f64::NAN;
+        }
+        if reaches(low) {
+            return 0.0;
+        }
+        while low < high {
+            let middle = low.midpoint(high);
+            if reaches(middle) { high = middle } else { low = middle + 1 }
+        }
+        area(low)
     }
 }
 

@@ -99,6 +99,8 @@ macro_rules! abi {
 const FLOATS: &[&str] = &["float32", "float64", "float16", "bfloat16"];
 /// For kernels that work in a workspace, which holds no halves.
 const REALS: &[&str] = &["float32", "float64"];
+/// What crops read.
+const IMAGES: &[&str] = &["float32", "float64", "float16", "bfloat16", "uint8"];
 
 abi! {
     constants {
@@ -114,6 +116,8 @@ abi! {
         SCATTER_SLAB_BYTES = 512;
         /// The widest load.
         VECTOR_BYTES = 16;
+        /// Channels that a thread takes together: 8 floats fill a 32-byte sector.
+        STRIP = 8;
         /// Feature maps in one launch.
         MAX_MAPS = 8;
         /// Bytes of each pixel in a tile that is copied to or from a workspace.
@@ -129,6 +133,14 @@ abi! {
         FLOAT64 = 1;
         FLOAT16 = 2;
         BFLOAT16 = 3;
+        INT8 = 4;
+        INT16 = 5;
+        INT32 = 6;
+        INT64 = 7;
+        UINT8 = 8;
+        UINT16 = 9;
+        UINT32 = 10;
+        UINT64 = 11;
     }
 
     /// A tensor, padded to four dimensions.
@@ -148,10 +160,14 @@ abi! {
         maps: [View; MAX_MAPS],
         /// (R, C / phases, bins down, bins across): the output, or its gradient.
         pooled: View,
+        /// The gradient by boxes or offsets, where that is what the kernel makes.
+        grad_coordinates: View,
         /// Channel `c` of a bin is channel `c * phases + phase` of the map, for that bin's phase.
         phases: i32,
         /// Forward: blocks that share the channels of one box.
         splits: i32,
+        /// Threads that share an element of `grad_coordinates`.
+        lanes: i32,
         /// Backward: the batch size is unknown, so only images that a box names may be touched.
         open_batch: i32,
     }
@@ -216,22 +232,46 @@ abi! {
         rois: View,
         /// With no address, nothing moves.
         offset: View,
-        grad_offset: View,
         spatial_scale: f64,
         trans_std: f64,
         samples: i32,
         group_size: i32,
-        /// Threads in a team, for the offsets' gradient.
-        lanes: i32,
+    }
+
+    /// Which of a pyramid's maps each box reads. The default gives all boxes the only map.
+    struct Choice {
+        /// Each box's map. If it is empty, the box's area decides.
+        levels: View,
+        /// The least area for each of this launch's maps, and for the next. NaN is never reached.
+        areas: [f64; MAX_MAPS + 1],
+        /// The same for the first map of all, and for one after the last.
+        least_area: f64,
+        excess_area: f64,
+        /// The place of this launch's maps among all `num_maps`.
+        first_map: i32,
+        num_maps: i32,
     }
 
     struct RoiAlignArgs {
         pooling: Pooling,
         rois: View,
-        spatial_scale: f64,
+        spatial_scales: [f64; MAX_MAPS],
+        choice: Choice,
+        /// Backward from a maximum: the forward call's map.
+        data: View,
         /// 0 is adaptive.
         sampling_ratio: i32,
         aligned: i32,
+        /// A maximum is over weighted corners, and not over samples.
+        by_corners: i32,
+    }
+
+    struct CropArgs {
+        pooling: Pooling,
+        boxes: View,
+        box_indices: View,
+        extrapolation_value: f64,
+        nearest: i32,
     }
 
     kernel fill_reals(Filling) for REALS, 3 blocks;
@@ -246,9 +286,18 @@ abi! {
     kernel deform_pool_gather_vectors(DeformPoolArgs) for FLOATS, 3 blocks;
     kernel deform_pool_gather_quads(DeformPoolArgs) for FLOATS, 3 blocks;
     kernel deform_pool_scatter(DeformPoolArgs) for FLOATS, 2 blocks;
-    kernel deform_pool_grad_offset(DeformPoolArgs) for FLOATS, 2 blocks;
+    kernel deform_pool_contract(DeformPoolArgs) for FLOATS, 2 blocks;
     kernel store_zeros(View) for FLOATS, 3 blocks;
     kernel roi_align_gather_vectors(RoiAlignArgs) for FLOATS, 3 blocks;
     kernel roi_align_gather_quads(RoiAlignArgs) for FLOATS, 3 blocks;
     kernel roi_align_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
+    kernel roi_align_contract(RoiAlignArgs) for FLOATS, 2 blocks;
+    kernel maximum_gather(RoiAlignArgs) for FLOATS, 2 blocks;
+    kernel maximum_scatter(RoiAlignArgs) for FLOATS, 1 blocks;
+    kernel rotated_gather(RoiAlignArgs) for FLOATS, 2 blocks;
+    kernel rotated_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
+    kernel crop_gather_vectors(CropArgs) for FLOATS, 3 blocks;
+    kernel crop_gather_quads(CropArgs) for IMAGES, 3 blocks;
+    kernel crop_scatter(CropArgs) for FLOATS, 2 blocks;
+    kernel crop_contract(CropArgs) for IMAGES, 2 blocks;
 }

@@ -3,14 +3,11 @@
 
 use super::abi::{DeformPoolArgs, Pooling, View, kernels};
 use super::driver::Queue;
-use super::engines::{Plan, team_blocks, team_lanes};
+use super::engines::Plan;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::geometry::deform_pool::DeformPsroiPoolParams;
 use crate::tensor::{Tensor, TensorMut};
-
-/// Channels for each lane of the offsets' gradient, so that finding the taps is the smaller part.
-const CHANNELS_PER_LANE: usize = 16;
 
 /// What both directions take.
 pub(crate) struct DeformPool<'a> {
@@ -45,7 +42,6 @@ impl DeformPool<'_> {
             trans_std: self.params.trans_std,
             samples: self.params.sample_per_part as i32,
             group_size: self.params.group_size as i32,
-            ..DeformPoolArgs::default()
         }
     }
 
@@ -87,15 +83,8 @@ impl DeformPool<'_> {
         grad_offset: &TensorMut,
     ) -> Result<()> {
         let plan = self.plan(View::input(data), View::input(grad_output), data.dtype())?;
-        let channels = grad_output.dims()[1] / self.classes();
-        let lanes = team_lanes(channels, CHANNELS_PER_LANE);
-        let args = DeformPoolArgs {
-            grad_offset: View::output(grad_offset),
-            lanes,
-            ..self.args(plan.pooling, 0)
-        };
-        let blocks = team_blocks(grad_offset.view().len() / 2, lanes);
+        let args = |pooling| self.args(pooling, 0);
         // SAFETY: as above. The first class's offsets are followed by the others'.
-        unsafe { queue.launch(kernels::deform_pool_grad_offset, data.dtype(), [blocks, 1], args) }
+        unsafe { plan.contract(queue, kernels::deform_pool_contract, grad_offset, args) }
     }
 }

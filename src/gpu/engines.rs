@@ -19,7 +19,14 @@ impl View {
             DType::F64 => abi::FLOAT64,
             DType::F16 => abi::FLOAT16,
             DType::BF16 => abi::BFLOAT16,
-            other => unreachable!("no kernel reads {other}"),
+            DType::I8 => abi::INT8,
+            DType::I16 => abi::INT16,
+            DType::I32 => abi::INT32,
+            DType::I64 => abi::INT64,
+            DType::U8 => abi::UINT8,
+            DType::U16 => abi::UINT16,
+            DType::U32 => abi::UINT32,
+            DType::U64 => abi::UINT64,
         };
         Self {
             data: tensor.address(&[]).expose_provenance() as u64,
@@ -60,7 +67,7 @@ pub(super) fn team_blocks(items: usize, lanes: i32) -> usize {
 
 /// One call of an engine.
 pub(super) struct Plan {
-    pub pooling: Pooling,
+    pooling: Pooling,
     num_maps: usize,
     dtype: DType,
 }
@@ -126,6 +133,51 @@ impl Plan {
         let args = args(Pooling { splits: splits as i32, ..self.pooling });
         // SAFETY: the caller's promise, and vectors are loaded only where they are aligned.
         unsafe { queue.launch(kernel, self.dtype, [runs * splits, 1], args) }
+    }
+
+    /// Runs the forward engine for bins that are sampled point by point.
+    ///
+    /// # Safety
+    /// As for [`Queue::launch`].
+    pub unsafe fn gather_points<Args: Field>(
+        self,
+        queue: &Queue,
+        kernel: Kernel<Args>,
+        args: impl FnOnce(Pooling) -> Args,
+    ) -> Result<()> {
+        let [rois, channels, down, across] = self.pooling.pooled.dims();
+        let most = (channels.div_ceil(abi::STRIP) * down * across).div_ceil(abi::THREADS);
+        // A thread reads its box once for all of its strips, so split only to fill the GPU.
+        let wanted = (queue.multiprocessors() * BLOCKS_PER_MULTIPROCESSOR).div_ceil(rois.max(1));
+        let splits = most.min(wanted);
+        let args = args(Pooling { splits: splits as i32, ..self.pooling });
+        // SAFETY: the caller's promise.
+        unsafe { queue.launch(kernel, self.dtype, [rois * splits, 1], args) }
+    }
+
+    /// Makes `grad`, the gradient by boxes or offsets. The plan is of the forward call's map and
+    /// the output's gradient.
+    ///
+    /// # Safety
+    /// As for [`Queue::launch`].
+    pub unsafe fn contract<Args: Field>(
+        self,
+        queue: &Queue,
+        kernel: Kernel<Args>,
+        grad: &TensorMut,
+        args: impl FnOnce(Pooling) -> Args,
+    ) -> Result<()> {
+        let [_, channels, down, across] = self.pooling.pooled.dims();
+        // Offsets have a pair for each class and part, and those share out the channels and bins.
+        let shares = match *grad.view().shape() {
+            [_, pairs, height, width] => (pairs / 2 * height * width).max(1),
+            _ => 1,
+        };
+        let lanes = team_lanes(channels * down * across / shares, abi::STRIP);
+        let tasks = team_blocks(grad.view().len(), lanes);
+        let args = args(Pooling { grad_coordinates: View::output(grad), lanes, ..self.pooling });
+        // SAFETY: the caller's promise.
+        unsafe { queue.launch(kernel, self.dtype, [tasks, 1], args) }
     }
 
     /// Runs the backward engine, with a row of the grid for each map.

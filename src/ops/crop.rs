@@ -4,8 +4,9 @@ use super::check::{Arg, placement};
 use super::pooling::{CpuBackward, check_maps, needed};
 use crate::cpu;
 use crate::dtype::DType;
-use crate::error::{Result, fail};
+use crate::error::Result;
 use crate::geometry::crop::{Crop, CropAndResizeParams};
+use crate::gpu;
 use crate::options::Options;
 use crate::tensor::{Device, Tensor, TensorMut};
 
@@ -52,7 +53,8 @@ fn check_image<'a>(
 ///
 /// # Errors
 /// If an argument does not fit the others, an index names no image (there are no padding rows), or
-/// a coordinate is not finite or is beyond 2^24 pixels. Nothing has then been written.
+/// a coordinate is not finite or is beyond 2^24 pixels. Nothing has then been written. On a GPU
+/// such a row gives NaN instead, and no gradient.
 pub fn crop_and_resize(
     image: Tensor,
     boxes: Tensor,
@@ -71,7 +73,10 @@ pub fn crop_and_resize(
             &output,
             options,
         ),
-        device => fail!(Unsupported, "image: is on {device}, where crops have no kernels"),
+        Device::Cuda(ordinal) => {
+            let queue = gpu::Queue::open(ordinal, options)?;
+            gpu::crop::Crop { queue, params, boxes, box_indices }.forward(&image, &output)
+        }
     }
 }
 
@@ -121,6 +126,13 @@ pub fn crop_and_resize_backward(
             CpuBackward { grad_output, grad_map, maximum_of: None, coordinates }
                 .run(|shape| Crop::new(params, boxes, box_indices, shape), options)
         }
-        device => fail!(Unsupported, "grad_output: is on {device}, where crops have no kernels"),
+        Device::Cuda(ordinal) => {
+            let queue = gpu::Queue::open(ordinal, options)?;
+            let operator = gpu::crop::Crop { queue, params, boxes, box_indices };
+            grad_image.iter().try_for_each(|grad| operator.backward(&grad_output, grad))?;
+            coordinates
+                .iter()
+                .try_for_each(|(image, grad)| operator.boxes_gradient(&grad_output, image, grad))
+        }
     }
 }

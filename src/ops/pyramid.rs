@@ -6,6 +6,7 @@ use crate::cpu;
 use crate::error::{Result, fail, try_collect};
 use crate::geometry::pyramid::{MultiScaleRoiAlignParams, Pyramid};
 use crate::geometry::rois::Rois;
+use crate::gpu;
 use crate::options::Options;
 use crate::tensor::{Device, Tensor, TensorMut};
 
@@ -83,7 +84,10 @@ pub fn multi_scale_roi_align(
             let shapes = try_collect(data.iter().map(Tensor::dims))?;
             cpu::gather(&Pyramid::new(params, rois, levels, &shapes), data, &output, options)
         }
-        device => fail!(Unsupported, "data[0]: is on {device}, where pyramids have no kernels"),
+        Device::Cuda(ordinal) => {
+            let queue = &gpu::Queue::open(ordinal, options)?;
+            gpu::pyramid::Pyramid { queue, params, rois, levels }.forward(data, &output)
+        }
     }
 }
 
@@ -138,6 +142,10 @@ pub fn multi_scale_roi_align_backward(
             grad_rois.iter().for_each(cpu::store_zeros);
             Ok(())
         }
-        device => fail!(Unsupported, "grad_output: is on {device}, where pyramids have no kernels"),
+        Device::Cuda(ordinal) => {
+            let queue = &gpu::Queue::open(ordinal, options)?;
+            gpu::pyramid::Pyramid { queue, params, rois, levels }.backward(&grad_output, &grads)?;
+            grad_rois.iter().try_for_each(|grad| gpu::store_zeros(queue, grad))
+        }
     }
 }

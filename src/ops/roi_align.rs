@@ -58,8 +58,9 @@ pub fn roi_align(
             cpu::gather(&geometry, &[data], &output, options)
         }
         Device::Cuda(ordinal) => {
-            let operator = gpu::roi_align::RoiAlign::new(params, rois, options)?;
-            operator.forward(&gpu::Queue::open(ordinal, options)?, &data, &output)
+            let queue = &gpu::Queue::open(ordinal, options)?;
+            gpu::roi_align::RoiAlign { queue, params, rois, rotated: false, options }
+                .forward(&data, &output)
         }
     }
 }
@@ -109,15 +110,16 @@ pub fn roi_align_backward(
             Ok(())
         }
         Device::Cuda(ordinal) => {
-            if params.rois_gradient && grad_rois.is_some() {
-                fail!(Unsupported, "rois_gradient: is set, but it has no GPU kernel");
-            }
-            let operator = gpu::roi_align::RoiAlign::new(params, rois, options)?;
-            let queue = gpu::Queue::open(ordinal, options)?;
+            let queue = &gpu::Queue::open(ordinal, options)?;
+            let operator =
+                gpu::roi_align::RoiAlign { queue, params, rois, rotated: false, options };
             if let Some(grad_data) = &grad_data {
-                operator.backward(&queue, &grad_output, grad_data)?;
+                operator.backward(&grad_output, maximum_of.as_ref(), grad_data)?;
             }
-            grad_rois.iter().try_for_each(|grad| gpu::store_zeros(&queue, grad))
+            match coordinates {
+                Some((data, grad)) => operator.rois_gradient(&grad_output, &data, grad),
+                None => grad_rois.iter().try_for_each(|grad| gpu::store_zeros(queue, grad)),
+            }
         }
     }
 }

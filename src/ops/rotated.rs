@@ -4,9 +4,10 @@ use super::check::{Arg, placement};
 use super::pooling::{check_maps, count_rois};
 use super::roi_align::roi_align_output_shape;
 use crate::cpu;
-use crate::error::{Result, fail};
+use crate::error::Result;
 use crate::geometry::rois::Rois;
 use crate::geometry::rotated::{RoiAlignRotatedParams, Rotated};
+use crate::gpu;
 use crate::options::Options;
 use crate::tensor::{Device, Tensor, TensorMut};
 
@@ -44,7 +45,11 @@ pub fn roi_align_rotated(
         Device::Cpu => {
             cpu::gather(&Rotated::new(params, rois, data.dims()), &[data], &output, options)
         }
-        device => fail!(Unsupported, "data: is on {device}, where rotated boxes have no kernels"),
+        Device::Cuda(ordinal) => {
+            let (queue, params) = (&gpu::Queue::open(ordinal, options)?, &params.upright());
+            gpu::roi_align::RoiAlign { queue, params, rois, rotated: true, options }
+                .forward(&data, &output)
+        }
     }
 }
 
@@ -85,8 +90,11 @@ pub fn roi_align_rotated_backward(
             grad_rois.iter().for_each(cpu::store_zeros);
             Ok(())
         }
-        device => {
-            fail!(Unsupported, "grad_output: is on {device}, where rotated boxes have no kernels")
+        Device::Cuda(ordinal) => {
+            let (queue, params) = (&gpu::Queue::open(ordinal, options)?, &params.upright());
+            let operator = gpu::roi_align::RoiAlign { queue, params, rois, rotated: true, options };
+            grad_data.iter().try_for_each(|grad| operator.backward(&grad_output, None, grad))?;
+            grad_rois.iter().try_for_each(|grad| gpu::store_zeros(queue, grad))
         }
     }
 }

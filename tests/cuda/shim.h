@@ -43,6 +43,7 @@ inline float __uint_as_float(uint32_t bits) { return same_bits<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return same_bits<uint32_t>(value); }
 inline float from_half_bits(uint16_t bits) { return same_bits<_Float16>(bits); }
 inline uint16_t to_half_bits(float value) { return same_bits<uint16_t>(_Float16(value)); }
+inline void sincospi(double x, double* sine, double* cosine) { sincos(x * M_PI, sine, cosine); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 
 inline void atomicMin(uint32_t* at, uint32_t value) {

@@ -162,19 +162,14 @@ fn the_boxes_gradient_matches_finite_differences() {
     }
 }
 
+/// For a batch of three.
+const BAD_INDICES: [(DType, i64); 8] =
+    [(I8, -1), (I16, 3), (I32, -1), (I64, 1 << 32), (U8, 255), (U16, 3), (U32, 3), (U64, 1 << 40)];
+
 #[test]
 fn indices_of_any_integer_type_are_read_and_checked() {
     let case = Case::scattered([3, 2, 5, 6], 4, CropAndResizeParams::new([2, 2]));
-    for (dtype, bad) in [
-        (I8, -1),
-        (I16, 3),
-        (I32, -1),
-        (I64, 1 << 32),
-        (U8, 255),
-        (U16, 3),
-        (U32, 3),
-        (U64, 1i64 << 40),
-    ] {
+    for (dtype, bad) in BAD_INDICES {
         let case = Case { indices: case.indices.cast(dtype), ..case.clone() };
         for mut call in Call::both(&case, F32) {
             call.check(&Cpu::default(), Plan::NCHW);
@@ -214,5 +209,45 @@ fn empty_inputs_succeed() {
     }
     for shape in [[1, 0, 5, 5], [1, 3, 0, 5], [1, 17, 5, 0]] {
         assert_all_zero(&Case::new(shape, &[[0.0, 0.0, 1.0, 1.0]], params));
+    }
+}
+
+mod gpu {
+    use super::*;
+    use crate::harness::gpu_checks;
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn quick_bits_are_the_same_in_every_layout_and_in_a_graph() {
+        let case = Case::scattered([1, 12, 5, 9], 5, CropAndResizeParams::new([2, 3]));
+        gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn indices_of_any_integer_type_are_read_and_a_bad_row_gives_nan() {
+        let params = CropAndResizeParams::new([2, 2]).extrapolation_value(3.0);
+        let case = Case::new([3, 4, 5, 6], &[[0.1, 0.2, 0.9, 1.3]; 3], params);
+        for (dtype, bad) in BAD_INDICES {
+            let case = Case { indices: case.indices.cast(dtype), ..case.clone() };
+            gpu_checks::a_bad_row_gives_nan_and_no_gradient(&case, &[(2, 0, bad as f64)]);
+        }
+        let faults = [(1, 0, f64::NAN), (1, 1, f64::INFINITY), (1, 3, 1e7)];
+        gpu_checks::a_bad_row_gives_nan_and_no_gradient(&case, &faults);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn many_boxes_and_many_bins_match_the_oracle() {
+        gpu_checks::check_dense(&Case::scattered(
+            [2, 3, 9, 17],
+            300,
+            CropAndResizeParams::new([2, 3]),
+        ));
+        gpu_checks::check_dense(&Case::scattered(
+            [1, 3, 20, 17],
+            6,
+            CropAndResizeParams::new([40, 33]),
+        ));
     }
 }

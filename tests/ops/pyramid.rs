@@ -215,3 +215,64 @@ fn bad_rows_and_levels_are_refused() {
     let shorten = |levels: &mut Array| *levels = Array::full(I64, &[5], 0.0);
     assert_change_refused(4, shorten, InvalidArgument, &["levels", "[5]", "[6]"]);
 }
+
+mod gpu {
+    use super::*;
+    use crate::harness::gpu::Gpu;
+    use crate::harness::gpu_checks;
+
+    /// More than one launch takes.
+    const ELEVEN: &[f64] = &{
+        let (mut scales, mut map) = ([1.0; 11], 0);
+        while map < scales.len() {
+            scales[map] /= (1 << map) as f64;
+            map += 1;
+        }
+        scales
+    };
+
+    fn pooled(scales: &'static [f64]) -> MultiScaleRoiAlignParams<'static> {
+        MultiScaleRoiAlignParams::new([2, 3], scales).sampling_ratio(2)
+    }
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn quick_bits_are_the_same_in_every_layout_and_in_a_graph() {
+        let case = Case::scattered([1, 12, 5, 9], 5, pooled(&SCALES[..2]));
+        gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
+    }
+
+    /// The oracle rounds no level to f32, so the CPU decides here.
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn boxes_on_the_borders_of_many_levels_go_where_they_do_on_the_cpu() {
+        for (dtype, last_place) in [(F32, f32::EPSILON.into()), (F64, f64::EPSILON)] {
+            let mut rows = vec![[0.0, 0.0, 0.0, -3.0, 3.0], [-1.0; 5], [0.0; 5]];
+            for level in -1..13 {
+                let border = 5.0 * 2f64.powf(f64::from(level - 1) - 1e-6);
+                let sides = (-12..12).map(|step| border * (1.0 + f64::from(step) * last_place));
+                rows.extend(sides.map(|side| [0.0, 0.0, 0.0, side, side]));
+            }
+            for scales in [ELEVEN, &[1.0, 0.25]] {
+                let case = Case::scattered([1, 4, 6, 7], 0, pooled(scales));
+                let case = Case { rois: Array::rows(dtype, &rows), ..case };
+                for mut call in Call::both(&case, F32) {
+                    call.expected = call.run(&Cpu::default(), Plan::NCHW);
+                    call.check(&Gpu::Bare, Plan::NCHW);
+                }
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn a_bad_row_or_level_gives_nan_and_no_gradient() {
+        for scales in [SCALES, ELEVEN] {
+            let (case, maps) = (Case::scattered([2, 4, 8, 8], 12, pooled(scales)), scales.len());
+            let mut faults = vec![(maps, 0, 2.0), (maps, 3, f64::NAN), (maps, 1, -1e18)];
+            gpu_checks::a_bad_row_gives_nan_and_no_gradient(&case, &faults);
+            faults.extend([maps as f64, -1.0, 0.5, f64::NAN].map(|level| (maps + 1, 0, level)));
+            gpu_checks::a_bad_row_gives_nan_and_no_gradient(&case.with_levels(F32, maps), &faults);
+        }
+    }
+}

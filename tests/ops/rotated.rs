@@ -4,7 +4,7 @@ use roikit::DType::F32;
 use roikit::ErrorKind::InvalidArgument;
 use roikit::{DType, Options, Result, RoiAlignRotatedParams, Tensor, TensorMut};
 
-use crate::harness::{Array, Call, Cpu, Operator, Plan, Rng, operator_tests};
+use crate::harness::{Array, Call, Operator, Plan, Rng, operator_tests, plain_target};
 use crate::oracle::forms;
 use crate::roi_align::edges;
 use crate::roi_align::refusals::assert_call_refused;
@@ -144,7 +144,7 @@ fn a_vast_box_costs_only_its_samples_inside_the_map() {
         backward.inputs = vec![Array::full(F32, &[1, 16, 7, 7], 1.0), ones.clone(), rois];
         for call in [&forward, &backward] {
             // A bin has 142858 samples a side, about one for each of 51 x 51 pixels.
-            let total: f64 = call.run(&Cpu::default(), Plan::NCHW)[0].values.iter().sum();
+            let total: f64 = call.run(&*plain_target(), Plan::NCHW)[0].values.iter().sum();
             let inside = total / 16.0 * 142858f64.powi(2);
             assert!((50.0..=52.0).contains(&inside.sqrt()), "{inside} samples at {degrees}");
         }
@@ -178,5 +178,43 @@ fn a_bad_row_is_named() {
             call.inputs.last_mut().unwrap().values[6 + column] = value;
             assert_call_refused(&call, InvalidArgument, &["rois", "row 1", word]);
         }
+    }
+}
+
+mod gpu {
+    use super::*;
+    use crate::harness::gpu::Gpu;
+    use crate::harness::gpu_checks;
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn quick_bits_are_the_same_in_every_layout_and_in_a_graph() {
+        let case = Case::scattered([1, 12, 5, 9], 5, RoiAlignRotatedParams::new([2, 3]));
+        gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn a_bad_row_gives_nan_and_no_gradient() {
+        let rois = [[0.0, 2.0, 2.0, 3.0, 3.0, 10.0]; 3];
+        let case = Case::new([1, 3, 5, 5], &rois, RoiAlignRotatedParams::new([2, 2]));
+        let faults =
+            [(1, 0, 1.0), (1, 0, 0.5), (1, 1, f64::NAN), (1, 4, 1e18), (1, 5, f64::INFINITY)];
+        gpu_checks::a_bad_row_gives_nan_and_no_gradient(&case, &faults);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn many_boxes_and_many_turns_match_the_oracle() {
+        let params = RoiAlignRotatedParams::new([2, 3]);
+        gpu_checks::check_dense(&Case::scattered([2, 3, 9, 17], 300, params));
+        let turned = |degrees| Case::new([1, 3, 17, 19], &[[9.0, 8.0, 13.0, 6.0, degrees]], params);
+        for degrees in [1e4, -3e7, 1e12, 1e15] {
+            gpu_checks::check_dense(&turned(degrees));
+        }
+        // Beyond that it is some angle, and the box still lies on the map.
+        let case = turned(-3e38);
+        let ones = Array::full(F32, &case.shape, 1.0);
+        Call::both_from(&case, vec![ones, case.rois.clone()])[0].check(&Gpu::Bare, Plan::NCHW);
     }
 }

@@ -5,7 +5,7 @@ use roikit::DeformPsroiPoolParams;
 
 use super::Case;
 use crate::harness::gpu::Gpu;
-use crate::harness::{Array, Call, Plan};
+use crate::harness::{Array, Call, Plan, gpu_checks};
 
 fn params() -> DeformPsroiPoolParams {
     DeformPsroiPoolParams::new([2, 3]).sample_per_part(2).trans_std(0.25)
@@ -14,34 +14,18 @@ fn params() -> DeformPsroiPoolParams {
 #[test]
 #[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
 fn a_bad_row_gives_nan_and_no_gradient() {
-    let rows = [[0.0, 1.0, 1.0, 4.0, 4.0], [-1.0, 1.0, 1.0, 4.0, 4.0]];
+    let rows = [[0.0, 1.0, 1.0, 4.0, 4.0], [0.0, 2.0, 0.0, 6.0, 5.0]];
     let case =
         Case { shape: [1, 4, 7, 8], rois: Array::rows(F32, &rows), offset: None, params: params() };
-    let case = case.moved(2, 0, F32);
-    for (image, x1) in [(1.0, 1.0), (0.5, 1.0), (0.0, f64::NAN), (0.0, 1e18)] {
-        // The oracle has seen a padding row in its place.
-        let [mut forward, mut backward] = Call::both(&case, F32);
-        for rois in [&mut forward.inputs[1], &mut backward.inputs[2]] {
-            (rois.values[5], rois.values[6]) = (image, x1);
-        }
-        backward.check(&Gpu::Bare, Plan::NCHW);
-        let mut output = forward.run(&Gpu::Bare, Plan::NCHW).remove(0);
-        let bad = &mut output.values[4 * 2 * 3..];
-        assert!(bad.iter().all(|value| value.is_nan()), "{bad:?}");
-        bad.fill(0.0);
-        output.assert_close(&forward.expected[0], &case);
-    }
+    let faults = [(1, 0, 1.0), (1, 0, 0.5), (1, 1, f64::NAN), (1, 1, 1e18)];
+    gpu_checks::a_bad_row_gives_nan_and_no_gradient(&case.moved(2, 0, F32), &faults);
 }
 
 #[test]
 #[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
 fn bits_are_the_same_in_every_layout_and_in_a_graph() {
     let case = Case::scattered([2, 80, 9, 11], 6, params()).moved(2, 1, F32);
-    for call in Call::both(&case, F32) {
-        let first = call.check(&Gpu::OwnContext, Plan::NCHW);
-        let second = call.run(&Gpu::Captured, Plan::NHWC);
-        first.iter().zip(&second).for_each(|(a, b)| a.assert_same_bits(b, &call));
-    }
+    gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
 }
 
 #[test]

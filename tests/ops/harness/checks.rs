@@ -6,7 +6,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use roikit::DType;
 use roikit::testing::Strategy;
 
-use super::{Array, Call, Cpu, FLOATS, Layout, Operator, Plan, Rng, targets};
+use super::{Array, Call, Cpu, FLOATS, Layout, Operator, Plan, Rng, plain_target, targets};
 
 const DENSE: [Plan; 2] = [Plan::NCHW, Plan::NHWC];
 
@@ -171,14 +171,14 @@ pub fn a_non_finite_value_reaches_what_it_touches_and_no_more(cases: &[impl Oper
 /// The gradient by input `index`, which is f64 and clear of kinks, against the forward call.
 pub fn gradient_matches_finite_differences(case: &impl Operator, index: usize) {
     const STEP: f64 = 1e-6;
-    let ([forward, backward], cpu) = (Call::both(case, DType::F64), Cpu::default());
-    let grad = &backward.check(&cpu, Plan::NCHW)[index];
+    let ([forward, backward], target) = (Call::both(case, DType::F64), plain_target());
+    let grad = &backward.check(&*target, Plan::NCHW)[index];
     assert!(grad.dot(grad) > 0.0);
     for (i, &slope) in grad.values.iter().enumerate() {
         let [below, above] = [-STEP, STEP].map(|step| {
             let mut call = forward.clone();
             call.inputs[index].values[i] += step;
-            call.run(&cpu, Plan::NCHW)[0].dot(&backward.inputs[0])
+            call.run(&*target, Plan::NCHW)[0].dot(&backward.inputs[0])
         });
         assert_abs_diff_eq!(slope, (above - below) / (2.0 * STEP), epsilon = 1e-6);
     }

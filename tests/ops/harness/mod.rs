@@ -4,13 +4,14 @@ mod array;
 mod buffer;
 pub mod checks;
 pub mod gpu;
+pub mod gpu_checks;
 pub mod process;
 mod target;
 mod tester;
 
 pub use array::{Array, FLOATS, Rng};
 pub use buffer::{Buffer, Layout};
-pub use target::{Body, Cpu, Target, targets};
+pub use target::{Body, Cpu, Target, plain_target, targets};
 pub use tester::{Call, Operator, Plan};
 
 use roikit::{ErrorKind, Result};

@@ -33,9 +33,18 @@ pub trait Target: Debug {
     }
 }
 
+fn on_gpu() -> bool {
+    std::env::var_os("ROIKIT_TEST_GPU").is_some()
+}
+
+/// The device of [`targets`], with nothing forced.
+pub fn plain_target() -> Box<dyn Target> {
+    if on_gpu() { Box::new(Gpu::Bare) } else { Box::new(Cpu::default()) }
+}
+
 /// Every target that this machine's CPU has or, with `ROIKIT_TEST_GPU` set, its GPU.
 pub fn targets() -> Vec<Box<dyn Target>> {
-    if std::env::var_os("ROIKIT_TEST_GPU").is_some() {
+    if on_gpu() {
         return vec![Box::new(Gpu::Bare), Box::new(Gpu::OwnContext)];
     }
     Cpu::all().into_iter().map(|cpu| Box::new(cpu) as _).collect()

@@ -58,3 +58,22 @@ fn padding_rows_and_empty_maps_give_zeros() {
         assert_all_zero(&Case::new(shape, &[[0.0, 0.0, 4.0, 4.0]], pooled([2, 2])));
     }
 }
+
+mod gpu {
+    use super::*;
+    use crate::harness::gpu_checks;
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn quick_bits_are_the_same_in_every_layout_and_in_a_graph() {
+        let case = Case::scattered([1, 12, 5, 9], 5, pooled([2, 3]));
+        gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn a_bad_row_gives_nan_and_no_gradient() {
+        let case = Case::scattered([2, 3, 9, 17], 4, pooled([2, 3]));
+        gpu_checks::a_bad_row_gives_nan_and_no_gradient(&case, &[(1, 0, 2.0), (1, 3, f64::NAN)]);
+    }
+}

@@ -161,23 +161,6 @@ fn last_error() -> String {
 
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
-fn what_has_no_kernel_is_refused() {
-    let params = RoiAlignParams::new([2, 2]);
-    let case = |params| Case::scattered([1, 2, 5, 5], 2, params);
-    let (mean, maximum) = (case(params), case(params.mode(roikit::RoiAlignMode::Max)));
-    let moving = case(params.rois_gradient(true));
-    let refused = |call: &Call, operator, word| {
-        let result = Call { operator, ..call.clone() }.try_run(&Gpu::Bare, Plan::NCHW);
-        assert_refused(result, ErrorKind::Unsupported, &[word]);
-    };
-    let [forward, backward] = Call::both(&mean, F32);
-    refused(&forward, &maximum, "mode");
-    refused(&backward, &maximum, "mode");
-    refused(&backward, &moving, "rois_gradient");
-}
-
-#[test]
-#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn quick_every_way_of_calling_gives_the_same_bits() {
     let case = Case::scattered([2, 68, 9, 10], 9, RoiAlignParams::new([3, 3]).sampling_ratio(2));
     for call in Call::both(&case, F32) {

@@ -7,7 +7,7 @@ use roikit::{ErrorKind, Options, RoiAlignParams, Tensor, TensorMut};
 use super::Case;
 use super::values::{assert_all_zero, assert_begins, check_everywhere};
 use crate::harness::{
-    Array, Call, Cpu, Operator, Plan, Rng, assert_refused, operator_tests, targets,
+    Array, Call, Operator, Plan, Rng, assert_refused, operator_tests, plain_target, targets,
 };
 
 const MODES: [RoiAlignMode; 2] = [Max, OnnxMax];
@@ -103,8 +103,8 @@ fn a_vast_box_costs_only_its_samples_inside_the_map() {
     forward.expected[0] = Array::from_fn(F32, &[1, 16, 7, 7], |i| (i % 49 == 24).into());
     backward.inputs = vec![Array::full(F32, &[1, 16, 7, 7], 1.0), ones.clone(), rois];
     for plan in [Plan::NCHW, Plan::NHWC] {
-        forward.check(&Cpu::default(), plan);
-        let total = backward.run(&Cpu::default(), plan)[0].dot(&ones);
+        forward.check(&*plain_target(), plan);
+        let total = backward.run(&*plain_target(), plan)[0].dot(&ones);
         approx::assert_relative_eq!(total, 16.0, max_relative = 1e-4);
     }
 }
@@ -122,4 +122,28 @@ fn backward_needs_the_data_and_has_no_gradient_for_boxes() -> roikit::Result<()>
         assert_refused(result, ErrorKind::InvalidArgument, &[word]);
     }
     Ok(())
+}
+
+mod gpu {
+    use super::*;
+    use crate::harness::gpu_checks;
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn quick_bits_are_the_same_in_every_layout_and_in_a_graph() {
+        let case = Case::scattered([1, 12, 5, 9], 5, RoiAlignParams::new([2, 3]).mode(Max));
+        gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn many_boxes_match_the_oracle_and_a_bad_row_gives_nan() {
+        for mode in MODES {
+            let case = Case::scattered([2, 3, 9, 17], 300, RoiAlignParams::new([2, 3]).mode(mode));
+            gpu_checks::a_bad_row_gives_nan_and_no_gradient(
+                &case,
+                &[(1, 0, 2.0), (1, 3, f64::NAN)],
+            );
+        }
+    }
 }

@@ -4,7 +4,7 @@ use roikit::DType::{BF16, F16, F32, F64};
 use roikit::{Device, Options, RoiAlignParams, Tensor, TensorMut};
 
 use super::Case;
-use crate::harness::{Array, Call, Cpu, FLOATS, Operator, Plan, targets};
+use crate::harness::{Array, Call, Cpu, FLOATS, Operator, Plan, plain_target, targets};
 
 /// Both the oracle and every target must begin their output with `first`.
 #[track_caller]
@@ -33,7 +33,7 @@ pub fn assert_all_zero(case: &impl Operator) {
     for dtype in FLOATS {
         let calls = Call::both(case, dtype);
         for call in &calls {
-            call.check(&Cpu::default(), Plan::NCHW.adding(true));
+            call.check(&*plain_target(), Plan::NCHW.adding(true));
         }
         check_everywhere(calls, |call, output| {
             assert!(output.iter().all(|&v| v == 0.0), "{call:?}")

@@ -1,0 +1,60 @@
+// ROIAlign on rotated boxes, in Caffe2's order of operations.
+#include "points.cuh"
+#include "roi_align.cuh"
+
+constexpr double PI = 3.141592653589793;
+
+// sincos() would keep a table on the stack for vast angles, so quarter turns are taken off here.
+// That is accurate up to about 10^15 of them.
+DEVICE void sine_and_cosine(double angle, double& sine, double& cosine) {
+  constexpr double REST_OF_HALF_PI = 6.123233995736766e-17;
+  const double turns = rint(angle * (2 / PI));
+  const double rest = fma(-turns, REST_OF_HALF_PI, fma(-turns, PI / 2, angle));
+  double s, c;
+  sincospi(rest * (1 / PI), &s, &c);
+  const int quadrant = int(turns - 4 * floor(turns / 4));
+  sine = (quadrant % 2 ? c : s) * (quadrant >= 2 ? -1 : 1);
+  cosine = (quadrant % 2 ? s : c) * (quadrant == 1 || quadrant == 2 ? -1 : 1);
+}
+
+template <class Real>
+struct Rotated : RoiAlign<Real> {
+  using Base = RoiAlign<Real>;
+  static constexpr bool TAKES_MAX = false;
+
+  struct Box : Base::Box {
+    Turn<Real> turn;
+  };
+
+  static DEVICE Box box(const RoiAlignArgs& args, i64 row) {
+    Box box = {};
+    Real scaled[4];
+    if (!Base::read(args, row, 5, box, scaled)) return box;
+    const Real degrees = load_any<Real>(args.rois, row, int(args.rois.size[1]) - 1);
+    if (degrees - degrees != 0) {
+      box.spoil();
+      return box;
+    }
+    double sine, cosine;
+    sine_and_cosine(Real(double(degrees) * PI / 180), sine, cosine);
+    const Real shift = Base::shift(args);
+    box.turn = {scaled[1] - shift, scaled[0] - shift, Real(cosine), Real(sine)};
+    box.x = Base::side(args, 0, scaled[2]);
+    box.y = Base::side(args, 0, scaled[3]);
+    box.x.start = -box.x.length * Real(0.5);
+    box.y.start = -box.y.length * Real(0.5);
+    return box;
+  }
+
+  static DEVICE Turn<Real> turn(const Box& box) { return box.turn; }
+};
+
+template <class T>
+DEVICE void rotated_gather(const RoiAlignArgs& args) {
+  gather_points<Rotated<RealFor<T>>, T>(args);
+}
+
+template <class T>
+DEVICE void rotated_scatter(const RoiAlignArgs& args) {
+  scatter<Rotated<RealFor<T>>, T, PointScatter>(args);
+}
