@@ -176,7 +176,7 @@ def as_mxnet_passes(arrays):
         array_of(c.POINTER(c.c_int64), [array_of(c.c_int64, v.shape) for v in values]),
         array_of(c.c_int, [v.ndim for v in values]),
         array_of(c.c_void_p, [v.ctypes.data for v in values]),
-        array_of(c.c_int, [0] * count),
+        array_of(c.c_int, [{"float32": 0, "int32": 4}[v.dtype.name] for v in values]),
         None,
         array_of(c.c_char_p, [b"gpu"] * count),
         array_of(c.c_int, [DEVICE] * count),
@@ -240,3 +240,112 @@ def test_mxnet_lends_a_convolution_its_workspace(driver, cublas, stream):
     order = ("data", "offset", "mask", "weight")
     operator.check(driver, map(CONV.get, order), CONVOLVED, [CONV_GRADS[n] for n in order])
     assert len(operator.lent) == 2
+
+
+MAPS, SCALES = [DATA, noise(2, 8, 5, 6)], (1.0, 0.5)
+LEVELS = INDICES = np.array([1, 0], np.int32)
+TURNED = np.array([[1, 4, 5, 6, 3, 30], [0, 6, 3, 4, 9, -100]], np.float32)
+CROPS = np.array([[0.1, 0.2, 0.9, 0.7], [0.8, -0.1, 0.3, 0.6]], np.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "arrays", "rest", "keywords"),
+    [
+        ("roi_align", (DATA, ROIS), (3,), {"mode": "onnx_max"}),
+        ("roi_align_backward", (POOLED, ROIS), (DATA.shape,), {"mode": "max", "data": DATA}),
+        ("roi_align_backward_rois", (POOLED, DATA, ROIS), (), {}),
+        ("roi_align_rotated", (DATA, TURNED), (3,), {}),
+        ("roi_align_rotated_backward", (POOLED, TURNED), (DATA.shape,), {}),
+        ("crop_and_resize", ((DATA**2 * 9).astype(np.uint8), CROPS, INDICES), (3,), {}),
+        ("crop_and_resize_backward", (POOLED, CROPS, INDICES), (DATA.shape,), {}),
+        ("crop_and_resize_backward_boxes", (POOLED, DATA, CROPS, INDICES), (), {}),
+        ("multi_scale_roi_align", (MAPS, ROIS), (3, SCALES), {"levels": LEVELS}),
+        (
+            "multi_scale_roi_align_backward",
+            (POOLED, ROIS),
+            (tuple(m.shape for m in MAPS), SCALES),
+            {},
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_dlpack_arrays_reach_every_form(driver, stream, name, arrays, rest, keywords):
+    def each(make, value):
+        if isinstance(value, list):
+            return list(map(make, value))
+        return make(value) if isinstance(value, np.ndarray) else value
+
+    function = getattr(roikit, name)
+    wanted = function(*arrays, *rest, **keywords)
+    inputs, out = [each(OnGpu, array) for array in arrays], each(blank, wanted)
+    keywords = {key: each(OnGpu, value) for key, value in keywords.items()}
+    with roikit.cuda_stream(stream.value):
+        function(*inputs, *rest, **keywords, out=out)
+    (assert_all_arrive if isinstance(out, list) else assert_arrives)(driver, stream, out, wanted)
+
+
+# For each form: PyTorch's call, the inputs, and MXNet's operator with its attributes.
+FORMS = {
+    "max": (
+        lambda *inputs: roikit.torch.roi_align(*inputs, 3, mode="max"),
+        [DATA, ROIS],
+        ("ROIAlign", {"pooled_size": (3, 3), "mode": "max"}),
+    ),
+    "rois_gradient": (
+        lambda *inputs: roikit.torch.roi_align(*inputs, 3, rois_gradient=True),
+        [DATA, ROIS],
+        ("ROIAlign", {"pooled_size": (3, 3), "rois_gradient": True}),
+    ),
+    "rotated": (
+        lambda *inputs: roikit.torch.roi_align_rotated(*inputs, 3),
+        [DATA, TURNED],
+        ("ROIAlignRotated", {"pooled_size": (3, 3)}),
+    ),
+    "crop": (
+        lambda *inputs: roikit.torch.crop_and_resize(*inputs, 3),
+        [DATA, CROPS, INDICES],
+        ("CropAndResize", {"crop_size": (3, 3)}),
+    ),
+    "pyramid": (
+        lambda *a: roikit.torch.multi_scale_roi_align(a[:2], a[2], 3, SCALES, levels=a[3]),
+        [*MAPS, ROIS, LEVELS],
+        (
+            "MultiScaleROIAlign",
+            {"pooled_size": (3, 3), "spatial_scales": SCALES, "use_levels": True},
+        ),
+    ),
+}
+
+
+def through_pytorch(function, arrays, grad_output=POOLED):
+    """The output, then the gradients of the inputs that have one."""
+    import torch
+
+    import roikit.torch  # noqa: F401  For FORMS.
+
+    inputs = [torch.from_numpy(a).requires_grad_(a.dtype.kind == "f") for a in arrays]
+    output, leaves = function(*inputs), [each for each in inputs if each.requires_grad]
+    grads = torch.autograd.grad(output, leaves, torch.from_numpy(grad_output), allow_unused=True)
+    return [each.detach().numpy() for each in (output, *grads) if each is not None]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_pytorch_reaches_every_form(driver, context, monkeypatch, form):
+    """The host's tensors are passed off as the GPU's, so autograd is the real one."""
+    function, arrays, _ = FORMS[form]
+    wanted = through_pytorch(function, arrays)
+    monkeypatch.setattr("roikit.torch._tensors.CPU", (CUDA, DEVICE))
+    got = through_pytorch(function, arrays)
+    for result in got:
+        result.fill(np.nan)
+    assert_all_arrive(driver, None, [SimpleNamespace(values=each) for each in got], wanted)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_mxnet_reaches_every_form(driver, stream, form):
+    function, arrays, (name, attributes) = FORMS[form]
+    output = through_pytorch(function, arrays)[0]
+    grads = through_pytorch(function, arrays, output)[1:]
+    # Constants come last, and are given zeros.
+    grads += [np.zeros(array.shape, np.float32) for array in arrays[len(grads) :]]
+    MxnetOperator(name, stream, **attributes).check(driver, arrays, output, grads)
