@@ -18,6 +18,7 @@ from pathlib import Path
 
 import kit_common
 import kit_deformable
+import kit_family
 import torch
 from kit_common import DTYPES, KIT, LAYOUTS, agrees, library, microseconds, view
 
@@ -182,6 +183,7 @@ def main() -> int:
             if wrong:
                 good = False
                 print(f"{name} {direction}: WRONG for", ", ".join(wrong))
+    good &= kit_family.run(device)
     good &= kit_deformable.run(device, has_peer)
     print("all results are right" if good else "FAILED")
     return 0 if good else 1

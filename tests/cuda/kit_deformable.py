@@ -3,27 +3,13 @@
 from __future__ import annotations
 
 import ctypes as c
-import math
 from collections.abc import Iterator
-from functools import partial
-from typing import Any, Callable
+from typing import Any
 
 import torch
-from kit_common import DTYPES, LAYOUTS, agrees, call, microseconds, view
+from kit_common import Tensors, call, report, sized, view, written
 
 import workloads
-
-Tensors = list[torch.Tensor]
-
-
-def sized(*values: float) -> Any:
-    """A sized struct of the C interface whose fields are all `int64_t` or `double`."""
-    fields = [(c.c_int64 if isinstance(v, int) else c.c_double)(v) for v in values]
-    return b"".join(map(bytes, [c.c_size_t(8 + 8 * len(fields)), *fields]))
-
-
-def written(tensors: Tensors) -> list[Any]:
-    return [each for tensor in tensors for each in (view(tensor), 0)]
 
 
 class Convolution:
@@ -82,33 +68,6 @@ class Pooling:
         return run
 
 
-def place(
-    problem: Convolution | Pooling, backward: bool, device: str, layout: str, dtype: torch.dtype
-) -> tuple[Tensors, torch.Tensor | None, Tensors]:
-    """The inputs, the output's gradient if `backward`, and results that are all NaN."""
-    moved = (t.to(device, dtype) for t in [*problem.inputs, problem.grad])
-    order = LAYOUTS[layout]
-    *inputs, grad = (t.contiguous(memory_format=order) if t.dim() == 4 else t for t in moved)
-    results = [torch.full_like(t, math.nan) for t in (inputs if backward else [grad])]
-    return inputs, grad if backward else None, results
-
-
-def check(problem: Convolution | Pooling, backward: bool, device: str) -> Iterator[str]:
-    """The types and layouts in which the device differs from the CPU, or from itself."""
-
-    def results(*where: Any) -> Tensors:
-        tensors = place(problem, backward, *where)
-        problem.ours(*tensors)()
-        return tensors[2]
-
-    for dtype, tolerance in DTYPES.items():
-        wanted = results("cpu", "NCHW", dtype)
-        for layout in LAYOUTS:
-            runs = zip(wanted, *(results(device, layout, dtype) for _ in range(2)))
-            if not all(agrees(a, cpu, tolerance) and torch.equal(a, b) for cpu, a, b in runs):
-                yield f"{dtype} {layout}"
-
-
 def problems(small: bool) -> Iterator[tuple[str, Convolution | Pooling]]:
     for name, conv in workloads.DEFORM_CONV.items():
         if small:
@@ -122,25 +81,4 @@ def problems(small: bool) -> Iterator[tuple[str, Convolution | Pooling]]:
 
 
 def run(device: str, has_peer: bool) -> bool:
-    """Prints a row for each workload, direction and layout, and tells whether all were right."""
-    good = True
-    print(f"{'deformable, microseconds':32}    roikit  torchvision  speed-up")
-    for name, problem in problems(small=device == "cpu"):
-        for backward, direction in [(False, "forward"), (True, "backward")]:
-            wrong = list(check(problem, backward, device))
-            for layout in LAYOUTS:
-                *sources, results = place(problem, backward, device, layout, torch.float32)
-                ours = microseconds(problem.ours(*sources, results), device)
-                row = f"{name:15}{direction:10}{layout:7}{ours:10.1f}"
-                if has_peer and isinstance(problem, Convolution):
-                    theirs: Callable[[], Tensors] = partial(problem.torchvision, *sources)
-                    peer = microseconds(theirs, device)
-                    row += f"{peer:13.1f}{peer / ours:9.2f}x"
-                    # Only to know that both did the same work.
-                    if not all(agrees(a, b, 1e-2) for a, b in zip(results, theirs())):
-                        wrong.append("torchvision's result")
-                print(row, flush=True)
-            if wrong:
-                good = False
-                print(f"{name} {direction}: WRONG for", ", ".join(wrong))
-    return good
+    return report("deformable", problems(small=device == "cpu"), device, has_peer)
