@@ -5,6 +5,8 @@ PYTHON ?= python3
 MICROMAMBA ?= micromamba
 # A checkout of MobulaOP, which no package index has. Without one, the tests that need it skip.
 MOBULA ?=
+# `make fuzz` needs a nightly toolchain and cargo-fuzz. It runs each target for so many seconds.
+FUZZ_SECONDS ?= 900
 
 envs := $(abspath $(ENVS))
 tools := $(envs)/tools/bin
@@ -13,6 +15,7 @@ site := $(CURDIR)/build/site
 python = PYTHONPATH=$(site)$(MOBULA:%=:%) $(envs)/$(1)/bin/python
 pytest = $(call python,$(1)) -m pytest -q
 packages = PATH="$(tools):$$PATH" $(tools)/python -m pytest -q
+fuzzing = -max_total_time=$(FUZZ_SECONDS) -max_len=256 -len_control=0 -print_final_stats=1
 
 export PATH := $(PATH):$(tools)
 export ROIKIT_ENVS := $(envs)
@@ -25,7 +28,7 @@ nvcc := $(envs)/nvcc/.ready
 export ROIKIT_FALLBACK_NVCC := $(envs)/nvcc/nvidia/cu13/bin/nvcc
 endif
 
-.PHONY: demo test bench lint wheel abi clean
+.PHONY: demo test fuzz bench lint wheel abi clean
 .PHONY: test-rust test-c test-numpy test-mxnet test-torch test-caffe2 test-mobula test-install
 .PHONY: gpu-kit test-cuda test-tensorflow
 
@@ -35,12 +38,18 @@ demo: wheel $(envs)/mxnet/.ready
 test: test-rust test-c test-numpy test-mxnet test-torch test-cuda
 test: test-tensorflow test-caffe2 test-mobula test-install
 
+fuzz:
+	ROIKIT_CUDA=0 cargo +nightly fuzz run attributes -- $(fuzzing)
+	ROIKIT_CUDA=0 cargo +nightly fuzz run tensors -- $(fuzzing)
+
 bench: wheel $(envs)/torch/.ready $(envs)/mxnet/.ready $(envs)/caffe2/.ready $(envs)/tensorflow/.ready
 	$(call python,torch) benches/run.py $(ARGS)
 
 lint: $(envs)/tools/.ready
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
 	$(tools)/ruff format --check
 	$(tools)/ruff check
 	$(tools)/mypy
@@ -120,4 +129,4 @@ $(envs)/%/.ready: requirements/%.txt requirements/common.txt | $(envs)/tools/.re
 	touch $@
 
 clean:
-	rm -rf build target
+	rm -rf build target fuzz/target

@@ -30,7 +30,7 @@ std::optional<double> parse_real(std::string_view text) {
   std::istringstream stream{std::string(text)};
   stream.imbue(std::locale::classic());  // The host's locale may write a decimal comma.
   double value = 0;
-  if (!(stream >> value) || !stream.eof()) return std::nullopt;
+  if (!(stream >> std::noskipws >> value) || !stream.eof()) return std::nullopt;
   return value;
 }
 

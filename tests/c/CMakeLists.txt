@@ -16,6 +16,13 @@ endforeach()
 set_tests_properties(roi_align_roikit roi_align_static PROPERTIES
   PASS_REGULAR_EXPRESSION "^11 12 21 22\n$")
 
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  add_executable(test_unload test_unload.c)
+  target_include_directories(test_unload PRIVATE "${PROJECT_SOURCE_DIR}/include")
+  target_link_libraries(test_unload PRIVATE dl pthread)
+  add_test(NAME test_unload COMMAND test_unload $<TARGET_FILE:roikit>)
+endif()
+
 add_executable(test_cpp test_cpp.cc)
 target_link_libraries(test_cpp PRIVATE roikit::roikit)
 set_target_properties(test_cpp PROPERTIES CXX_STANDARD 14 CXX_EXTENSIONS OFF)

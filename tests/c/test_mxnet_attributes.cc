@@ -1,10 +1,12 @@
+#include <random>
 #include <stdexcept>
 #include <string>
 
+#include "attribute_oracle.h"
 #include "attributes.h"
 #include "check.h"
 
-using Pair = std::array<int64_t, 2>;
+using oracle::Pair;
 
 template <class T>
 static T parse(const char* text) {
@@ -23,7 +25,25 @@ static bool refused(const char* text) {
   return false;
 }
 
+// Texts strung together from pieces of good ones.
+static void random_texts_match_the_oracle() {
+  const char* pieces[] = {"7", "0", "1",  "-", ",",    ", ",  " ",  ".",   "e",    "L",
+                          "+", "(", "]",  "x", "\t\n", "\v",  "25", "max", "None", "True",
+                          "7", "3", "4,", "e308", "9223372036854775807"};
+  const char* brackets[][2] = {{"", ""}, {"(", ")"}, {" [", "] "}};
+  std::mt19937 random(1);
+  int accepted = 0;
+  for (int turn = 0; turn < 5000; ++turn) {
+    std::string text = brackets[turn % 3][0];
+    for (int left = random() % 5; left > 0; --left) text += pieces[random() % std::size(pieces)];
+    accepted += oracle::check((text + brackets[turn % 3][1]).c_str()) > 0;
+  }
+  CHECK(accepted > 300);
+}
+
 int main() {
+  random_texts_match_the_oracle();
+
   for (const char* text : {"(7, 3)", "[7,3]", " ( 7 , 3 , ) ", "(7L, 3L)"}) {
     CHECK((parse<Pair>(text) == Pair{7, 3}));
   }
@@ -38,7 +58,9 @@ int main() {
   }
 
   CHECK(parse<double>("6.25e-02") == 0.0625 && parse<double>("1") == 1);
-  for (const char* text : {"", "0,5", "1 2", "nan", "inf", "1e999"}) CHECK(refused<double>(text));
+  for (const char* text : {"", "0,5", "1 2", "nan", "inf", "1e999", "\f6"}) {
+    CHECK(refused<double>(text));
+  }
 
   using Reals = std::vector<double>;
   CHECK((parse<Reals>("(0.25, 1 ,2e0)") == Reals{0.25, 1, 2} && parse<Reals>("[3,]") == Reals{3}));

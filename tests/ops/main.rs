@@ -6,10 +6,13 @@
 mod crop;
 mod deform_conv;
 mod deform_pool;
+mod fuzz;
 mod harness;
 mod oracle;
 mod pyramid;
 mod roi_align;
 mod rotated;
 mod runtime;
+#[cfg(target_os = "linux")]
+mod stress;
 mod views;

@@ -10,15 +10,15 @@ use roikit::{
 use crate::harness::{Array, Call, Cpu, Operator, Plan, Rng, assert_refused, operator_tests};
 use crate::{oracle, roi_align};
 
-const SCALES: &[f64] = &[1.0, 0.5, 0.25, 0.125];
+pub const SCALES: &[f64] = &[1.0, 0.5, 0.25, 0.125];
 
 #[derive(Clone)]
-struct Case {
+pub struct Case {
     /// That of the first map. The others shrink with their scales.
-    shape: [usize; 4],
-    rois: Array,
-    levels: Option<Array>,
-    params: MultiScaleRoiAlignParams<'static>,
+    pub shape: [usize; 4],
+    pub rois: Array,
+    pub levels: Option<Array>,
+    pub params: MultiScaleRoiAlignParams<'static>,
 }
 
 impl std::fmt::Debug for Case {
@@ -30,7 +30,7 @@ impl std::fmt::Debug for Case {
 
 impl Case {
     /// The rule is scaled down with the maps, so that boxes reach every level.
-    fn scattered(
+    pub fn scattered(
         shape: [usize; 4],
         count: usize,
         params: MultiScaleRoiAlignParams<'static>,
@@ -40,7 +40,7 @@ impl Case {
         Self { shape, rois, levels: None, params: params.canonical_scale(5.0).canonical_level(1) }
     }
 
-    fn with_levels(self, dtype: DType, maps: usize) -> Self {
+    pub fn with_levels(self, dtype: DType, maps: usize) -> Self {
         let levels = Array::from_fn(dtype, &self.rois.shape[..1], |row| (row % maps) as f64);
         Self { levels: Some(levels), ..self }
     }

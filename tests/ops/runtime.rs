@@ -1,4 +1,4 @@
-//! Threads, forks and the environment.
+//! Threads and the environment.
 
 use std::ffi::{c_uint, c_void};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -17,55 +17,6 @@ fn case() -> Case {
 fn threads_used(limit: usize) -> usize {
     Call::both(&case(), DType::F32)[0].check(&Cpu::parallel(limit), Plan::NCHW);
     Cpu::dispatch().threads
-}
-
-#[test]
-fn sixteen_callers_at_once_get_the_same_bits() {
-    let case = case();
-    let calls = Call::both(&case, DType::F32);
-    let alone = calls.each_ref().map(|call| call.check(&Cpu::parallel(1), Plan::NCHW));
-    let (calls, alone, start) = (&calls, &alone, &std::sync::Barrier::new(16));
-    std::thread::scope(|scope| {
-        for caller in 0..16 {
-            scope.spawn(move || {
-                start.wait();
-                for turn in caller..caller + 10 {
-                    let cpu = Cpu::parallel(1 + turn % 5);
-                    let output = calls[turn % 2].run(&cpu, Plan::NCHW);
-                    output[0].assert_same_bits(&alone[turn % 2][0], &cpu);
-                }
-            });
-        }
-    });
-}
-
-#[test]
-#[cfg(unix)]
-fn calls_work_in_a_forked_child_and_in_its_child() {
-    fn call_then_fork(generations: usize) {
-        for call in Call::both(&case(), DType::F32) {
-            call.check(&Cpu::parallel(3), Plan::NCHW);
-            assert!(Cpu::dispatch().threads > 1);
-        }
-        if generations == 0 {
-            return;
-        }
-        let mut status = -1;
-        // SAFETY: the process's other threads are idle, and the child leaves through `_exit`.
-        unsafe {
-            let child = libc::fork();
-            assert!(child >= 0);
-            if child == 0 {
-                // A child that waits for its parent's threads dies instead of hanging.
-                libc::alarm(60);
-                let outcome = std::panic::catch_unwind(|| call_then_fork(generations - 1));
-                libc::_exit(outcome.is_err().into());
-            }
-            libc::waitpid(child, &mut status, 0);
-        }
-        assert_eq!(status, 0);
-    }
-    isolated(&[&[]], |_| call_then_fork(2));
 }
 
 #[test]

@@ -44,11 +44,11 @@ impl Case {
         }
     }
 
-    fn grouped(self, groups: usize, offset_groups: usize) -> Self {
+    pub fn grouped(self, groups: usize, offset_groups: usize) -> Self {
         Self { groups, offset_groups, ..self }
     }
 
-    fn spaced(self, stride: [usize; 2], padding: [usize; 2], dilation: [usize; 2]) -> Self {
+    pub fn spaced(self, stride: [usize; 2], padding: [usize; 2], dilation: [usize; 2]) -> Self {
         Self { params: self.params.stride(stride).padding(padding).dilation(dilation), ..self }
     }
 
@@ -184,6 +184,7 @@ fn random_case(rng: &mut Rng) -> Case {
 // The strategies of the pooling engines do not apply here.
 operator_tests!(@each cases;
     every_target_and_layout_matches_the_oracle
+    nothing_is_touched_beyond_either_end_of_a_tensor
     broadcast_inputs_match_the_oracle
     skipping_one_gradient_leaves_the_others_right
     bits_are_the_same_on_1_2_and_7_threads

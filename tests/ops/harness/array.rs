@@ -90,13 +90,21 @@ impl Array {
     /// Within the contract's bound of `expected`, plus one rounding for halves.
     #[track_caller]
     pub fn assert_close(&self, expected: &Self, context: &dyn std::fmt::Debug) {
-        let largest = expected.values.iter().fold(0.0, |most, value| value.abs().max(most));
+        self.assert_within(expected, self.tolerance() * expected.largest(), context);
+    }
+
+    pub fn largest(&self) -> f64 {
+        self.values.iter().fold(0.0, |most, value| value.abs().max(most))
+    }
+
+    /// Within `bound` of `expected`, plus one rounding for halves.
+    #[track_caller]
+    pub fn assert_within(&self, expected: &Self, bound: f64, context: &dyn std::fmt::Debug) {
         let rounding = |value: f64| match self.dtype {
             DType::F16 => (value.abs() / 2048.0).max(f16::MIN_POSITIVE_SUBNORMAL.to_f64() / 2.0),
             DType::BF16 => value.abs() / 256.0,
             _ => 0.0,
         };
-        let bound = self.tolerance() * largest;
         self.assert_each(expected, context, |a, b| {
             abs_diff_eq!(a, b, epsilon = bound + rounding(b))
         });
@@ -123,7 +131,7 @@ impl Array {
 }
 
 /// The bits of `value` rounded to `dtype`.
-pub(super) fn encode(dtype: DType, value: f64) -> u64 {
+pub fn encode(dtype: DType, value: f64) -> u64 {
     match dtype {
         DType::F64 => value.to_bits(),
         DType::F32 => (value as f32).to_bits().into(),
@@ -133,7 +141,7 @@ pub(super) fn encode(dtype: DType, value: f64) -> u64 {
     }
 }
 
-pub(super) fn decode(dtype: DType, bits: u64) -> f64 {
+pub fn decode(dtype: DType, bits: u64) -> f64 {
     let spare = 64 - 8 * dtype.size();
     match dtype {
         DType::F64 => f64::from_bits(bits),

@@ -1,11 +1,13 @@
 //! An array laid out in memory, with canaries around it and in every gap.
 
+use std::ops::Range;
+
 use roikit::{DType, Device, Result, Tensor, TensorMut};
 
 use super::array::{Array, decode, encode};
 
 /// A NaN in every floating-point type, so that a stray read shows as well as a stray write.
-const CANARY: u8 = 0xff;
+pub(super) const CANARY: u8 = 0xff;
 /// Elements before and after the data: more than the widest vector.
 const MARGIN: usize = 64;
 
@@ -27,6 +29,13 @@ pub enum Layout {
     Transposed,
     /// Inputs only: NCHW with a stride of 0 on this axis.
     Broadcast(usize),
+    /// Each array runs from the innermost axis outwards. A gap comes before that axis's step.
+    Any {
+        order: [usize; 4],
+        gaps: [usize; 4],
+        flipped: [bool; 4],
+        shift: usize,
+    },
 }
 
 impl Layout {
@@ -48,6 +57,7 @@ impl Layout {
         let innermost_first = match self {
             Self::Nhwc | Self::SlicedNhwc | Self::FlippedNhwc => [1, 3, 2, 0],
             Self::Transposed => [0, 2, 3, 1],
+            Self::Any { order, .. } => order,
             _ => [3, 2, 1, 0],
         };
         let gaps = matches!(self, Self::SlicedNchw | Self::SlicedNhwc | Self::Sparse);
@@ -56,7 +66,10 @@ impl Layout {
         let mut step = if self == Self::Sparse { 3 } else { 1 };
         let stored = |&axis: &usize| axis < shape.len() && self != Self::Broadcast(axis);
         for (depth, axis) in innermost_first.into_iter().filter(stored).enumerate() {
-            let flipped = depth > 0 && matches!(self, Self::FlippedNchw | Self::FlippedNhwc);
+            let mut flipped = depth > 0 && matches!(self, Self::FlippedNchw | Self::FlippedNhwc);
+            if let Self::Any { gaps, flipped: flips, .. } = self {
+                (step, flipped) = (step + gaps[depth], flips[depth]);
+            }
             strides[axis] = step as isize;
             if flipped || self == Self::Reversed {
                 strides[axis] *= -1;
@@ -67,7 +80,8 @@ impl Layout {
                 step = (step + 1) | 1;
             }
         }
-        (strides, first, step + 2 * MARGIN + 1)
+        let shift = if let Self::Any { shift, .. } = self { shift } else { 0 };
+        (strides, first + shift, step + shift + 2 * MARGIN + 1)
     }
 }
 
@@ -78,10 +92,11 @@ struct Line([u8; 64]);
 
 #[derive(Clone)]
 pub struct Buffer {
-    dtype: DType,
-    shape: Vec<usize>,
-    strides: Vec<isize>,
-    first: usize,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub strides: Vec<isize>,
+    /// The index in the storage of the first element.
+    pub first: usize,
     lines: Vec<Line>,
 }
 
@@ -110,6 +125,17 @@ impl Buffer {
             places = places.iter().flat_map(along).collect();
         }
         places
+    }
+
+    /// The bytes of the storage from the lowest element to the highest.
+    pub fn span(&self) -> Range<usize> {
+        let (mut low, mut high) = (self.first, self.first + 1);
+        for (&len, &stride) in self.shape.iter().zip(&self.strides) {
+            let reach = len.saturating_sub(1) * stride.unsigned_abs();
+            (low, high) = if stride < 0 { (low - reach, high) } else { (low, high + reach) };
+        }
+        let high = if self.shape.contains(&0) { low } else { high };
+        low * self.dtype.size()..high * self.dtype.size()
     }
 
     /// The whole storage, canaries included: what a device copies in and out.

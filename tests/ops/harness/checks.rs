@@ -6,6 +6,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use roikit::DType;
 use roikit::testing::Strategy;
 
+use super::guard::{Edge, Guarded};
 use super::{Array, Call, Cpu, FLOATS, Layout, Operator, Plan, Rng, plain_target, targets};
 
 const DENSE: [Plan; 2] = [Plan::NCHW, Plan::NHWC];
@@ -61,6 +62,20 @@ pub fn every_strategy_runs_on_every_isa_and_dtype(cases: &[impl Operator]) {
                     })
                 });
                 assert!(ran, "no case ran as {cpu:?} in {dtype}, direction {direction}");
+            }
+        }
+    }
+}
+
+/// Canaries miss a stray read whose lanes are thrown away. Next to a guard page it faults.
+pub fn nothing_is_touched_beyond_either_end_of_a_tensor(cases: &[impl Operator]) {
+    let (mut rng, cpus) = (Rng(9), Cpu::all());
+    for call in calls(cases, &[DType::F32, DType::F64, DType::F16]) {
+        // One of the three ways to split the work, for each instruction set and strategy.
+        for splits in cpus.chunks(3).filter(|splits| call.suits(&splits[0])) {
+            let odd = (rng.pick(&[Edge::Start, Edge::End]), random_plan(&mut rng));
+            for (edge, plan) in [(Edge::End, Plan::NCHW), (Edge::End, Plan::NHWC), odd] {
+                call.check(&Guarded { cpu: rng.pick(splits), edge }, plan.adding(rng.flip()));
             }
         }
     }

@@ -5,14 +5,17 @@ mod buffer;
 pub mod checks;
 pub mod gpu;
 pub mod gpu_checks;
+pub mod guard;
 pub mod process;
 mod target;
 mod tester;
 
-pub use array::{Array, FLOATS, Rng};
+pub use array::{Array, FLOATS, Rng, decode, encode};
 pub use buffer::{Buffer, Layout};
 pub use target::{Body, Cpu, Target, plain_target, targets};
 pub use tester::{Call, Operator, Plan};
+
+use std::ffi::{CStr, c_char};
 
 use roikit::{ErrorKind, Result};
 
@@ -26,6 +29,15 @@ pub fn assert_refused<T>(result: Result<T>, kind: ErrorKind, words: &[&str]) {
     }
 }
 
+/// The message of this thread's latest failed call from C.
+pub fn last_error() -> String {
+    unsafe extern "C" {
+        safe fn roikit_last_error() -> *const c_char;
+    }
+    // SAFETY: the message is terminated, and stands until this thread's next failure.
+    unsafe { CStr::from_ptr(roikit_last_error()) }.to_string_lossy().into_owned()
+}
+
 /// Declares the standard tests of an operator, given a function that lists its fixed cases and
 /// one that draws a case from an [`Rng`].
 macro_rules! operator_tests {
@@ -33,6 +45,7 @@ macro_rules! operator_tests {
         $crate::harness::operator_tests!(@each $cases;
             every_target_and_layout_matches_the_oracle
             every_strategy_runs_on_every_isa_and_dtype
+            nothing_is_touched_beyond_either_end_of_a_tensor
             broadcast_inputs_match_the_oracle
             skipping_one_gradient_leaves_the_others_right
             backward_is_the_adjoint_of_forward

@@ -164,26 +164,35 @@ impl<'a> Call<'a> {
             target.run_in(workspace, &mut lay_out(&self.inputs, plan.input), &mut outputs, &body);
         let after: Vec<_> = outputs.into_iter().map(|output| output.into_array(&context)).collect();
         if let Err(error) = &result {
-            for (after, before) in after.iter().zip(&before) {
-                after.assert_same_bits(before, &("written before an error", error, context));
-            }
+            self.assert_untouched(&after, plan, &(error, context));
         }
         result.map(|()| after)
+    }
+
+    pub fn assert_untouched(&self, outputs: &[Array], plan: Plan, context: &dyn Debug) {
+        for (after, before) in outputs.iter().zip(&self.prefill(plan)) {
+            after.assert_same_bits(before, &("written before an error", context));
+        }
     }
 
     pub fn run(&self, target: &dyn Target, plan: Plan) -> Vec<Array> {
         self.try_run(target, plan).unwrap_or_else(|e| panic!("{e}\n{:?}", (self, target, plan)))
     }
 
-    /// Makes the call and compares each output with the oracle's.
-    pub fn check(&self, target: &dyn Target, plan: Plan) -> Vec<Array> {
-        let outputs = self.run(target, plan);
+    /// What each output should hold afterwards.
+    pub fn expected_under(&self, plan: Plan) -> Vec<Array> {
         let mut expected = self.expected.clone();
         if plan.accumulate {
             for (sum, before) in expected.iter_mut().zip(self.prefill(plan)) {
                 sum.values.iter_mut().zip(before.values).for_each(|(sum, before)| *sum += before);
             }
         }
+        expected
+    }
+
+    /// Makes the call and compares each output with the oracle's.
+    pub fn check(&self, target: &dyn Target, plan: Plan) -> Vec<Array> {
+        let (outputs, expected) = (self.run(target, plan), self.expected_under(plan));
         for i in (0..outputs.len()).filter(|&i| plan.skip != Some(i)) {
             outputs[i].assert_close(&expected[i], &(self, target, plan));
         }

@@ -119,13 +119,16 @@ pub fn rois_gradient(
 ) -> Array {
     let ([_, _, height, width], r) = (data.dims(), rounding(data.dtype));
     let (mut grad, scale) = (Array::full(rois.dtype, &rois.shape, 0.0), r(params.spatial_scale));
+    let mut across = 0;
     for bin in roi_align_bins(data, rois, params) {
         let end = (bin.roi + 1) * rois.shape[1];
+        if bin.place == [0, 0] {
+            across = bin_samples_across(rois, end, params, r);
+        }
         let edges = [[end - 3, end - 1], [end - 4, end - 2]];
         for (axis, [first, second]) in edges.into_iter().enumerate() {
             let [low, high] = [first, second].map(|i| r(r(rois.values[i]) * scale));
             let widened = !params.aligned && r(high - low) < 1.0;
-            let across = bin_samples_across(rois, end, params, r);
             let count = if axis == 1 { across } else { bin.samples.len() / across.max(1) };
             for (index, &at) in bin.samples.iter().enumerate() {
                 let sample = [index / across, index % across][axis];

@@ -1,6 +1,6 @@
 //! What differs on a GPU, and the paths of its kernels that the shared cases do not reach.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use roikit::DType::{F16, F32, F64};
@@ -8,7 +8,7 @@ use roikit::{Device, ErrorKind, Options, Result, RoiAlignParams, Tensor, TensorM
 
 use super::Case;
 use crate::harness::gpu::{Current, Gpu, Memory, new_stream};
-use crate::harness::{Array, Call, Layout, Operator, Plan, assert_refused};
+use crate::harness::{Array, Call, Layout, Operator, Plan, assert_refused, last_error};
 
 fn check_both(case: &Case, plans: &[Plan]) {
     for call in Call::both(case, F32) {
@@ -150,14 +150,6 @@ caffe2_twins!(
     roikit_caffe2_roi_align_forward_f64_cuda,
     roikit_caffe2_roi_align_backward_f64_cuda
 );
-
-fn last_error() -> String {
-    unsafe extern "C" {
-        safe fn roikit_last_error() -> *const c_char;
-    }
-    // SAFETY: the message is terminated, and stands until this thread's next failure.
-    unsafe { CStr::from_ptr(roikit_last_error()) }.to_string_lossy().into_owned()
-}
 
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]

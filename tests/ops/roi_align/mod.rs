@@ -54,7 +54,7 @@ impl Case {
         Self { rois: self.rois.cast(dtype), ..self }
     }
 
-    fn without_image_column(self) -> Self {
+    pub fn without_image_column(self) -> Self {
         let corner = |i| self.rois.values[i / 4 * 5 + i % 4 + 1];
         Self { rois: Array::from_fn(self.rois.dtype, &[self.rois.shape[0], 4], corner), ..self }
     }

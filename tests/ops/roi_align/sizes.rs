@@ -1,12 +1,12 @@
-//! Large boxes, maps and outputs; the stated limits; scratch memory.
+//! Large boxes and maps; scratch memory.
 
 use half::slice::HalfBitsSliceExt;
 use roikit::DType::{F16, F32};
-use roikit::{ErrorKind, Options, Result, RoiAlignParams, Tensor, TensorMut, f16};
+use roikit::{Result, RoiAlignParams, Tensor, TensorMut, f16};
 
 use super::Case;
 use crate::harness::process::{isolated, watch_allocations};
-use crate::harness::{Array, Body, Buffer, Call, Cpu, Operator, Plan, Target};
+use crate::harness::{Array, Call, Cpu, Operator, Plan};
 
 /// Sizes at which the engine's own choices, unforced, include threads.
 #[test]
@@ -22,19 +22,6 @@ fn detector_sized_calls_match_the_oracle() {
                 let alone = call.check(&Cpu { threads: 1, ..Cpu::default() }, plan);
                 let cpu = Cpu { threads: 7, ..Cpu::default() };
                 call.run(&cpu, plan)[0].assert_same_bits(&alone[0], &(&call, plan));
-            }
-        }
-    }
-}
-
-#[test]
-fn the_largest_allowed_parameters_work() {
-    let pooled = RoiAlignParams::new;
-    for params in [pooled([16384, 1]), pooled([1, 16384]), pooled([1, 2]).sampling_ratio(256)] {
-        for channels in [1, 17] {
-            let rois = [[-1.5, 0.3, 8.2, 9.0]];
-            for call in Call::both(&Case::new([1, channels, 7, 9], &rois, params), F32) {
-                call.check(&Cpu::default(), Plan::NCHW);
             }
         }
     }
@@ -74,39 +61,6 @@ fn untouched_halves(len: usize) -> Vec<u16> {
     vec![0; len]
 }
 
-/// Needs 4.3 GB. All rows but the last are padding, which keeps the arithmetic short.
-#[test]
-#[cfg(target_pointer_width = "64")]
-fn an_output_of_more_than_2_to_the_31_elements_is_right_in_its_last_box() -> Result<()> {
-    let row = [0.0, 0.3, 0.6, 6.5, 7.0];
-    let case = Case::new([1, 64, 8, 8], &[row], RoiAlignParams::new([32, 32]).sampling_ratio(1));
-    let [forward, backward] = Call::both(&case, F16);
-    let (each, options) = (64 * 32 * 32, Options::default());
-    let count = (1 << 31) / each + 2;
-    let (shape, last) = ([count, 64, 32, 32], (count - 1) * each);
-    let mut rows = vec![-1.0f32; count * 5];
-    rows[(count - 1) * 5..].copy_from_slice(&row.map(|value| value as f32));
-    let rois = Tensor::new(&rows, &[count, 5])?;
-
-    let mut map = halves(&forward.inputs[0].values);
-    let mut bits = untouched_halves(count * each);
-    let pooled = bits.reinterpret_cast_mut::<f16>();
-    pooled[last - each..].fill(f16::NAN);
-    case.forward(
-        &[Tensor::new(&map, &case.shape)?, rois],
-        TensorMut::new(pooled, &shape)?,
-        &options,
-    )?;
-    assert!(pooled[last - each..last].iter().all(|&value| value == f16::ZERO));
-    from_halves(&pooled[last..], &forward.expected[0]).assert_close(&forward.expected[0], &forward);
-
-    pooled[last..].copy_from_slice(&halves(&backward.inputs[0].values));
-    let (from, to) = (Tensor::new(pooled, &shape)?, TensorMut::new(&mut map, &case.shape)?);
-    roikit::roi_align_backward(from, None, rois, &case.params, Some(to), None, &options)?;
-    from_halves(&map, &backward.expected[0]).assert_close(&backward.expected[0], &backward);
-    Ok(())
-}
-
 #[test]
 #[cfg(target_pointer_width = "64")]
 fn a_map_may_reach_past_2_to_the_31_elements() -> Result<()> {
@@ -132,35 +86,6 @@ fn a_map_may_reach_past_2_to_the_31_elements() -> Result<()> {
         from_halves(&grad, &backward.expected[0]).assert_close(&backward.expected[0], &cpu);
     }
     Ok(())
-}
-
-/// A CPU target on which only so many large allocations succeed.
-#[derive(Debug)]
-struct Rationed {
-    cpu: Cpu,
-    grants: isize,
-}
-
-impl Target for Rationed {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
-        watch_allocations(self.grants, || self.cpu.run(inputs, outputs, body)).0
-    }
-}
-
-#[test]
-fn a_failed_allocation_is_an_error_and_the_next_call_works() {
-    // Scratch is kept between calls, so each direction and thread count gets a new process.
-    isolated(&[&[][..]; 4], |variant| {
-        let case = Case::scattered([1, 17, 20, 20], 150, RoiAlignParams::new([4, 4]));
-        let call = &Call::both(&case, F32)[variant % 2];
-        let cpu = Cpu::parallel(1 + variant / 2);
-        let refusals = (0..1000).take_while(|&grants| {
-            let result = call.try_run(&Rationed { cpu, grants }, Plan::NCHW);
-            result.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::OutOfMemory)).is_err()
-        });
-        assert!((1..1000).contains(&refusals.count()));
-        call.check(&cpu, Plan::NCHW);
-    });
 }
 
 #[test]

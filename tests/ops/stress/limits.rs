@@ -1,0 +1,218 @@
+//! Each stated limit, and tensors past 2^31 elements, under a cap on memory and time.
+
+use half::slice::HalfBitsSliceExt;
+use roikit::DType::{F16, F32, F64};
+use roikit::ErrorKind::InvalidArgument;
+use roikit::RoiAlignMode::Max;
+use roikit::{
+    CropAndResizeParams, DeformConv2dParams, DeformPsroiPoolParams, MultiScaleRoiAlignParams,
+    Options, RoiAlignParams, RoiAlignRotatedParams, Tensor, TensorMut, f16,
+};
+
+use super::{calls, limit_cpu_time, operators, with_address_space};
+use crate::harness::process::isolated;
+use crate::harness::{Array, Call, Cpu, Operator, Plan, assert_refused};
+use crate::{crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
+
+/// Runs `body` in a process with this many more megabytes of address space, and seconds of CPU.
+fn capped(megabytes: usize, seconds: u64, body: impl FnOnce()) {
+    // glibc would reserve 64 MB for each thread's own heap.
+    isolated(&[&[("MALLOC_ARENA_MAX", "1")]], |_| {
+        limit_cpu_time(seconds);
+        with_address_space(megabytes << 20, body);
+    });
+}
+
+/// `case(limit)` must match the oracle, and `case(limit + 1)` be refused by this name. It is in
+/// f64, as a rotated box adds its 65,536 samples to a pixel one by one, which f32 cannot do to 1e-4.
+fn assert_limit<O: Operator>(name: &str, limit: usize, case: impl Fn(usize) -> O) {
+    let (at, past) = (case(limit), case(limit + 1));
+    for call in Call::both(&at, F64) {
+        call.check(&Cpu::parallel(2), Plan::NCHW);
+        let result = Call { operator: &past, ..call }.try_run(&Cpu::parallel(2), Plan::NCHW);
+        assert_refused(result, InvalidArgument, &[name, &limit.to_string()]);
+    }
+}
+
+const SHAPE: [usize; 4] = [1, 9, 7, 9];
+
+#[test]
+fn a_pooled_side_is_at_most_16384() {
+    capped(256, 60, || {
+        for pooled in [|side| [side, 1], |side| [1, side]] {
+            let [at, past] = [16384, 16385].map(|side| operators([1, 2, 7, 9], 1, pooled(side)));
+            // The convolution has no pooled size.
+            for (index, call) in calls(&at[..at.len() - 1]).into_iter().enumerate() {
+                call.check(&Cpu::parallel(2), Plan::NCHW);
+                let call = Call { operator: &*past[index / 2], ..call };
+                let result = call.try_run(&Cpu::default(), Plan::NCHW);
+                assert_refused(result, InvalidArgument, &["_size", "16384"]);
+            }
+        }
+        assert_limit("part_size", 16384, |parts| {
+            let params = DeformPsroiPoolParams::new([2, 2]).part_size(parts);
+            deform_pool::Case::scattered(SHAPE, 2, params)
+        });
+    });
+}
+
+#[test]
+fn a_bin_has_at_most_256_samples_a_side() {
+    capped(256, 60, || {
+        let (name, size, shape) = ("sampling_ratio", [1, 2], [1, 2, 7, 9]);
+        let plain = RoiAlignParams::new(size);
+        for params in [plain, plain.mode(Max), plain.rois_gradient(true)] {
+            assert_limit(name, 256, |n| {
+                roi_align::Case::scattered(shape, 1, params.sampling_ratio(n))
+            });
+        }
+        let params = MultiScaleRoiAlignParams::new(size, pyramid::SCALES);
+        assert_limit(name, 256, |n| pyramid::Case::scattered(shape, 1, params.sampling_ratio(n)));
+        let params = RoiAlignRotatedParams::new(size);
+        assert_limit(name, 256, |n| rotated::Case::scattered(shape, 1, params.sampling_ratio(n)));
+        let params = DeformPsroiPoolParams::new(size).trans_std(0.1);
+        assert_limit("sample_per_part", 256, |n| {
+            deform_pool::Case::scattered(shape, 1, params.sample_per_part(n)).moved(1, 0, F32)
+        });
+    });
+}
+
+#[test]
+fn a_convolutions_steps_are_less_than_2_to_the_31() {
+    capped(256, 60, || {
+        let (most, plain) = (i32::MAX as usize, DeformConv2dParams::default());
+        let case =
+            |params| deform_conv::Case { params, ..deform_conv::Case::new(SHAPE, 3, [1, 1]) };
+        assert_limit("stride", most, |n| case(plain.stride([n, 1])));
+        assert_limit("dilation", most, |n| case(plain.dilation([1, n])));
+        assert_limit("padding", most, |n| case(plain.stride([most; 2]).padding([n; 2])));
+    });
+}
+
+/// With adaptive sampling, the box has 10^15 samples.
+#[test]
+fn a_coordinate_is_at_most_2_to_the_24() {
+    capped(256, 60, || {
+        let (size, shape, plain) = ([3, 3], [1, 9, 2, 2], RoiAlignParams::new([3, 3]));
+        let scales = MultiScaleRoiAlignParams::new(size, &[1.0]);
+        let deformed = DeformPsroiPoolParams::new(size).trans_std(0.1);
+        let operators: [Box<dyn Operator>; 7] = [
+            Box::new(roi_align::Case::scattered(shape, 1, plain)),
+            Box::new(roi_align::Case::scattered(shape, 1, plain.mode(Max))),
+            Box::new(roi_align::Case::scattered(shape, 1, plain.rois_gradient(true))),
+            Box::new(pyramid::Case::scattered(shape, 1, scales)),
+            Box::new(crop::Case::scattered(shape, 1, CropAndResizeParams::new(size))),
+            Box::new(deform_pool::Case::scattered(shape, 1, deformed).moved(1, 0, F32)),
+            Box::new(rotated::Case::scattered(shape, 1, RoiAlignRotatedParams::new(size))),
+        ];
+        let most = 2f64.powi(24);
+        for mut call in calls(&operators) {
+            let index = 1 + usize::from(call.is_backward);
+            let mut run = |edge: f64| {
+                let row = &mut call.inputs[index].values;
+                match row.len() {
+                    6 => row[1..].copy_from_slice(&[1.0, 1.0, most, edge, 30.0]),
+                    len => row[len - 4..].copy_from_slice(&[-most, -most, most, edge]),
+                }
+                call.try_run(&Cpu::default(), Plan::NCHW)
+            };
+            assert!(run(most).unwrap().iter().flat_map(|a| &a.values).all(|v| v.is_finite()));
+            assert_refused(run(most + 2.0), InvalidArgument, &["row 0", "2^24"]);
+        }
+    });
+}
+
+/// An input with its first axis `count` long. The last slice is the given one, and so are all the
+/// others unless they are rows of `rois`, which become padding.
+struct Stretched {
+    halves: Vec<f16>,
+    shape: Vec<usize>,
+    strides: Vec<isize>,
+}
+
+impl Stretched {
+    fn new(array: &Array, count: usize, is_rois: bool) -> Self {
+        let mut shape = array.shape.clone();
+        let step = |axis: usize| array.shape[axis + 1..].iter().product::<usize>() as isize;
+        let mut strides: Vec<_> = (0..shape.len()).map(step).collect();
+        let mut halves: Vec<_> = array.values.iter().map(|&value| f16::from_f64(value)).collect();
+        if count > 1 {
+            assert_eq!(std::mem::replace(&mut shape[0], count), 1);
+            match is_rois {
+                true => halves = [vec![-f16::ONE; (count - 1) * halves.len()], halves].concat(),
+                false => strides[0] = 0,
+            }
+        }
+        Self { halves, shape, strides }
+    }
+
+    fn view(&self) -> Tensor<'_> {
+        Tensor::strided(&self.halves, 0, &self.shape, &self.strides).unwrap()
+    }
+}
+
+/// Needs 4.3 GB. Where an operator has padding rows, they keep the arithmetic short.
+fn assert_right_past_2_to_the_31(operator: &dyn Operator, bits: &mut [u16], stretched: &[usize]) {
+    let narrow = |array: &Array| array.cast(if array.dtype == F32 { F16 } else { array.dtype });
+    let [forward, backward] =
+        Call::both_from(operator, operator.inputs(F16).iter().map(narrow).collect());
+    let each = forward.expected[0].values.len();
+    let (count, options) = ((1 << 31) / each + 2, Options::default().num_threads(2));
+    let (last, mut shape) = ((count - 1) * each, forward.expected[0].shape.clone());
+    shape[0] = count;
+    let stretch = |(index, array): (usize, &Array)| {
+        let is_rois = array.shape.len() == 2 && array.shape[1] > 4;
+        Stretched::new(array, if stretched.contains(&index) { count } else { 1 }, is_rois)
+    };
+    let owners: Vec<_> = forward.inputs.iter().enumerate().map(stretch).collect();
+    let mut inputs: Vec<_> = owners.iter().map(Stretched::view).collect();
+    if let Some(index) = forward.inputs.iter().position(|array| array.dtype != F16) {
+        inputs[index] = Tensor::strided(&[0i32], 0, &[count], &[0]).unwrap();
+    }
+    let read =
+        |halves: &[f16], like: &Array| Array::from_fn(F16, &like.shape, |i| halves[i].to_f64());
+
+    let pooled = &mut bits.reinterpret_cast_mut::<f16>()[..count * each];
+    pooled[last - 2 * each..].fill(f16::NAN);
+    operator.forward(&inputs, TensorMut::new(pooled, &shape).unwrap(), &options).unwrap();
+    assert!(!pooled[last - 2 * each..].iter().any(|value| value.is_nan()), "{forward:?}");
+    read(&pooled[last..], &forward.expected[0]).assert_close(&forward.expected[0], &forward);
+
+    // The last slice alone has a gradient. That of the first input that is not stretched is read.
+    pooled.fill(f16::ZERO);
+    pooled[last..].copy_from_slice(&Stretched::new(&backward.inputs[0], 1, false).halves);
+    let index = (0..).find(|index| !stretched.contains(index)).unwrap();
+    let expected = &backward.expected[index];
+    let mut grad = vec![f16::NAN; expected.values.len()];
+    let mut grads: Vec<_> = backward.expected.iter().map(|_| None).collect();
+    grads[index] = Some(TensorMut::new(&mut grad, &expected.shape).unwrap());
+    operator.backward(Tensor::new(pooled, &shape).unwrap(), &inputs, grads, &options).unwrap();
+    read(&grad, expected).assert_close(expected, &backward);
+}
+
+#[test]
+#[cfg(target_pointer_width = "64")]
+fn an_output_of_more_than_2_to_the_31_elements_is_right_at_its_end() {
+    capped(4096 + 512, 300, || {
+        let mut bits = vec![0; (1 << 31) + (1 << 20)];
+        roikit::advise_huge_pages(bits.as_ptr().cast(), size_of_val(&bits[..]));
+        let pools = operators([1, 64, 8, 8], 1, [32, 32]);
+        for operator in &pools[..pools.len() - 1] {
+            let t = std::time::Instant::now();
+            assert_right_past_2_to_the_31(
+                &**operator,
+                &mut bits,
+                &[operator.maps(), operator.maps() + 1],
+            );
+            eprintln!("TIME {:?}", t.elapsed());
+        }
+        let conv = deform_conv::Case::new([1, 1, 16, 16], 256, [1, 1]);
+        let t = std::time::Instant::now();
+        assert_right_past_2_to_the_31(
+            &deform_conv::Case { bias: false, mask: false, ..conv },
+            &mut bits,
+            &[0, 1],
+        );
+        eprintln!("TIME {:?}", t.elapsed());
+    });
+}

@@ -1,0 +1,107 @@
+//! Long runs, and too little memory.
+
+use roikit::{ErrorKind, Result};
+
+use super::{CALLS, calls, footprint, operators, with_address_space};
+use crate::harness::process::{isolated, watch_allocations};
+use crate::harness::{Body, Buffer, Call, Cpu, Plan, Target};
+
+/// Makes each call this many times, every eighth of them on two threads.
+#[derive(Debug)]
+struct Repeated(usize);
+
+impl Target for Repeated {
+    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        let cpu = |turn: usize| Cpu::parallel(1 + usize::from(turn.is_multiple_of(8)));
+        (0..self.0).try_for_each(|turn| cpu(turn).run(inputs, outputs, body))
+    }
+}
+
+#[test]
+fn memory_is_flat_over_100_000_calls() {
+    isolated(&[&[]], |_| {
+        let operators = operators([2, 3, 3, 3], 2, [2, 2]);
+        let calls = calls(&operators);
+        let run = |total: usize| {
+            let target = Repeated(total / CALLS);
+            let each = || calls.iter().for_each(|call| drop(call.check(&target, Plan::NCHW)));
+            (watch_allocations(isize::MAX, each).1, footprint()[1])
+        };
+        run(1000);
+        let ((few, before), (many, after)) = (run(1000), run(100_000));
+        // One byte lost by each call of one operator would pass the first bound.
+        assert!(many < few + 6000, "the heap's peak rose from {few} to {many} bytes");
+        assert!(after < before + (1 << 20), "resident memory rose from {before} to {after} bytes");
+    });
+}
+
+/// A CPU target that runs out of memory.
+#[derive(Debug)]
+enum Rationed {
+    /// Only so many large allocations succeed.
+    Grants(Cpu, isize),
+    /// The address space may grow by so many bytes.
+    Space(Cpu, usize),
+}
+
+impl Target for Rationed {
+    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        match *self {
+            Self::Grants(cpu, n) => watch_allocations(n, || cpu.run(inputs, outputs, body)).0,
+            Self::Space(cpu, n) => {
+                // Holes in the heap for small blocks: the standard library aborts without its own.
+                let blocks: Vec<_> = (0..200).map(|_| vec![1u8; 3000]).collect();
+                let _walls: Vec<_> = blocks.into_iter().step_by(2).collect();
+                with_address_space(n, || cpu.run(inputs, outputs, body))
+            }
+        }
+    }
+}
+
+/// Gives the call more and more until it works. Each refusal must leave the outputs untouched.
+fn assert_refused_until_it_fits(call: &Call, rations: impl Iterator<Item = Rationed>) {
+    for (refusals, ration) in rations.enumerate() {
+        match call.try_run(&ration, Plan::NCHW) {
+            Err(error) => assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}"),
+            Ok(outputs) => {
+                outputs.iter().zip(&call.expected).for_each(|(a, b)| a.assert_close(b, call));
+                return assert!(refusals > 0, "needed no memory: {call:?}");
+            }
+        }
+    }
+    panic!("never had enough: {call:?}");
+}
+
+#[test]
+fn each_failed_allocation_is_an_error_and_the_next_call_works() {
+    isolated(&[&[]], |_| {
+        let operators = operators([1, 17, 12, 12], 90, [3, 3]);
+        // The pool's own queues are allocated by rayon, which cannot report a failure.
+        calls(&operators)[0].run(&Cpu::parallel(2), Plan::NCHW);
+        for call in calls(&operators) {
+            for cpu in [1, 2].map(Cpu::parallel) {
+                let rations = (0..1000).map(|grants| Rationed::Grants(cpu, grants));
+                // Scratch is kept between a thread's calls, so each call gets a new thread.
+                std::thread::scope(|scope| {
+                    scope.spawn(|| assert_refused_until_it_fits(&call, rations));
+                });
+            }
+        }
+    });
+}
+
+/// There is no room for a thread's stack either, so the call falls back on the caller's.
+#[test]
+fn a_tight_address_space_is_an_error_and_the_next_call_works() {
+    // glibc then maps each block of a page or more by itself, and has no reserve to draw on.
+    let [heaps, blocks] = [("MALLOC_ARENA_MAX", "1"), ("MALLOC_MMAP_THRESHOLD_", "4096")];
+    let environment = [heaps, blocks, ("RUST_MIN_STACK", "300000000")];
+    isolated(&[&environment[..]; CALLS], |variant| {
+        let operators = operators([1, 64, 24, 24], 6, [2, 2]);
+        let call = &Call::both(&*operators[variant / 2], roikit::DType::F64)[variant % 2];
+        let cpu = Cpu::parallel(16);
+        let rations = (0..9).map(|step| Rationed::Space(cpu, (1 << (2 * step) >> 2) << 14));
+        assert_refused_until_it_fits(call, rations);
+        call.check(&Cpu::parallel(2), Plan::NCHW);
+    });
+}
