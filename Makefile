@@ -45,6 +45,8 @@ fuzz:
 bench: wheel $(envs)/torch/.ready $(envs)/mxnet/.ready $(envs)/caffe2/.ready $(envs)/tensorflow/.ready
 	$(call python,torch) benches/run.py $(ARGS)
 
+# The Rust code is the same without the GPU kernels.
+lint: export ROIKIT_CUDA = 0
 lint: $(envs)/tools/.ready
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
@@ -94,7 +96,7 @@ test-cuda: wheel $(envs)/torch/.ready
 gpu-kit:
 	$(PYTHON) tests/cuda/artifacts.py build/gpu-kit
 
-lint wheel test-rust test-c gpu-kit: $(nvcc)
+wheel test-rust test-c gpu-kit: $(nvcc)
 
 test-caffe2: wheel $(envs)/caffe2/.ready
 	$(call pytest,caffe2) tests/python/test_caffe2*.py

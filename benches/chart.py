@@ -1,4 +1,4 @@
-"""Prints docs/performance.svg from the JSON of a run: `python benches/chart.py build/bench.json`."""
+"""Prints docs/performance.svg from a run's JSON: `python benches/chart.py build/bench.json`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,10 @@ def text(x: float, y: float, words: str, extra: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {extra}>{words}</text>'
 
 
+def bar(x: float, y: float, length: float, color: str) -> str:
+    return f'<rect x="{x}" y="{y}" width="{length:.0f}" height="{BAR - 1}" fill="{color}"/>'
+
+
 def panel(times: dict[str, dict[Job, float]], direction: str, layout: str) -> Iterator[str]:
     yield text(LEFT, 14, f"{direction.capitalize()}, {layout}", 'font-weight="bold"')
     peers = {peer.name: times[peer.name] for peer in PEERS.values()}
@@ -34,7 +38,7 @@ def panel(times: dict[str, dict[Job, float]], direction: str, layout: str) -> It
         bars = [(theirs, name), (times[OURS.name][job], ""), (limit, "")]
         for place, ((ms, label), color) in enumerate(zip(bars, SERIES.values())):
             y, length = top + place * BAR, DECADE * math.log10(ms / SHORTEST)
-            yield f'<rect x="{LEFT}" y="{y}" width="{length:.0f}" height="{BAR - 1}" fill="{color}"/>'
+            yield bar(LEFT, y, length, color)
             yield text(LEFT + length + 4, y + BAR - 3, f"{figure(ms)} {label}", 'font-size="11"')
 
 
@@ -49,7 +53,7 @@ def picture(report: dict) -> Iterator[str]:
         'font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="white"/>'
     )
     for index, (name, color) in enumerate(SERIES.items()):
-        yield f'<rect x="{LEFT + 130 * index}" y="10" width="12" height="12" fill="{color}"/>'
+        yield bar(LEFT + 130 * index, 10, BAR - 1, color)
         yield text(LEFT + 130 * index + 18, 21, name)
     yield text(WIDTH + LEFT, 21, f"ms, on a log scale; {report['machine']}")
     for index, column in enumerate(COLUMNS):
