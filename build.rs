@@ -129,8 +129,11 @@ fn compile(nvcc: &Path, out: &Path) -> Result<()> {
     let (archs, oldest) = architectures(nvcc)?;
     write_sources(out)?;
     // cc's own CUDA mode makes objects that link the CUDA runtime, so it only finds the C++
-    // compiler, which nvcc preprocesses with.
-    let host = cc::Build::new().cpp(true).cargo_warnings(false).try_get_compiler()?;
+    // compiler, which nvcc preprocesses with. Its variables are not watched: pip sets `CXX`, and
+    // would compile again what Cargo just has.
+    let mut host = cc::Build::new();
+    host.cpp(true).cargo_warnings(false).emit_rerun_if_env_changed(false);
+    let host = host.try_get_compiler()?;
     let command = |input: &str, output: &str| {
         let mut command = Command::new(nvcc);
         if env::var_os("NVCC_CCBIN").is_none() {

@@ -64,7 +64,9 @@ fn run<T: Element>(words: &[&str], value: T) {
     if !forward {
         shapes.reverse();
     }
-    let [from, to] = shapes.map(|shape| shape.map(|size| size as usize));
+    let [from, to] = shapes.map(|[n, c, h, w]| {
+        if nhwc { [n, h, w, c] } else { [n, c, h, w] }.map(|size| size as usize)
+    });
     let (mut first, mut second) = (Vec::new(), Vec::new());
     let source = buffer(&mut first, from.iter().product(), value);
     let source =

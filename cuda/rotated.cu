@@ -31,12 +31,13 @@ struct Rotated : RoiAlign<Real> {
     Real scaled[4];
     if (!Base::read(args, row, 5, box, scaled)) return box;
     const Real degrees = load_any<Real>(args.rois, row, int(args.rois.size[1]) - 1);
-    if (degrees - degrees != 0) {
+    const Real radians = Real(double(degrees) * PI / 180);
+    if (radians - radians != 0) {
       box.spoil();
       return box;
     }
     double sine, cosine;
-    sine_and_cosine(Real(double(degrees) * PI / 180), sine, cosine);
+    sine_and_cosine(radians, sine, cosine);
     const Real shift = Base::shift(args);
     box.turn = {scaled[1] - shift, scaled[0] - shift, Real(cosine), Real(sine)};
     box.x = Base::side(args, 0, scaled[2]);

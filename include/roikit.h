@@ -231,7 +231,7 @@ typedef struct roikit_roi_align_rotated_params {
 // The call makes sense, but is beyond this build or this machine.
 #define ROIKIT_UNSUPPORTED 3
 
-// Scratch memory or a thread could not be had.
+// Scratch memory could not be had.
 #define ROIKIT_OUT_OF_MEMORY 4
 
 // The GPU or its driver is missing, or reported a failure.

@@ -16,7 +16,7 @@ pub enum ErrorKind {
     InvalidType,
     /// The call makes sense, but is beyond this build or this machine.
     Unsupported,
-    /// Scratch memory or a thread could not be had.
+    /// Scratch memory could not be had.
     OutOfMemory,
     /// The GPU or its driver is missing, or reported a failure.
     Device,

@@ -54,7 +54,7 @@ pub use ops::roi_align::{roi_align, roi_align_backward, roi_align_output_shape};
 pub use ops::rotated::{
     roi_align_rotated, roi_align_rotated_backward, roi_align_rotated_output_shape,
 };
-pub use ops::runtime::{advise_huge_pages, gpu_state, isa, num_threads, set_num_threads};
+pub use ops::runtime::{advise_huge_pages, get_num_threads, gpu_state, isa, set_num_threads};
 pub use options::{Isa, Options, Parallel};
 pub use tensor::{Device, Tensor, TensorMut};
 

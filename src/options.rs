@@ -102,7 +102,7 @@ pub struct Options {
 
 impl Options {
     /// Uses at most this many threads, the caller's among them. With 0 the limit is
-    /// [`num_threads`](crate::num_threads).
+    /// [`get_num_threads`](crate::get_num_threads).
     #[must_use]
     pub fn num_threads(self, num_threads: usize) -> Self {
         Self { num_threads, ..self }

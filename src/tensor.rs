@@ -54,10 +54,10 @@ impl<'a> Tensor<'a> {
         Self::whole(std::ptr::from_ref(data).cast_mut(), shape, None)
     }
 
-    /// A view with dimensions (N, C, H, W) of `data` that is stored as NHWC.
-    pub fn nhwc<T: Element>(data: &'a [T], shape: [usize; 4]) -> Result<Self> {
-        let strides = nhwc_strides(shape);
-        Self::whole(std::ptr::from_ref(data).cast_mut(), &shape, Some(&strides))
+    /// A view of `data` that is stored as (N, H, W, C). Its own dimensions are (N, C, H, W).
+    pub fn nhwc<T: Element>(data: &'a [T], [n, h, w, c]: [usize; 4]) -> Result<Self> {
+        let shape = [n, c, h, w];
+        Self::whole(std::ptr::from_ref(data).cast_mut(), &shape, Some(&nhwc_strides(shape)))
     }
 
     /// A view whose first element is `data[offset]`. Strides are in elements, and may be zero or
@@ -281,8 +281,9 @@ impl<'a> TensorMut<'a> {
         Self::distinct(Tensor::whole(data, shape, None)?)
     }
 
-    /// A view with dimensions (N, C, H, W) of `data` that is stored as NHWC.
-    pub fn nhwc<T: Element>(data: &'a mut [T], shape: [usize; 4]) -> Result<Self> {
+    /// A view of `data` that is stored as (N, H, W, C). Its own dimensions are (N, C, H, W).
+    pub fn nhwc<T: Element>(data: &'a mut [T], [n, h, w, c]: [usize; 4]) -> Result<Self> {
+        let shape = [n, c, h, w];
         Self::distinct(Tensor::whole(data, &shape, Some(&nhwc_strides(shape)))?)
     }
 

@@ -114,7 +114,8 @@ fn with_buffers<R: Real, const N: usize, T>(
         Regions(lengths.map(|len| rest.split_off_mut(..len).expect("the lengths add up")))
     }))?;
     let result = work(&mut regions);
-    buffers.retain(|buffer| buffer.layout.size() <= keep_up_to);
+    // A larger buffer from an earlier call would hide an overrun from the sanitizer.
+    buffers.retain(|buffer| buffer.layout.size() <= keep_up_to && !cfg!(fuzzing));
     let _ = cache.try_with(|kept| kept.set(buffers));
     Ok(result)
 }

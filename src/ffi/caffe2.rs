@@ -7,7 +7,7 @@ use super::sized::count;
 use super::status::{guard, roikit_status};
 use crate::dtype::Element;
 use crate::error::{Result, fail};
-use crate::gpu;
+use crate::ops::runtime::device_of;
 use crate::tensor::{Device, Tensor, TensorMut, nhwc_strides};
 use crate::{Options, RoiAlignParams, roi_align, roi_align_backward};
 
@@ -90,8 +90,8 @@ impl<T: Element> Call<T> {
         let strides = strides.as_ref().map(|strides| &strides[..]);
         // An empty buffer goes where the boxes are. With no boxes there is no work for any device.
         let device = match self.stream {
-            Some(_) if !shape.contains(&0) => gpu::device_of(data.cast()),
-            Some(_) if self.nthreads != 0 => gpu::device_of(self.bottom_rois.cast()),
+            Some(_) if !shape.contains(&0) => device_of(data.cast()),
+            Some(_) if self.nthreads != 0 => device_of(self.bottom_rois.cast()),
             _ => Ok(Device::Cpu),
         };
         // SAFETY: the caller's promise.

@@ -118,5 +118,5 @@ pub extern "C" fn roikit_set_num_threads(num_threads: i64) -> roikit_status {
 /// The number of threads for calls that bring no limit of their own.
 #[unsafe(no_mangle)]
 pub extern "C" fn roikit_get_num_threads() -> i64 {
-    runtime::num_threads() as i64
+    runtime::get_num_threads() as i64
 }

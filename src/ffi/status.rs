@@ -18,7 +18,7 @@ pub const ROIKIT_INVALID_ARGUMENT: roikit_status = 1;
 pub const ROIKIT_INVALID_TYPE: roikit_status = 2;
 /// The call makes sense, but is beyond this build or this machine.
 pub const ROIKIT_UNSUPPORTED: roikit_status = 3;
-/// Scratch memory or a thread could not be had.
+/// Scratch memory could not be had.
 pub const ROIKIT_OUT_OF_MEMORY: roikit_status = 4;
 /// The GPU or its driver is missing, or reported a failure.
 pub const ROIKIT_DEVICE_ERROR: roikit_status = 5;
@@ -63,19 +63,4 @@ pub(super) fn guard(call: impl FnOnce() -> Result<()>) -> roikit_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn roikit_last_error() -> *const c_char {
     LAST_ERROR.with(|message| message.as_ptr().cast_const().cast())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_panic_becomes_a_status_and_a_terminated_message() {
-        let long = "x".repeat(2 * MESSAGE_BYTES);
-        assert_eq!(guard(|| panic!("{long}")), ROIKIT_INTERNAL_ERROR);
-        // SAFETY: the buffer lives as long as this thread, and ends with a zero.
-        let message = unsafe { std::ffi::CStr::from_ptr(roikit_last_error()) }.to_bytes();
-        assert!(message.starts_with(b"a bug in roikit: xxx"));
-        assert_eq!(message.len(), MESSAGE_BYTES - 1);
-    }
 }

@@ -1,4 +1,4 @@
-//! What each operator samples: its parameters, and the way from a box to taps. Safe and scalar.
+//! What each operator samples: its parameters, and the way from a box to taps. Scalar.
 //!
 //! An axis-aligned operator computes, for each bin and channel,
 //! `sum over x of wx[x] * (sum over y of wy[y] * map[y, x])`. Tests against the map's edge,

@@ -56,16 +56,17 @@ impl<'a> Rois<'a> {
         Ok(None)
     }
 
-    /// The angle of a rotated box.
+    /// The angle of a rotated box, in radians.
     pub fn angle<R: Real>(&self, row: usize) -> Result<R> {
         let degrees = self.tensor.get([row, self.first_column() + 4]);
-        if !R::of(degrees).into_f64().is_finite() {
+        let radians = R::of(degrees).into_f64() * std::f64::consts::PI / 180.0;
+        if !radians.is_finite() {
             fail!(
                 InvalidArgument,
-                "rois: row {row} has degrees = {degrees:?}, expected a finite angle"
+                "rois: row {row} has degrees = {degrees:?}, expected a finite angle within 5e307"
             );
         }
-        Ok(R::of(degrees))
+        Ok(R::of(radians))
     }
 
     /// The first four coordinates of a row, unchecked.

@@ -57,8 +57,7 @@ impl<'a> Rotated<'a> {
     fn locate<R: Real>(&self, roi: usize) -> Result<([Axis<R>; 2], Turn<R>)> {
         let params = &self.params;
         let [x, y, width, height] = self.rois.scaled(roi, R::of(params.spatial_scale))?;
-        let angle = R::of(self.rois.angle::<R>(roi)?.into_f64() * std::f64::consts::PI / 180.0);
-        let (sin, cos) = angle.into_f64().sin_cos();
+        let (sin, cos) = self.rois.angle::<R>(roi)?.into_f64().sin_cos();
         let axes = [0, 1].map(|i| {
             let length = params.widen([height, width][i]);
             Axis::new(

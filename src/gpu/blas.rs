@@ -11,7 +11,9 @@ use super::driver::Queue;
 use crate::dtype::DType;
 use crate::error::{Result, fail};
 
-const NAMES: [&CStr; 3] = [c"libcublas.so.13", c"libcublas.so.12", c"libcublas.so"];
+/// MXNet's GPU wheels have version 11.
+const NAMES: [&CStr; 4] =
+    [c"libcublas.so.13", c"libcublas.so.12", c"libcublas.so.11", c"libcublas.so"];
 /// `CUDA_R_32F` with `CUBLAS_COMPUTE_32F_PEDANTIC`, which no setting can turn into TF32.
 const SINGLE: [c_int; 2] = [0, 69];
 /// `CUDA_R_64F` with `CUBLAS_COMPUTE_64F`.
@@ -24,7 +26,8 @@ type Address = usize;
 
 struct Functions {
     create: unsafe extern "C" fn(*mut Address) -> c_int,
-    status_name: unsafe extern "C" fn(c_int) -> *const c_char,
+    /// Missing before version 11.4.2.
+    status_name: Option<unsafe extern "C" fn(c_int) -> *const c_char>,
     set_stream: unsafe extern "C" fn(Address, Address) -> c_int,
     set_workspace: unsafe extern "C" fn(Address, Address, usize) -> c_int,
     #[rustfmt::skip]
@@ -46,7 +49,7 @@ impl Functions {
             // SAFETY: the caller's promise.
             let symbol = unsafe { libc::dlsym(library, name.as_ptr()) };
             if symbol.is_null() {
-                fail!(Device, "cuBLAS has no {name:?}, expected version 12 or later");
+                fail!(Device, "cuBLAS has no {name:?}, expected version 11 or later");
             }
             // SAFETY: the caller's promise.
             Ok(unsafe { std::mem::transmute_copy(&symbol) })
@@ -68,7 +71,7 @@ impl Functions {
         unsafe {
             Ok(Self {
                 create: find(library, c"cublasCreate_v2")?,
-                status_name: find(library, c"cublasGetStatusName")?,
+                status_name: find(library, c"cublasGetStatusName").ok(),
                 set_stream: find(library, c"cublasSetStream_v2")?,
                 set_workspace: find(library, c"cublasSetWorkspace_v2")?,
                 gemm: find(library, c"cublasGemmStridedBatchedEx")?,
@@ -84,8 +87,9 @@ impl Functions {
     fn check(&self, action: &str, status: c_int) -> Result<()> {
         if status != 0 {
             // SAFETY: it gives a static string for any number.
-            let name = unsafe { CStr::from_ptr((self.status_name)(status)) }.to_string_lossy();
-            fail!(Device, "{action} failed with {name}");
+            let name = self.status_name.map(|name| unsafe { CStr::from_ptr(name(status)) });
+            let name = name.unwrap_or(c"a cuBLAS status").to_string_lossy();
+            fail!(Device, "{action} failed with {name} ({status})");
         }
         Ok(())
     }

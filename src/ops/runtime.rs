@@ -4,6 +4,7 @@ use crate::cpu;
 use crate::error::Result;
 use crate::gpu;
 use crate::options::Isa;
+use crate::tensor::Device;
 
 /// Sets the number of threads for calls that bring no limit of their own. 0 restores the default:
 /// `ROIKIT_NUM_THREADS`, else `OMP_NUM_THREADS`, else the cores this process may use.
@@ -12,7 +13,7 @@ pub fn set_num_threads(num_threads: usize) {
 }
 
 /// The number of threads for calls that bring no limit of their own.
-pub fn num_threads() -> usize {
+pub fn get_num_threads() -> usize {
     cpu::pool::num_threads()
 }
 
@@ -34,6 +35,11 @@ pub fn isa() -> Result<Isa> {
 /// One line for people on whether GPU calls can work, and if not, why.
 pub fn gpu_state() -> String {
     gpu::state()
+}
+
+/// The GPU that holds an address.
+pub(crate) fn device_of(address: *const u8) -> Result<Device> {
+    gpu::device_of(address)
 }
 
 impl Isa {

@@ -29,6 +29,7 @@ TARGETS = {("forward", "NCHW"): 2, ("forward", "NHWC"): 3, ("backward", "NCHW"):
 TARGETS["backward", "NHWC"] = 2
 # Seconds. With the workloads, which take under a minute, these come to less than eight minutes.
 TESTS_LIMIT, SANITIZER_LIMIT = 180, 70
+SANITIZED = ("gpu::quick_", "deform_pool::gpu::a_bad_row", "deform_conv::gpu::any_context")
 
 
 class Params(c.Structure):
@@ -120,7 +121,8 @@ def passes(title: str, command: list[str], limit: int, environment: dict[str, st
             capture_output=True,
             text=True,
         )
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as late:
+        print((late.stdout or b"")[-4000:].decode(errors="replace"))
         print(f"{title}: FAILED to finish in {limit} s", flush=True)
         return False
     good = done.returncode == 0 and "running 0 tests" not in done.stdout
@@ -148,7 +150,7 @@ def run_tester(on_gpu: bool) -> bool:
     for tool in ("memcheck", "racecheck", "synccheck"):
         # A test passes a host pointer on purpose, which counts as an API error.
         options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-        good &= passes(tool, [sanitizer, *options, *command, "gpu::quick_"], SANITIZER_LIMIT, gpu)
+        good &= passes(tool, [sanitizer, *options, *command, *SANITIZED], SANITIZER_LIMIT, gpu)
     return good
 
 

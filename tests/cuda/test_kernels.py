@@ -66,7 +66,7 @@ def test_an_old_driver_is_named(tester):
 
 def test_a_missing_cublas_is_named_and_only_convolution_needs_it(tester, tmp_path):
     # Empty files hide the stand-in, and any copy that the machine has.
-    for suffix in ("", ".12", ".13"):
+    for suffix in ("", ".11", ".12", ".13"):
         (tmp_path / f"libcublas.so{suffix}").touch()
     assert tester("deform_pool::gpu::a_bad_row", libraries=[tmp_path])[0]
     passed, output = tester("deform_conv::gpu::quick_", libraries=[tmp_path])

@@ -97,7 +97,7 @@ fn cases() -> Vec<Case> {
         Case::scattered([2, 1, 13, 37], 9, crop([5, 19])),
         Case::scattered([1, 3, 12, 17], 8, crop([9, 9]).method(Nearest)),
         Case::scattered([3, 15, 5, 6], 8, crop([2, 3])),
-        Case::scattered([1, 16, 5, 9], 8, crop([3, 5]).method(Nearest)),
+        Case::scattered([1, 32, 5, 9], 8, crop([3, 5]).method(Nearest)),
         Case::scattered([2, 17, 4, 7], 8, crop([1, 4])),
         Case::scattered([1, 63, 4, 3], 6, crop([3, 1])),
         Case::scattered([1, 130, 3, 3], 4, crop([1, 1])),

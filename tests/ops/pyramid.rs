@@ -117,7 +117,7 @@ fn cases() -> Vec<Case> {
         Case::scattered([2, 1, 23, 37], 24, pooled([5, 9], SCALES).sampling_ratio(2)),
         Case::scattered([1, 3, 18, 20], 16, pooled([3, 3], &SCALES[1..]).aligned(true)),
         Case::scattered([3, 15, 7, 9], 12, pooled([2, 3], &SCALES[..2]).sampling_ratio(3)),
-        Case::scattered([1, 16, 8, 8], 8, pooled([2, 2], &[0.3])),
+        Case::scattered([1, 32, 8, 8], 8, pooled([2, 2], &[0.3])),
         Case::scattered([2, 17, 9, 11], 9, pooled([4, 4], SCALES)).with_levels(I64, 4),
         // No box picks the last map.
         Case::scattered([1, 65, 6, 5], 8, pooled([2, 1], &SCALES[..3])).with_levels(U8, 2),

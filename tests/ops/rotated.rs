@@ -86,6 +86,14 @@ impl Operator for Case {
     }
 }
 
+/// Forward, with row 1 turned by a finite number of degrees that overflows on the way to radians.
+fn vast_angle(case: &Case) -> Call<'_> {
+    let [mut call, _] = Call::both(case, DType::F64);
+    call.inputs[1] = call.inputs[1].cast(DType::F64);
+    call.inputs[1].values[11] = 1e308;
+    call
+}
+
 fn cases() -> Vec<Case> {
     let pooled = RoiAlignRotatedParams::new;
     vec![
@@ -173,6 +181,7 @@ fn a_bad_row_is_named() {
         (4, 1e18, "h = "),
         (5, f64::INFINITY, "degrees"),
     ];
+    assert_call_refused(&vast_angle(&case), InvalidArgument, &["rois", "row 1", "degrees"]);
     for (column, value, word) in bad {
         for mut call in Call::both(&case, F32) {
             call.inputs.last_mut().unwrap().values[6 + column] = value;
@@ -201,6 +210,8 @@ mod gpu {
         let faults =
             [(1, 0, 1.0), (1, 0, 0.5), (1, 1, f64::NAN), (1, 4, 1e18), (1, 5, f64::INFINITY)];
         gpu_checks::a_bad_row_gives_nan_and_no_gradient(&case, &faults);
+        let output = &vast_angle(&case).run(&Gpu::Bare, Plan::NCHW)[0];
+        assert!(output.values[12..24].iter().all(|value| value.is_nan()));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::ffi::{c_uint, c_void};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use roikit::testing::last_dispatch;
 use roikit::{DType, ErrorKind, Isa, Result, RoiAlignParams};
 
 use crate::harness::process::isolated;
@@ -16,7 +17,7 @@ fn case() -> Case {
 /// The number of threads that a forward call with this limit of its own is spread over.
 fn threads_used(limit: usize) -> usize {
     Call::both(&case(), DType::F32)[0].check(&Cpu::parallel(limit), Plan::NCHW);
-    Cpu::dispatch().threads
+    last_dispatch().threads
 }
 
 #[test]
@@ -24,12 +25,12 @@ fn the_nearest_thread_limit_wins() {
     let (ours, theirs) = (("ROIKIT_NUM_THREADS", "3"), ("OMP_NUM_THREADS", "5"));
     isolated(&[&[ours, theirs], &[theirs], &[]], |variant| {
         let default = [3, 5, std::thread::available_parallelism().unwrap().get()][variant];
-        assert_eq!(roikit::num_threads(), default);
+        assert_eq!(roikit::get_num_threads(), default);
         assert!(threads_used(0) <= default);
         roikit::set_num_threads(2);
         assert_eq!([threads_used(0), threads_used(1), threads_used(3)], [2, 1, 3]);
         roikit::set_num_threads(0);
-        assert_eq!(roikit::num_threads(), default);
+        assert_eq!(roikit::get_num_threads(), default);
     });
 }
 
@@ -83,7 +84,7 @@ fn a_tiny_call_stays_on_the_calling_thread() {
         Call::both(&Case::scattered([1, 4, 8, 8], 2, RoiAlignParams::new([2, 2])), DType::F32)
     {
         call.check(&Cpu { threads: 7, ..Cpu::default() }, Plan::NCHW);
-        assert_eq!(Cpu::dispatch().threads, 1);
+        assert_eq!(last_dispatch().threads, 1);
     }
 }
 
@@ -94,7 +95,7 @@ fn the_environment_chooses_the_isa() {
         for call in Call::both(&case(), DType::F32) {
             if let Some(isa) = [best, Some(Isa::Portable), None][variant] {
                 call.check(&Cpu::default(), Plan::NCHW);
-                assert_eq!([roikit::isa().unwrap(), Cpu::dispatch().isa], [isa; 2]);
+                assert_eq!([roikit::isa().unwrap(), last_dispatch().isa], [isa; 2]);
             } else {
                 let result = call.try_run(&Cpu::default(), Plan::NCHW);
                 assert_refused(result, ErrorKind::InvalidArgument, &["ROIKIT_ISA", "mmx"]);

@@ -5,6 +5,7 @@ The wheel is the one in build/dist, which every other Python test runs on.
 
 import os
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,6 @@ def quick_build(tmp_path_factory):
         "CARGO_INCREMENTAL": 0,
         "CARGO_PROFILE_RELEASE_OPT_LEVEL": 0,
         "CARGO_PROFILE_DEV_OPT_LEVEL": 0,
-        "CARGO_PROFILE_DEV_DEBUG": 0,
         "ROIKIT_CUDA_ARCHS": 75,
     }
 
@@ -71,5 +71,9 @@ def test_the_last_commit_through_git(tmp_path, quick_build):
 
 
 def test_the_crate(quick_build):
-    run("cargo", "package", "--allow-dirty", cwd=ROOT, **quick_build)
-    assert list(quick_build["CARGO_TARGET_DIR"].glob("package/roikit-*.crate"))
+    # The sdist has compiled the kernels, so here it is enough that they are all present.
+    run("cargo", "package", "--allow-dirty", cwd=ROOT, ROIKIT_CUDA=0, **quick_build)
+    (crate,) = quick_build["CARGO_TARGET_DIR"].glob("package/roikit-*.crate")
+    with tarfile.open(crate) as archive:
+        packed = {Path(name).name for name in archive.getnames() if "/cuda/" in name}
+    assert {file.name for file in (ROOT / "cuda").iterdir()} <= packed

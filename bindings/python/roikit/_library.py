@@ -32,7 +32,7 @@ lib = ffi.dlopen(get_library())
 _EXCEPTIONS = {
     lib.ROIKIT_INVALID_ARGUMENT: ValueError,
     lib.ROIKIT_INVALID_TYPE: TypeError,
-    lib.ROIKIT_UNSUPPORTED: ValueError,  # Beyond a stated limit, or on a device this build lacks.
+    lib.ROIKIT_UNSUPPORTED: ValueError,  # Beyond this build or this machine.
     lib.ROIKIT_OUT_OF_MEMORY: MemoryError,
 }
 

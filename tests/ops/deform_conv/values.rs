@@ -1,6 +1,7 @@
 //! Exact answers, odd offsets, empty and large tensors.
 
 use roikit::DType::{F32, F64};
+use roikit::testing::last_dispatch;
 use roikit::{DeformConv2dGrads, DeformConv2dInputs, Options, Tensor, TensorMut};
 
 use super::Case;
@@ -149,7 +150,7 @@ fn larger_calls_match_the_oracle_on_any_number_of_threads() {
             let alone = call.check(&Cpu { threads: 1, ..Cpu::default() }, Plan::NCHW);
             for threads in [3, 64] {
                 let outputs = call.run(&Cpu { threads, ..Cpu::default() }, Plan::NHWC);
-                assert!(Cpu::dispatch().threads > 1);
+                assert!(last_dispatch().threads > 1);
                 outputs.iter().zip(&alone).for_each(|(a, b)| a.assert_same_bits(b, &call));
             }
         }

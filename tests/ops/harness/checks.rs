@@ -4,7 +4,7 @@ use approx::assert_abs_diff_eq;
 use proptest::prelude::any;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use roikit::DType;
-use roikit::testing::Strategy;
+use roikit::testing::{Strategy, last_dispatch};
 
 use super::guard::{Edge, Guarded};
 use super::{Array, Call, Cpu, FLOATS, Layout, Operator, Plan, Rng, plain_target, targets};
@@ -131,8 +131,8 @@ pub fn bits_are_the_same_on_1_2_and_7_threads(cases: &[impl Operator]) {
                 for (output, alone) in call.run(&cpu, plan).iter().zip(&alone) {
                     output.assert_same_bits(alone, &(&call, cpu, plan));
                 }
-                assert!(Cpu::dispatch().threads <= threads);
-                most = most.max(Cpu::dispatch().threads);
+                assert!(last_dispatch().threads <= threads);
+                most = most.max(last_dispatch().threads);
             }
         }
     }

@@ -70,7 +70,14 @@ impl Drop for Fenced<'_> {
             if self.is_output {
                 self.copy.copy_to(self.buffer.bytes_mut()[span.clone()].as_mut_ptr(), span.len());
             }
+            let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let (inner, room) =
+                (self.mapping.cast::<u8>().add(page), self.mapping.len() - 2 * page);
+            let (before, rest) = std::slice::from_raw_parts(inner, room)
+                .split_at(self.copy.offset_from_unsigned(inner));
+            let untouched = before.iter().chain(&rest[span.len()..]).all(|&byte| byte == CANARY);
             libc::munmap(self.mapping.cast(), self.mapping.len());
+            assert!(untouched || std::thread::panicking(), "a write beside a tensor");
         }
     }
 }

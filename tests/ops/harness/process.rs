@@ -73,6 +73,11 @@ fn admit(layout: Layout) -> bool {
     true
 }
 
+/// The bytes that the latest watched body allocated and did not free.
+pub fn left_allocated() -> isize {
+    HELD.load(Relaxed)
+}
+
 /// Runs `body` with only the first `grants` large allocations succeeding, on any thread. Also
 /// returns the most bytes it held at once. For use inside [`isolated`].
 pub fn watch_allocations<T>(grants: isize, body: impl FnOnce() -> T) -> (T, usize) {

@@ -69,6 +69,8 @@ impl Cpu {
                 for (threads, scratch_limit, always_stream) in
                     [(1, None, true), (3, Some(Self::TIGHT), false), (2, Some(6000), true)]
                 {
+                    // Rows are never split to fit: they would only give way to another strategy.
+                    let scratch_limit = scratch_limit.filter(|_| strategy != Some(Strategy::Rows));
                     let tuning =
                         Tuning { strategy, always_parallel: true, scratch_limit, always_stream };
                     all.push(Self { isa: Some(isa), threads, tuning });
@@ -90,14 +92,9 @@ impl Cpu {
 
     /// Whether this thread's latest call ran with the ISA and the strategy asked for.
     pub fn was_obeyed(&self) -> bool {
-        let dispatch = Self::dispatch();
+        let dispatch = last_dispatch();
         self.isa.is_none_or(|isa| isa == dispatch.isa)
             && self.tuning.strategy.is_none_or(|strategy| dispatch.used(strategy))
-    }
-
-    /// How this thread's latest call ran.
-    pub fn dispatch() -> roikit::testing::Dispatch {
-        Option::from(last_dispatch()).expect("a call has reached an engine")
     }
 }
 

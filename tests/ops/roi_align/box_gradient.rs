@@ -16,7 +16,7 @@ fn cases() -> Vec<Case> {
         Case::scattered([2, 1, 13, 17], 9, pooled([3, 9]).sampling_ratio(2)),
         Case::scattered([1, 3, 12, 14], 8, pooled([2, 1]).aligned(true).spatial_scale(0.5)),
         Case::scattered([2, 15, 5, 6], 8, pooled([2, 3]).aligned(true).sampling_ratio(2)),
-        Case::scattered([1, 16, 6, 8], 8, pooled([2, 2]).spatial_scale(0.3)).without_image_column(),
+        Case::scattered([1, 32, 6, 8], 8, pooled([2, 2]).spatial_scale(0.3)).without_image_column(),
         Case::scattered([1, 17, 4, 7], 8, pooled([1, 2])),
         Case::scattered([1, 130, 4, 3], 6, pooled([2, 1]).sampling_ratio(3).aligned(true)),
         Case::scattered([2, 8, 1, 1], 8, pooled([2, 2]).aligned(true).sampling_ratio(2)),

@@ -4,14 +4,15 @@ use half::slice::HalfBitsSliceExt;
 use roikit::DType::{F16, F32, F64};
 use roikit::ErrorKind::InvalidArgument;
 use roikit::RoiAlignMode::Max;
+use roikit::testing::{Strategy, Tuning};
 use roikit::{
     CropAndResizeParams, DeformConv2dParams, DeformPsroiPoolParams, MultiScaleRoiAlignParams,
     Options, RoiAlignParams, RoiAlignRotatedParams, Tensor, TensorMut, f16,
 };
 
-use super::{calls, limit_cpu_time, operators, with_address_space};
-use crate::harness::process::isolated;
-use crate::harness::{Array, Call, Cpu, Operator, Plan, assert_refused};
+use super::{by_rows, calls, limit_cpu_time, operators, with_address_space};
+use crate::harness::process::{isolated, watch_allocations};
+use crate::harness::{Array, Body, Buffer, Call, Cpu, Operator, Plan, Target, assert_refused};
 use crate::{crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
 
 /// Runs `body` in a process with this many more megabytes of address space, and seconds of CPU.
@@ -122,6 +123,32 @@ fn a_coordinate_is_at_most_2_to_the_24() {
     });
 }
 
+/// Counts what the call allocates, and not the tester's own buffers.
+#[derive(Debug)]
+struct AtMost(usize);
+
+impl Target for AtMost {
+    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> roikit::Result<()> {
+        let packed = Tuning { strategy: Some(Strategy::Packed), ..Tuning::default() };
+        let cpu = Cpu { tuning: packed, ..Cpu::parallel(1) };
+        let (result, peak) = watch_allocations(isize::MAX, || cpu.run(inputs, outputs, body));
+        assert!(peak <= self.0, "{peak} bytes");
+        result
+    }
+}
+
+/// Packed, with its channel padded to a vector, the map would take 100 MB or more.
+#[test]
+fn scratch_is_at_most_64_mb_a_thread() {
+    capped(1024, 60, || {
+        let operators = operators([1, 1, 1800, 1800], 8, [2, 2]);
+        // The convolution has its own test.
+        for call in calls(&operators[..operators.len() - 1]) {
+            call.check(&AtMost(64 << 20), Plan::NCHW);
+        }
+    });
+}
+
 /// An input with its first axis `count` long. The last slice is the given one, and so are all the
 /// others unless they are rows of `rois`, which become padding.
 struct Stretched {
@@ -190,29 +217,40 @@ fn assert_right_past_2_to_the_31(operator: &dyn Operator, bits: &mut [u16], stre
     read(&grad, expected).assert_close(expected, &backward);
 }
 
+/// Two boxes, whose NHWC bins lie 2^31 elements apart.
+fn assert_rows_reach_past_2_to_the_31(bits: &mut [u16]) {
+    let case = roi_align::Case::scattered([1, 32, 8, 8], 1, RoiAlignParams::new([2, 2]));
+    let rois = Array::rows(F16, &[[0.0, 1.0, 1.5, 6.0, 7.0]]);
+    let [forward, _] = Call::both_from(&case, vec![Array::random(F16, &case.shape, 0), rois]);
+    let [map, rois] = [(0, 1), (1, 2)].map(|(i, n)| Stretched::new(&forward.inputs[i], n, false));
+    let (pooled, far) = (bits.reinterpret_cast_mut::<f16>(), 1 << 31);
+    let output = TensorMut::strided(pooled, 0, &[2, 32, 2, 2], &[far as isize, 1, 64, 32]).unwrap();
+    case.forward(&[map.view(), rois.view()], output, &by_rows().options()).unwrap();
+    assert!(by_rows().was_obeyed());
+    let last = Array::from_fn(F16, &[1, 32, 2, 2], |i| pooled[far + i % 4 * 32 + i / 4].to_f64());
+    last.assert_close(&forward.expected[0], &forward);
+}
+
 #[test]
 #[cfg(target_pointer_width = "64")]
 fn an_output_of_more_than_2_to_the_31_elements_is_right_at_its_end() {
     capped(4096 + 512, 300, || {
         let mut bits = vec![0; (1 << 31) + (1 << 20)];
         roikit::advise_huge_pages(bits.as_ptr().cast(), size_of_val(&bits[..]));
-        let pools = operators([1, 64, 8, 8], 1, [32, 32]);
+        let pools = operators([1, 1024, 8, 8], 1, [16, 16]);
         for operator in &pools[..pools.len() - 1] {
-            let t = std::time::Instant::now();
             assert_right_past_2_to_the_31(
                 &**operator,
                 &mut bits,
                 &[operator.maps(), operator.maps() + 1],
             );
-            eprintln!("TIME {:?}", t.elapsed());
         }
+        assert_rows_reach_past_2_to_the_31(&mut bits);
         let conv = deform_conv::Case::new([1, 1, 16, 16], 256, [1, 1]);
-        let t = std::time::Instant::now();
         assert_right_past_2_to_the_31(
             &deform_conv::Case { bias: false, mask: false, ..conv },
             &mut bits,
             &[0, 1],
         );
-        eprintln!("TIME {:?}", t.elapsed());
     });
 }

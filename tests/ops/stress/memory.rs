@@ -2,9 +2,10 @@
 
 use roikit::{ErrorKind, Result};
 
-use super::{CALLS, calls, footprint, operators, with_address_space};
-use crate::harness::process::{isolated, watch_allocations};
+use super::{CALLS, by_rows, calls, footprint, operators, with_address_space};
+use crate::harness::process::{isolated, left_allocated, watch_allocations};
 use crate::harness::{Body, Buffer, Call, Cpu, Plan, Target};
+use crate::roi_align;
 
 /// Makes each call this many times, every eighth of them on two threads.
 #[derive(Debug)]
@@ -25,12 +26,13 @@ fn memory_is_flat_over_100_000_calls() {
         let run = |total: usize| {
             let target = Repeated(total / CALLS);
             let each = || calls.iter().for_each(|call| drop(call.check(&target, Plan::NCHW)));
-            (watch_allocations(isize::MAX, each).1, footprint()[1])
+            watch_allocations(isize::MAX, each);
+            (left_allocated(), footprint()[1])
         };
         run(1000);
         let ((few, before), (many, after)) = (run(1000), run(100_000));
-        // One byte lost by each call of one operator would pass the first bound.
-        assert!(many < few + 6000, "the heap's peak rose from {few} to {many} bytes");
+        // One byte lost by each call of one operator would exceed the first bound.
+        assert!(many < few + 5000, "1000 calls left {few} bytes, and 100,000 left {many}");
         assert!(after < before + (1 << 20), "resident memory rose from {before} to {after} bytes");
     });
 }
@@ -59,9 +61,9 @@ impl Target for Rationed {
 }
 
 /// Gives the call more and more until it works. Each refusal must leave the outputs untouched.
-fn assert_refused_until_it_fits(call: &Call, rations: impl Iterator<Item = Rationed>) {
+fn assert_refused_until_it_fits(call: &Call, plan: Plan, rations: impl Iterator<Item = Rationed>) {
     for (refusals, ration) in rations.enumerate() {
-        match call.try_run(&ration, Plan::NCHW) {
+        match call.try_run(&ration, plan) {
             Err(error) => assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}"),
             Ok(outputs) => {
                 outputs.iter().zip(&call.expected).for_each(|(a, b)| a.assert_close(b, call));
@@ -75,15 +77,18 @@ fn assert_refused_until_it_fits(call: &Call, rations: impl Iterator<Item = Ratio
 #[test]
 fn each_failed_allocation_is_an_error_and_the_next_call_works() {
     isolated(&[&[]], |_| {
-        let operators = operators([1, 17, 12, 12], 90, [3, 3]);
+        let mut operators = operators([1, 16, 12, 12], 90, [3, 3]);
+        let sheets = roikit::RoiAlignParams::new([2, 2]).position_sensitive(true);
+        operators.push(Box::new(roi_align::Case::scattered([1, 64, 12, 12], 90, sheets)));
         // The pool's own queues are allocated by rayon, which cannot report a failure.
         calls(&operators)[0].run(&Cpu::parallel(2), Plan::NCHW);
         for call in calls(&operators) {
-            for cpu in [1, 2].map(Cpu::parallel) {
+            let [one, two] = [1, 2].map(Cpu::parallel);
+            for (cpu, plan) in [(one, Plan::NCHW), (two, Plan::NCHW), (by_rows(), Plan::NHWC)] {
                 let rations = (0..1000).map(|grants| Rationed::Grants(cpu, grants));
                 // Scratch is kept between a thread's calls, so each call gets a new thread.
                 std::thread::scope(|scope| {
-                    scope.spawn(|| assert_refused_until_it_fits(&call, rations));
+                    scope.spawn(|| assert_refused_until_it_fits(&call, plan, rations));
                 });
             }
         }
@@ -101,7 +106,7 @@ fn a_tight_address_space_is_an_error_and_the_next_call_works() {
         let call = &Call::both(&*operators[variant / 2], roikit::DType::F64)[variant % 2];
         let cpu = Cpu::parallel(16);
         let rations = (0..9).map(|step| Rationed::Space(cpu, (1 << (2 * step) >> 2) << 14));
-        assert_refused_until_it_fits(call, rations);
+        assert_refused_until_it_fits(call, Plan::NCHW, rations);
         call.check(&Cpu::parallel(2), Plan::NCHW);
     });
 }

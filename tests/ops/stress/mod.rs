@@ -5,15 +5,17 @@ mod memory;
 mod threads;
 
 use roikit::RoiAlignMode::Max;
+use roikit::testing::{Strategy, Tuning};
 use roikit::{
     CropAndResizeParams, DType, DeformPsroiPoolParams, MultiScaleRoiAlignParams, RoiAlignParams,
     RoiAlignRotatedParams,
 };
 
-use crate::harness::{Call, Operator};
+use crate::harness::{Call, Cpu, Operator};
 use crate::{crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
 
-/// A case of each operator and form. The convolution, which is last, has `boxes` output channels.
+/// A case of each operator, of a maximum and of the boxes' gradient. The convolution, which is last,
+/// has `boxes` output channels.
 fn operators(shape: [usize; 4], boxes: usize, pooled: [usize; 2]) -> Vec<Box<dyn Operator>> {
     let upright = RoiAlignParams::new(pooled).sampling_ratio(2);
     let scales = MultiScaleRoiAlignParams::new(pooled, &pyramid::SCALES[..2]).sampling_ratio(2);
@@ -29,6 +31,12 @@ fn operators(shape: [usize; 4], boxes: usize, pooled: [usize; 2]) -> Vec<Box<dyn
         Box::new(deform_pool::Case::scattered(shape, boxes, deformed).moved(1, 0, DType::F32)),
         Box::new(deform_conv::Case::new(shape, boxes, [2, 2])),
     ]
+}
+
+/// Two threads, with the strategy that keeps a table of its own. It applies only to NHWC.
+fn by_rows() -> Cpu {
+    let cpu = Cpu::parallel(2);
+    Cpu { tuning: Tuning { strategy: Some(Strategy::Rows), ..cpu.tuning }, ..cpu }
 }
 
 /// How many calls [`calls`] makes of [`operators`].

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use roikit::Result;
+use roikit::testing::last_dispatch;
 
 use super::{calls, operators};
 use crate::harness::process::isolated;
@@ -38,7 +39,7 @@ fn sixteen_callers_get_the_same_bits_while_the_thread_count_changes() {
                 roikit::set_num_threads(count % (2 + count / 16));
                 // Every fifth call brings a limit of its own.
                 assert_repeats(&calls[index], if turn % 5 == 0 { 3 } else { 0 }, &alone[index]);
-                most.fetch_max(Cpu::dispatch().threads, Relaxed);
+                most.fetch_max(last_dispatch().threads, Relaxed);
             }
         };
         std::thread::scope(|scope| (0..16).for_each(|i| drop(scope.spawn(move || caller(i)))));
@@ -71,7 +72,7 @@ fn calls_work_in_a_forked_child_and_in_its_child() {
         let call_each = || {
             for call in &calls {
                 call.check(&Cpu::parallel(3), Plan::NCHW);
-                assert!(Cpu::dispatch().threads > 1, "{call:?}");
+                assert!(last_dispatch().threads > 1, "{call:?}");
             }
         };
         call_each();
