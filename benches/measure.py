@@ -79,7 +79,8 @@ class Bench:
             "reference": reference,
             "stem": str(self.folder / suite),
         }
-        env = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
+        # NumPy's BLAS threads would spin through the first jobs.
+        env = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
         env.update(OMP_NUM_THREADS=str(who.threads), ROIKIT_NUM_THREADS=str(who.threads))
         if who.isa:
             env["ROIKIT_ISA"] = who.isa

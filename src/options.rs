@@ -44,7 +44,7 @@ impl fmt::Display for Isa {
 pub enum Strategy {
     /// Vectors across channels, over a window of packed rows that rolls down the map.
     Packed,
-    /// Forward only, to adjacent channels: as `Packed`, but by rows of bins and not by boxes.
+    /// For bins with adjacent channels: as `Packed`, but by rows of bins and not by boxes.
     Rows,
     /// Forward only: vectors across channels, packing each box's footprint by itself.
     Footprints,

@@ -1,8 +1,9 @@
 //! Estimates, in cycles, of what each strategy would take on a sheet.
 //!
 //! The factors are a least-squares fit to the times of forced strategies on 340 random shapes, on
-//! one Zen 5 core under AVX-512 and AVX2. The benchmark's `sweep` suite checks the choices. A poor
-//! one costs time but never changes a result.
+//! one Zen 5 core under AVX-512 and AVX2, corrected where the benchmark's `sweep` suite found a poor
+//! choice on Skylake. Backward, the choice decides the order of the sums, so there it must not
+//! depend on threads, on alignment, or on whether the elements are halves.
 
 use super::simd::{LINE, SLAB_BYTES};
 use super::view::Block;
@@ -12,6 +13,10 @@ use crate::options::Strategy;
 
 /// A map of up to this size tends to be found in the last-level cache.
 const NEAR_BYTES: f64 = 4e6;
+/// A small L1.
+const L1_BYTES: f64 = 32768.0;
+/// Sorting a row of bins, which one thread does while the others wait.
+const SORTING: f64 = 200.0;
 
 /// What a sheet's patches add up to, for one channel.
 #[derive(Clone, Copy, Default)]
@@ -24,6 +29,8 @@ pub(super) struct Work {
     bins: f64,
     /// Points, which each slab makes anew.
     points: f64,
+    /// Pixels that the runs of bins reach, each counted for every run.
+    reached: f64,
     /// Pairs of a y tap and an x tap.
     taps: f64,
     /// Pixels of the footprints, in whole vectors along x.
@@ -51,6 +58,7 @@ impl Work {
             let bins = (size[0] * size[1]) as f64;
             work.rows += ys.len() as f64;
             work.bins += bins;
+            work.reached += y_taps * cols as f64;
             work.taps += match kind {
                 Kind::Grid => y_taps * x_taps,
                 Kind::Loose => y_taps * x_taps / bins.max(1.0),
@@ -70,6 +78,12 @@ impl Work {
             work.largest = std::array::from_fn(|i| work.largest[i].max(sizes[i]));
         }
         work
+    }
+
+    /// The channels in a slab of the rows strategy: twice the usual, if a row's pixels stay in L1.
+    pub fn rows_slab(&self) -> usize {
+        let fits = self.reached * (2 * SLAB_BYTES) as f64 <= self.rows * L1_BYTES;
+        self.slab() * if fits { 2 } else { 1 }
     }
 
     /// Starting on each patch, for each of `slabs`.
@@ -125,15 +139,19 @@ impl Work {
         // The lines that boxes fetch from L2, and whether the map's own come from further than L3.
         let fetched = lines * self.area.min(self.taps);
         let far = f64::from(covered * lines * LINE as f64 > NEAR_BYTES);
+        let ragged = map.steps_by(0, 1) && !count.is_multiple_of(self.lanes);
         let pack = |pixels: f64, rates: [f64; 2], if_far: f64| {
-            pixels * (self.transfer(map, rates) + lines * far * if_far)
+            pixels
+                * (self.transfer(map, rates)
+                    + if ragged { 10.0 } else { 0.0 }
+                    + lines * far * if_far)
         };
         match strategy {
             Strategy::Packed => {
                 sums + self.visits(slabs, 500.0) + 0.6 * fetched + pack(covered, [9.5, 10.0], 5.8)
             }
             Strategy::Rows => {
-                let order = self.visits(slabs, 230.0) + self.rows * 120.0;
+                let order = self.visits(slabs, 230.0) + self.rows * SORTING;
                 sums + order + 0.3 * fetched + pack(covered, [7.6, 10.0], 2.2)
             }
             Strategy::Footprints => {
@@ -173,6 +191,9 @@ impl Work {
         let (channels, slabs) = (count as f64, count.div_ceil(width));
         // A line that holds only some of a pixel's channels is stored element by element.
         let storing = covered * if map.line_channels().is_some() { 1.7 } else { 70.0 };
+        let far = f64::from(covered * lines * LINE as f64 > NEAR_BYTES);
+        let storing_wide = covered * (self.transfer(map, [13.0, 17.4]) + lines * far * 4.6);
+        let (sums, fetched) = (self.across(count, width), lines * self.area.min(self.taps));
         self.visits(slabs, 700.0)
             + match strategy {
                 Strategy::Lines => {
@@ -182,12 +203,20 @@ impl Work {
                 Strategy::Scalar => {
                     1.4 * slabs as f64 * self.taps + channels * (0.4 * self.taps + storing)
                 }
+                Strategy::Rows => {
+                    sums + self.bins * lines * 2.5
+                        + self.rows * SORTING
+                        + 0.3 * fetched
+                        + storing_wide
+                }
                 _ => {
-                    let far = f64::from(covered * lines * LINE as f64 > NEAR_BYTES);
-                    self.across(count, width)
-                        + self.bins * self.transfer(bins, [6.9, 6.8])
-                        + lines * self.area.min(self.taps)
-                        + covered * (self.transfer(map, [13.0, 17.4]) + lines * far * 4.6)
+                    // A ring of about this many bytes is out of the caches before it is stored.
+                    let ring = self.largest[0] as f64 * map.shape[2] as f64 * SLAB_BYTES as f64;
+                    let evicted = f64::from(ring > 2.0 * NEAR_BYTES) * covered * lines * 8.0;
+                    sums + self.bins * self.transfer(bins, [6.9, 6.8])
+                        + fetched
+                        + storing_wide
+                        + evicted
                 }
             }
     }

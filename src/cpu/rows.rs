@@ -1,5 +1,5 @@
-//! Forward to bins whose channels are adjacent, with the boxes taken apart. The rows of bins of all
-//! boxes are summed in the order of the map's rows, so that the ring is only as deep as a bin and
+//! For bins whose channels are adjacent, the boxes are taken apart. The rows of bins of all
+//! boxes are visited in the order of the map's rows, so that the ring is only as deep as a bin and
 //! overlapping rows find their pixels in L1.
 
 use std::ops::Range;
@@ -17,6 +17,13 @@ pub(super) struct Rows<'a, R> {
     /// the most rows of pixels that one of them spans.
     steps: Vec<(usize, usize)>,
     top: usize,
+}
+
+impl<R> Rows<'_, R> {
+    pub fn ring(&self, coverage: &Coverage, pitch: usize) -> Ring {
+        let depth = self.steps.iter().map(|&(_, span)| span).max().unwrap_or(0);
+        Ring::new::<R>(depth, &coverage.bounds.cols, pitch)
+    }
 }
 
 impl<'a, R: Compute> Rows<'a, R> {
@@ -66,9 +73,14 @@ impl<'a, R: Compute> Rows<'a, R> {
         self.rows.len()
     }
 
-    pub fn ring(&self, coverage: &Coverage, pitch: usize) -> Ring {
-        let depth = self.steps.iter().map(|&(_, span)| span).max().unwrap_or(0);
-        Ring::new::<R>(depth, &coverage.bounds.cols, pitch)
+    /// For each row of pixels where some rows start: the pixels' rows that they span, all the rows
+    /// from them on, and their count.
+    pub fn steps(&self) -> impl Iterator<Item = (Range<usize>, (&[Row<'a, R>], usize))> {
+        let mut done = 0;
+        (self.top..).zip(&self.steps).filter_map(move |(top, &(end, span))| {
+            let start = std::mem::replace(&mut done, end);
+            (span > 0).then(|| (top..top + span, (&self.rows[start..], end - start)))
+        })
     }
 
     /// Sums `part` of the rows for one slab, `map`. `job` lacks only its window and lookahead.

@@ -6,12 +6,13 @@ use std::ops::Range;
 use super::call::Call;
 use super::cost::{self, Work};
 use super::kernel::{
-    Backlog, Compute, Gather, Kernels, Lines, Lookahead, Maxima, STAGING, Scatter, Staging,
+    Backlog, Compute, Gather, Kernels, Lines, Lookahead, Maxima, STAGING, Scatter, Spread, Staging,
     lines_scratch,
 };
 use super::plan::{self, Job, Slabs, Tasks, part, pieces, strip_top};
 use super::pool;
 use super::ring::{Coverage, Ring};
+use super::rows::Rows;
 use super::scratch::{Regions, with_scratch};
 use super::simd::SLAB_BYTES;
 use super::sweep::pack_footprint;
@@ -62,6 +63,8 @@ struct Sheet<'a, R> {
     /// A slab's width is also the elements in a pixel of the ring and in a bin of the tile.
     slabs: Slabs,
     coverage: Coverage,
+    /// For the strategy of that name.
+    rows: Option<Rows<'a, R>>,
     /// The largest band whose ring fits in scratch.
     max_band: [usize; 2],
     /// Bands down the map.
@@ -86,6 +89,9 @@ impl<R> Sheet<'_, R> {
     }
 
     fn ring(&self, cols: &Range<usize>) -> Ring {
+        if let Some(rows) = &self.rows {
+            return rows.ring(&self.coverage, self.slabs.width);
+        }
         let depth = self.coverage.depth.min(self.map.shape[1].div_ceil(self.bands));
         Ring::new::<R>(depth, cols, self.slabs.width)
     }
@@ -200,10 +206,18 @@ impl<'a, R: Compute> Engine<'a, R> {
         let (work, coverage) = (Work::new(patches, lanes), Coverage::new(patches, width)?);
         let narrow = map.line_channels().unwrap_or(1);
         let wide = (SLAB_BYTES / size_of::<R>()).min(channels.next_multiple_of(lanes));
+        let bins = self.bins(&patches[0], &group).flatten();
         // For each strategy that is possible: its slab's width, and the extra scratch it needs.
         let layout = |strategy| match strategy {
             Strategy::Packed => {
                 Some((wide, self.maximum_of.map_or(0, |_| work.largest[2].saturating_mul(wide))))
+            }
+            Strategy::Rows => {
+                let wide = work.rows_slab().min(channels);
+                let has_taps = !matches!(patches[0].kind, Kind::Points(_));
+                let deepest = Ring::new::<R>(work.largest[0], &(0..width), wide);
+                let fits = channels.is_multiple_of(lanes) && deepest.len() <= limit;
+                (has_taps && fits && bins.steps_by(0, 1)).then_some((wide, 0))
             }
             Strategy::Scalar => Some((narrow, 0)),
             Strategy::Lines if matches!(patches[0].kind, Kind::Grid) && width * narrow <= limit => {
@@ -211,7 +225,7 @@ impl<'a, R: Compute> Engine<'a, R> {
             }
             _ => None,
         };
-        let (bins, covered) = (self.bins(&patches[0], &group).flatten(), coverage.area());
+        let covered = coverage.area();
         let (strategy, cost) = cost::choose(self.call.tuning.strategy, |strategy| {
             let (width, extra_len) = layout(strategy)?;
             (extra_len <= limit).then(|| work.scatter((strategy, width), &map, &bins, covered))
@@ -221,7 +235,13 @@ impl<'a, R: Compute> Engine<'a, R> {
         let max_rows = (limit
             / Ring::new::<R>(1, &(0..coverage.bounds.cols.len().min(max_cols)), pitch).len())
         .max(1);
-        let max_band = [if coverage.depth <= max_rows { height } else { max_rows }, max_cols];
+        let rows = (strategy == Strategy::Rows)
+            .then(|| Rows::new(patches, &coverage, self.grad_output.steps()))
+            .transpose()?;
+        let max_band = [
+            if rows.is_some() || coverage.depth <= max_rows { height } else { max_rows },
+            max_cols,
+        ];
         let tile_rows = match strategy {
             Strategy::Lines => lanes,
             _ => self.call.tile_rows::<R>(&group.bins, pitch),
@@ -242,6 +262,7 @@ impl<'a, R: Compute> Engine<'a, R> {
             cost,
             slabs,
             coverage,
+            rows,
             max_band,
             bands: 1,
             tile_rows,
@@ -252,43 +273,82 @@ impl<'a, R: Compute> Engine<'a, R> {
     /// # Safety
     /// The scratch is large enough for the sheet, and no other thread has this slab of this band.
     unsafe fn task(&self, task: &Task<R>) {
-        let Task { sheet, band, ring, .. } = task;
+        let Task { sheet, band, .. } = task;
         // The rows that are in the ring; those above them have been stored.
         let mut open = band.rows.start..band.rows.start;
-        // SAFETY: the caller's promise. A row enters the ring only once the row whose slot it takes
-        // is above the strip, and so has been stored.
+        // SAFETY: the caller's promise. Nothing is added above the row that the ring was rolled to.
         unsafe {
-            let hits = |patch: &&Patch<R>| {
-                let Rect { rows, cols } = &patch.footprint;
-                !meet(rows, &band.rows).is_empty() && !meet(cols, &band.cols).is_empty()
-            };
-            let mut patches = sheet
-                .patches
-                .iter()
-                .take_while(|patch| strip_top(patch) < band.rows.end)
-                .filter(hits)
-                .peekable();
-            while let Some(patch) = patches.next() {
-                let rows = meet(&patch.footprint.rows, &band.rows);
-                let top = strip_top(patch).max(sheet.coverage.bounds.rows.start).max(open.start);
-                self.store_rows(task, open.start..top, open.end);
-                for y in open.end.max(top)..rows.end {
-                    let cols = meet(&sheet.coverage.extent(y), &band.cols);
-                    if !cols.is_empty() {
-                        ring.pixel(task.window, y, cols.start)
-                            .write_bytes(0, cols.len() * sheet.slabs.width);
+            if let Some(rows) = &sheet.rows {
+                let bins = Block::of(self.grad_output, 0).made_by(&sheet.group);
+                let Block { data, shape: [channels, ..], strides: [.., pitch], .. } =
+                    bins.channels(task.slab.clone());
+                for (span, rows) in rows.steps() {
+                    let clip = &meet(&span, &band.rows);
+                    if !clip.is_empty() {
+                        self.roll(task, &mut open, clip.clone());
+                        let window = task.ring.window(task.window, clip.start);
+                        self.on_tensors.scatter_rows(
+                            &Spread { from: data, channels, pitch, window, clip },
+                            rows,
+                        );
                     }
                 }
-                open = top..open.end.max(rows.end);
-                let lookahead = patches.peek().map_or_else(Lookahead::default, |next| {
-                    plan::prefetch_taps(next);
-                    let steps = patch.size[0] * patch.runs();
-                    Lookahead::new(self.bins(next, &sheet.group).channels(task.slab.clone()), steps)
-                });
-                self.add_patch(task, patch, ring.window(task.window, rows.start), &lookahead);
+            } else {
+                self.add_patches(task, &mut open);
             }
             self.store_rows(task, open.start..band.rows.end, open.end);
         }
+    }
+
+    /// # Safety
+    /// As for [`task`](Self::task).
+    unsafe fn add_patches(&self, task: &Task<R>, open: &mut Range<usize>) {
+        let Task { sheet, band, ring, .. } = task;
+        let hits = |patch: &&Patch<R>| {
+            let Rect { rows, cols } = &patch.footprint;
+            !meet(rows, &band.rows).is_empty() && !meet(cols, &band.cols).is_empty()
+        };
+        let mut patches = sheet
+            .patches
+            .iter()
+            .take_while(|patch| strip_top(patch) < band.rows.end)
+            .filter(hits)
+            .peekable();
+        while let Some(patch) = patches.next() {
+            let rows = meet(&patch.footprint.rows, &band.rows);
+            let top = strip_top(patch).max(sheet.coverage.bounds.rows.start).max(open.start);
+            let lookahead = patches.peek().map_or_else(Lookahead::default, |next| {
+                plan::prefetch_taps(next);
+                let steps = patch.size[0] * patch.runs();
+                Lookahead::new(self.bins(next, &sheet.group).channels(task.slab.clone()), steps)
+            });
+            // SAFETY: the caller's promise. No later patch reaches above its strip.
+            unsafe {
+                self.roll(task, open, top..rows.end);
+                self.add_patch(task, patch, ring.window(task.window, rows.start), &lookahead);
+            }
+        }
+    }
+
+    /// Brings `rows` into the ring, after storing the `open` ones above them.
+    ///
+    /// # Safety
+    /// As for [`task`](Self::task). `rows` are no more than the ring's depth, and start at or below
+    /// the open ones, so a row enters only once the row whose slot it takes has been stored.
+    unsafe fn roll(&self, task: &Task<R>, open: &mut Range<usize>, rows: Range<usize>) {
+        let Task { sheet, band, ring, .. } = task;
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.store_rows(task, open.start..rows.start, open.end);
+            for y in open.end.max(rows.start)..rows.end {
+                let cols = meet(&sheet.coverage.extent(y), &band.cols);
+                if !cols.is_empty() {
+                    ring.pixel(task.window, y, cols.start)
+                        .write_bytes(0, cols.len() * sheet.slabs.width);
+                }
+            }
+        }
+        *open = rows.start..open.end.max(rows.end);
     }
 
     /// Stores finished rows: from the ring above `open_end`, and zeros elsewhere.

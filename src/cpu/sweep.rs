@@ -23,6 +23,8 @@ use crate::tensor::Tensor;
 
 /// In place, a slab is wider, so that it reads long runs and fills every cache set.
 const IN_PLACE_SLAB_BYTES: usize = 1024;
+/// Up to this, half of a small L2, a ring takes slabs twice as wide, which halves the visits.
+const SMALL_RING_BYTES: usize = 256 << 10;
 /// Rows packed in one go. Longer runs of each channel read faster: 13 GB/s against 11 for one row.
 /// It divides the height of a strip.
 const PACK_ROWS: usize = 4;
@@ -240,14 +242,18 @@ impl Sweep<'_> {
         let pitch = slab(SLAB_BYTES);
         // For each strategy that is possible: its slab's width, and the window it needs.
         let layout = |strategy| match strategy {
-            Strategy::Packed => Some((pitch, ring::<R>(&coverage, pitch).len())),
+            Strategy::Packed => {
+                let (wide, len) = (slab(2 * SLAB_BYTES), |pitch| ring::<R>(&coverage, pitch).len());
+                let small = len(wide).saturating_mul(size_of::<R>()) <= SMALL_RING_BYTES;
+                let pitch = if small && !self.fixed_slabs { wide } else { pitch };
+                Some((pitch, len(pitch)))
+            }
             Strategy::Footprints => Some((pitch, work.largest[2].saturating_mul(pitch))),
             Strategy::Scalar => Some((if channels < lanes { channels } else { pitch }, 0)),
             _ if self.fixed_slabs => None,
             Strategy::Rows => {
                 let fits = channels.is_multiple_of(lanes) && !matches!(kind, Kind::Points(_));
-                // Its ring is shallow, so a slab can be as wide as the registers allow.
-                let pitch = (8 * lanes).min(channels);
+                let pitch = work.rows_slab().min(channels);
                 let deepest = Ring::new::<R>(work.largest[0], &coverage.bounds.cols, pitch);
                 (fits && self.takes_rows(&group)).then(|| (pitch, deepest.len()))
             }

@@ -26,8 +26,21 @@ pub(in crate::cpu) struct Gather<'a, R> {
 pub(in crate::cpu) struct Row<'a, R> {
     pub ys: &'a [Tap<R>],
     pub xs: Lists<'a, R>,
-    /// Elements from [`Sums::to`] to the first bin.
+    /// Elements from the job's origin to the first bin.
     pub place: isize,
+}
+
+impl<R> Row<'_, R> {
+    /// Rows from different boxes lie far apart, so they are prefetched this many ahead.
+    pub(super) const AHEAD: usize = 2;
+
+    #[inline(always)]
+    pub(super) fn prefetch_taps(&self) {
+        let [(bounds, _), (taps, _)] = self.xs.memory();
+        prefetch(self.ys.as_ptr());
+        prefetch(bounds);
+        (0..4).for_each(|line| prefetch(taps.wrapping_add(line * LINE)));
+    }
 }
 
 /// What the rows of one job have in common.
@@ -46,8 +59,6 @@ pub(in crate::cpu) struct Sums<'a, R> {
 
 /// In place of a fixed number of y taps: read the number from the list.
 const ANY: usize = 0;
-/// Rows from different boxes have their taps far apart, so they are prefetched this many ahead.
-const ROWS_AHEAD: usize = 2;
 
 /// Computes `N` vectors of channels, from `channel` on, for each bin of a row. With a fixed number
 /// `Y` of y taps, their rows and weights stay in registers.
@@ -171,11 +182,8 @@ pub(super) unsafe fn gather<S: Lanes, T: Element>(s: S, job: &Gather<S::R>) {
 pub(super) unsafe fn gather_rows<S: Lanes, T: Element>(s: S, job: &Sums<S::R>, rows: &[Row<S::R>]) {
     let job = *job;
     for (index, &row) in rows.iter().enumerate() {
-        if let Some(Row { ys, xs, .. }) = rows.get(index + ROWS_AHEAD) {
-            let [(bounds, _), (taps, _)] = xs.memory();
-            prefetch(ys.as_ptr());
-            prefetch(bounds);
-            (0..4).for_each(|line| prefetch(taps.wrapping_add(line * LINE)));
+        if let Some(later) = rows.get(index + Row::<S::R>::AHEAD) {
+            later.prefetch_taps();
         }
         // SAFETY: the caller's promise.
         unsafe { sum_row::<S, S::R, T>(s, job, row) }

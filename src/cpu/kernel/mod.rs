@@ -18,7 +18,7 @@ pub(super) use background::{Backlog, Lookahead};
 pub(super) use gather::{Gather, Row, Sums};
 pub(super) use lines::{Lines, lines_scratch};
 pub(super) use points::Maxima;
-pub(super) use scatter::Scatter;
+pub(super) use scatter::{Scatter, Spread};
 pub(super) use transfer::{STAGING, Staging};
 
 use super::simd::portable::Portable;
@@ -79,6 +79,7 @@ pub(super) trait Kernels<R>: Sync {
     fn dot(&self, a: &[R], b: &[R]) -> R;
     unsafe fn scatter(&self, job: &Scatter<R>);
     unsafe fn scatter_scalar(&self, job: &Scatter<R>);
+    unsafe fn scatter_rows(&self, job: &Spread, rows: (&[Row<R>], usize));
     unsafe fn scatter_lines(&self, job: &Lines<R>, clip: &Range<usize>);
 }
 
@@ -87,12 +88,12 @@ struct Built<S, T>(S, PhantomData<T>);
 /// Defines methods that run a kernel with the instruction set enabled. A kernel is built only for
 /// the types that its `if` allows.
 macro_rules! entries {
-    ($s:ident; $($name:ident($($arg:ident: $type:ty),*) $(if $built:expr)? => $kernel:expr;)*) => {$(
+    ($s:ident.$run:ident; $($name:ident($($arg:ident: $type:ty),*) $(if $built:expr)? => $kernel:expr;)*) => {$(
         unsafe fn $name(&self, $($arg: $type),*) {
             let $s = self.0;
             if const { true $(&& $built)? } {
                 // SAFETY: the caller's promise.
-                $s.run(#[inline(always)] move || unsafe { $kernel })
+                $s.$run(#[inline(always)] move || unsafe { $kernel })
             } else {
                 unreachable!("no such kernel for this dtype")
             }
@@ -149,20 +150,25 @@ impl<S: Simd, T: Element> Kernels<S::R> for Built<S, T> {
         )
     }
 
-    entries! { s;
+    entries! { s.run;
         read(block: Block, to: *mut S::R, pitches: [usize; 2]) => transfer::read::<S, T>(s, block, to, pitches);
         write(from: (*const S::R, usize), block: Block, store: Store, staging: Staging<S::R>)
             if T::DTYPE.is_float() => transfer::write::<S, T>(s, from, block, store, staging);
         finish(backlog: &Backlog) => backlog.finish(s);
         zero(block: Block, store: Store) if T::DTYPE.is_float() => transfer::zero::<S, T>(s, block, store);
         gather(job: &Gather<S::R>) => gather_any::<S, T>(s, job);
-        gather_scalar(job: &Gather<S::R>) => gather_any::<_, T>(Scalar(s), job);
         gather_rows(job: &Sums<S::R>, rows: &[Row<S::R>])
             if T::DTYPE.is_float() => gather::gather_rows::<S, T>(s, job, rows);
         gather_lines(job: &Lines<S::R>, fill: S::R) => lines::gather::<S, T>(s, job, fill);
         scatter(job: &Scatter<S::R>) if is_real::<T>() => scatter_any::<S, T>(s, job);
-        scatter_scalar(job: &Scatter<S::R>) if T::DTYPE.is_float() => scatter_any::<_, T>(Scalar(s), job);
+        scatter_rows(job: &Spread, rows: (&[Row<S::R>], usize))
+            if T::DTYPE.is_float() => scatter::scatter_rows::<S, T>(s, job, rows);
         scatter_lines(job: &Lines<S::R>, clip: &Range<usize>) if is_real::<T>() => lines::scatter(s, job, clip);
+    }
+
+    entries! { s.run_scalar;
+        gather_scalar(job: &Gather<S::R>) => gather_any::<_, T>(Scalar(s), job);
+        scatter_scalar(job: &Scatter<S::R>) if T::DTYPE.is_float() => scatter_any::<_, T>(Scalar(s), job);
     }
 }
 

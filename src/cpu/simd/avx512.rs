@@ -116,6 +116,12 @@ impl Simd for Avx512 {
         unsafe { enabled(kernel) }
     }
 
+    /// With AVX-512 the compiler joins strided loads into gathers, which take twice as long on Intel.
+    #[inline(always)]
+    fn run_scalar<T>(self, kernel: impl FnOnce() -> T) -> T {
+        self.0.run(kernel)
+    }
+
     #[inline(always)]
     fn transpose(self, square: &mut [__m512; MAX_LANES]) {
         // SAFETY: `self` proves AVX-512.

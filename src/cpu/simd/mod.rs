@@ -69,6 +69,12 @@ pub(super) trait Simd: Lanes + Send + Sync + 'static {
     /// Calls `kernel`, which must be `#[inline(always)]`, with these instructions enabled.
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T;
 
+    /// Likewise for a kernel over [`Scalar`], which may use no wider instructions than AVX2.
+    #[inline(always)]
+    fn run_scalar<T>(self, kernel: impl FnOnce() -> T) -> T {
+        self.run(kernel)
+    }
+
     /// Transposes the first `LANES` vectors.
     fn transpose(self, square: &mut [Self::V; MAX_LANES]);
 
