@@ -39,8 +39,8 @@ test: test-rust test-c test-numpy test-mxnet test-torch test-cuda
 test: test-tensorflow test-caffe2 test-mobula test-install
 
 fuzz:
-	ROIKIT_CUDA=0 cargo +nightly fuzz run attributes -- $(fuzzing)
-	ROIKIT_CUDA=0 cargo +nightly fuzz run tensors -- $(fuzzing)
+	ROIKIT_CUDA=0 cargo +nightly fuzz run --codegen-units 16 attributes -- $(fuzzing)
+	ROIKIT_CUDA=0 cargo +nightly fuzz run --codegen-units 16 tensors -- $(fuzzing)
 
 bench: wheel $(envs)/torch/.ready $(envs)/mxnet/.ready $(envs)/caffe2/.ready $(envs)/tensorflow/.ready
 	$(call python,torch) benches/run.py $(ARGS)

@@ -194,7 +194,7 @@ impl Work {
         let far = f64::from(covered * lines * LINE as f64 > NEAR_BYTES);
         let storing_wide = covered * (self.transfer(map, [13.0, 17.4]) + lines * far * 4.6);
         let (sums, fetched) = (self.across(count, width), lines * self.area.min(self.taps));
-        self.visits(slabs, 700.0)
+        self.visits(slabs, if strategy == Strategy::Rows { 200.0 } else { 700.0 })
             + match strategy {
                 Strategy::Lines => {
                     let each = 2.9 * self.line_taps + 1.9 * self.line_columns + 0.04 * self.area;
@@ -212,7 +212,7 @@ impl Work {
                 _ => {
                     // A ring of about this many bytes is out of the caches before it is stored.
                     let ring = self.largest[0] as f64 * map.shape[2] as f64 * SLAB_BYTES as f64;
-                    let evicted = f64::from(ring > 2.0 * NEAR_BYTES) * covered * lines * 8.0;
+                    let evicted = f64::from(ring > 2.0 * NEAR_BYTES) * covered * lines * 14.0;
                     sums + self.bins * self.transfer(bins, [6.9, 6.8])
                         + fetched
                         + storing_wide
