@@ -15,10 +15,14 @@ site := $(CURDIR)/build/site
 python = PYTHONPATH=$(site)$(MOBULA:%=:%) $(envs)/$(1)/bin/python
 pytest = $(call python,$(1)) -m pytest -q
 packages = PATH="$(tools):$$PATH" $(tools)/python -m pytest -q
-fuzzing = -max_total_time=$(FUZZ_SECONDS) -max_len=256 -len_control=0 -print_final_stats=1
+# Tracing comparisons would take over half of the time.
+fuzz_build = --codegen-units 16 --no-trace-compares
+fuzzing = -max_total_time=$(FUZZ_SECONDS) -max_len=256 -len_control=0 -print_final_stats=1 -print_funcs=0
 
 export PATH := $(PATH):$(tools)
 export ROIKIT_ENVS := $(envs)
+# Cargo and CMake choose their own number of jobs.
+unexport MAKEFLAGS MFLAGS
 # Or each of the tests' many processes would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -30,20 +34,24 @@ endif
 
 .PHONY: demo test fuzz bench lint wheel abi clean
 .PHONY: test-rust test-c test-numpy test-mxnet test-torch test-caffe2 test-mobula test-install
-.PHONY: gpu-kit test-cuda test-tensorflow
+.PHONY: gpu-kit test-cuda test-tensorflow test-bench
 
 demo: wheel $(envs)/mxnet/.ready
 	PYTHONPATH=$(site):benches $(envs)/mxnet/bin/python examples/demo.py
 
-test: test-rust test-c test-numpy test-mxnet test-torch test-cuda
-test: test-tensorflow test-caffe2 test-mobula test-install
+# The longest come first, for `make -j`.
+test: test-rust wheel test-cuda test-install test-torch test-bench test-c test-mxnet
+test: test-tensorflow test-caffe2 test-mobula test-numpy
 
 fuzz:
-	ROIKIT_CUDA=0 cargo +nightly fuzz run --codegen-units 16 attributes -- $(fuzzing)
-	ROIKIT_CUDA=0 cargo +nightly fuzz run --codegen-units 16 tensors -- $(fuzzing)
+	ROIKIT_CUDA=0 cargo +nightly fuzz run $(fuzz_build) attributes -- $(fuzzing)
+	ROIKIT_CUDA=0 cargo +nightly fuzz run $(fuzz_build) tensors -- $(fuzzing)
 
-bench: wheel $(envs)/torch/.ready $(envs)/mxnet/.ready $(envs)/caffe2/.ready $(envs)/tensorflow/.ready
+bench test-bench: wheel $(foreach env,torch mxnet caffe2 tensorflow,$(envs)/$(env)/.ready)
 	$(call python,torch) benches/run.py $(ARGS)
+
+# The sweep is left out, as it builds the library again.
+test-bench: ARGS = --smoke --json build/smoke.json --suites roi_align crop forms deform_conv deform_pool
 
 # The Rust code is the same without the GPU kernels.
 lint: export ROIKIT_CUDA = 0
@@ -68,7 +76,8 @@ abi: $(envs)/tools/.ready
 test-rust:
 	cargo test
 
-test-c: $(envs)/tools/.ready
+# After the wheel, whose build of the library it shares.
+test-c: wheel
 	$(tools)/cmake -S . -B build/c -G Ninja -DCMAKE_MAKE_PROGRAM=$(tools)/ninja -DROIKIT_TESTS=ON
 	$(tools)/cmake --build build/c
 	$(tools)/ctest --test-dir build/c --output-on-failure
@@ -96,7 +105,7 @@ test-cuda: wheel $(envs)/torch/.ready
 gpu-kit:
 	$(PYTHON) tests/cuda/artifacts.py build/gpu-kit
 
-wheel test-rust test-c gpu-kit: $(nvcc)
+wheel test-rust gpu-kit: $(nvcc)
 
 test-caffe2: wheel $(envs)/caffe2/.ready
 	$(call pytest,caffe2) tests/python/test_caffe2*.py

@@ -39,7 +39,8 @@ impl fmt::Display for Isa {
     }
 }
 
-/// A way for the CPU engines to reach the feature map. All of them add in the same order.
+/// A way for the CPU engines to reach the feature map. All add in the same order, except `Rows`
+/// backward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Strategy {
     /// Vectors across channels, over a window of packed rows that rolls down the map.

@@ -210,8 +210,10 @@ impl Work {
                         + storing_wide
                 }
                 _ => {
-                    // A ring of about this many bytes is out of the caches before it is stored.
-                    let ring = self.largest[0] as f64 * map.shape[2] as f64 * SLAB_BYTES as f64;
+                    // A large ring leaves the caches before it is stored.
+                    let ring = self.largest[0] as f64
+                        * map.shape[2] as f64
+                        * (width * self.real_size) as f64;
                     let evicted = f64::from(ring > 2.0 * NEAR_BYTES) * covered * lines * 14.0;
                     sums + self.bins * self.transfer(bins, [6.9, 6.8])
                         + fetched

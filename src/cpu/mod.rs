@@ -3,7 +3,8 @@
 //! A call describes its boxes as patches (`plan`), picks a strategy for each sheet of them
 //! (`cost`), obtains scratch, and only then runs tasks that cannot fail (`gather` and
 //! `contract`, which read maps through `sweep`, and `scatter`).
-//! Every strategy adds in the same order, and no task's result depends on how the work was split.
+//! No task's result depends on how the work was split, and all strategies add in the same order,
+//! except `Rows` backward.
 
 mod call;
 mod contract;

@@ -33,7 +33,7 @@ impl<'a, R: Compute> Rows<'a, R> {
             let cols = &patch.footprint.cols;
             (cols.start + cols.end, patch)
         }))?;
-        order.sort_unstable_by_key(|&(middle, _)| middle);
+        order.sort_unstable_by_key(|&(middle, patch)| (middle, patch.owner.roi));
         let (top, height) = (coverage.bounds.rows.start, coverage.bounds.rows.len());
         let each = |take: &mut dyn FnMut(usize, usize, Row<'a, R>)| {
             for (_, patch) in &order {

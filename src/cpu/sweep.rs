@@ -245,7 +245,8 @@ impl Sweep<'_> {
             Strategy::Packed => {
                 let (wide, len) = (slab(2 * SLAB_BYTES), |pitch| ring::<R>(&coverage, pitch).len());
                 let small = len(wide).saturating_mul(size_of::<R>()) <= SMALL_RING_BYTES;
-                let pitch = if small && !self.fixed_slabs { wide } else { pitch };
+                let staged = wide * group.bins.rows.len() * group.bins.cols.len() <= STAGING;
+                let pitch = if small && staged && !self.fixed_slabs { wide } else { pitch };
                 Some((pitch, len(pitch)))
             }
             Strategy::Footprints => Some((pitch, work.largest[2].saturating_mul(pitch))),

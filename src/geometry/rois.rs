@@ -63,7 +63,9 @@ impl<'a> Rois<'a> {
         if !radians.is_finite() {
             fail!(
                 InvalidArgument,
-                "rois: row {row} has degrees = {degrees:?}, expected a finite angle within 5e307"
+                "rois: row {row} has degrees = {degrees:?}, expected an angle that is finite in \
+                 radians too, as {}",
+                R::DTYPE
             );
         }
         Ok(R::of(radians))

@@ -14,7 +14,7 @@ use crate::dtype::{Element, Real};
 pub(super) const MAX_LANES: usize = 16;
 /// Bytes in a cache line.
 pub(super) const LINE: usize = 64;
-/// A packed pixel: eight AVX2 vectors, the most that the kernels keep in registers.
+/// The usual packed pixel: eight AVX2 vectors, the most that the kernels keep in registers.
 pub(super) const SLAB_BYTES: usize = 256;
 
 /// Arithmetic on vectors of `LANES` numbers. Every method must be `#[inline(always)]`.

@@ -115,6 +115,7 @@ fn cases() -> Vec<Case> {
         Case::scattered([1, 273, 4, 3], 4, pooled([1, 2], 2).output_dim(273)).moved(1, 0, F64),
         Case::scattered([2, 8, 1, 1], 8, pooled([2, 2], 2).trans_std(0.0)).moved(1, 0, F32),
         Case::scattered([2, 36, 6, 7], 9, pooled([5, 4], 2).group_size(3)).moved(2, 0, F64),
+        Case::scattered([1, 128, 6, 5], 6, pooled([4, 2], 2).group_size(2)).moved(2, 0, F32),
         // More groups than bins, so that some channels are never read.
         Case::scattered([1, 18, 30, 3], 8, pooled([2, 1], 3).group_size(3)).moved(1, 0, F32),
         Case::scattered([1, 68, 6, 5], 6, pooled([2, 2], 1).group_size(2).output_dim(17)),

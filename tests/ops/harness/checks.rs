@@ -137,6 +137,20 @@ pub fn bits_are_the_same_on_1_2_and_7_threads(cases: &[impl Operator]) {
     assert_eq!(most, 7, "no case ran on all the threads");
 }
 
+/// Forward, the engine's choice depends on where the tensors happen to lie.
+pub fn forward_bits_are_the_same_under_every_strategy(cases: &[impl Operator]) {
+    let (mut rng, cpus) = (Rng(10), Cpu::all());
+    for call in calls(cases, &[DType::F32]).filter(|call| !call.is_backward) {
+        for cpus in cpus.chunk_by(|a, b| a.isa == b.isa) {
+            let first = call.run(&cpus[0], Plan::NCHW);
+            for cpu in cpus.iter().filter(|&cpu| cpu.threads == 1 && call.suits(cpu)) {
+                let plan = rng.pick(&DENSE);
+                call.run(cpu, plan)[0].assert_same_bits(&first[0], &(&call, cpu, plan));
+            }
+        }
+    }
+}
+
 pub fn halves_are_the_f32_result_rounded_once(cases: &[impl Operator]) {
     let mut rng = Rng(4);
     for call in calls(cases, &[DType::F16, DType::BF16]) {

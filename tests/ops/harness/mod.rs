@@ -50,6 +50,7 @@ macro_rules! operator_tests {
             skipping_one_gradient_leaves_the_others_right
             backward_is_the_adjoint_of_forward
             bits_are_the_same_on_1_2_and_7_threads
+            forward_bits_are_the_same_under_every_strategy
             halves_are_the_f32_result_rounded_once
             a_non_finite_value_reaches_what_it_touches_and_no_more
         );

@@ -138,6 +138,8 @@ fn cases() -> Vec<Case> {
         Case::scattered([1, 65, 9, 5], 8, pooled([3, 2]).sampling_ratio(1))
             .with_rois_as(DType::F16),
         Case::scattered([2, 160, 7, 4], 7, pooled([3, 2]).aligned(true)),
+        // Too large for the caches to hold slabs of twice the usual width.
+        Case::scattered([1, 80, 18, 40], 6, pooled([2, 2])),
         Case::scattered([1, 273, 4, 3], 5, pooled([2, 2])).with_rois_as(DType::BF16),
         Case::scattered([2, 8, 1, 1], 8, pooled([2, 2]).aligned(true).sampling_ratio(2)),
         Case::scattered([1, 2, 90, 3], 24, pooled([3, 1]).spatial_scale(2.0)),

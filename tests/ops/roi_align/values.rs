@@ -172,12 +172,12 @@ fn an_f16_gradient_overflows_to_infinity() {
 
 #[test]
 fn backward_repeats_its_bits_under_512_overlapping_boxes() {
-    let case = Case::scattered([1, 33, 12, 12], 512, RoiAlignParams::new([3, 3]));
-    for dtype in [F32, F64] {
+    let case = Case::scattered([1, 48, 12, 12], 512, RoiAlignParams::new([3, 3]));
+    for (dtype, plan) in [(F32, Plan::NCHW), (F32, Plan::NHWC), (F64, Plan::NCHW)] {
         let [_, call] = Call::both(&case, dtype);
-        let first = call.check(&Cpu::default(), Plan::NCHW);
+        let first = call.check(&Cpu::default(), plan);
         for cpu in [Cpu::default(), Cpu::parallel(1), Cpu::parallel(7), Cpu::parallel(7)] {
-            call.run(&cpu, Plan::NCHW)[0].assert_same_bits(&first[0], &cpu);
+            call.run(&cpu, plan)[0].assert_same_bits(&first[0], &cpu);
         }
     }
 }

@@ -221,14 +221,26 @@ fn assert_right_past_2_to_the_31(operator: &dyn Operator, bits: &mut [u16], stre
 fn assert_rows_reach_past_2_to_the_31(bits: &mut [u16]) {
     let case = roi_align::Case::scattered([1, 32, 8, 8], 1, RoiAlignParams::new([2, 2]));
     let rois = Array::rows(F16, &[[0.0, 1.0, 1.5, 6.0, 7.0]]);
-    let [forward, _] = Call::both_from(&case, vec![Array::random(F16, &case.shape, 0), rois]);
+    let [forward, backward] =
+        Call::both_from(&case, vec![Array::random(F16, &case.shape, 0), rois]);
     let [map, rois] = [(0, 1), (1, 2)].map(|(i, n)| Stretched::new(&forward.inputs[i], n, false));
     let (pooled, far) = (bits.reinterpret_cast_mut::<f16>(), 1 << 31);
-    let output = TensorMut::strided(pooled, 0, &[2, 32, 2, 2], &[far as isize, 1, 64, 32]).unwrap();
-    case.forward(&[map.view(), rois.view()], output, &by_rows().options()).unwrap();
+    let (inputs, shape, strides) =
+        ([map.view(), rois.view()], [2, 32, 2, 2], [far as isize, 1, 64, 32]);
+    let output = TensorMut::strided(pooled, 0, &shape, &strides).unwrap();
+    case.forward(&inputs, output, &by_rows().options()).unwrap();
     assert!(by_rows().was_obeyed());
     let last = Array::from_fn(F16, &[1, 32, 2, 2], |i| pooled[far + i % 4 * 32 + i / 4].to_f64());
     last.assert_close(&forward.expected[0], &forward);
+
+    pooled[..128].fill(f16::ZERO);
+    let (from, mut grad) =
+        (Tensor::strided(pooled, 0, &shape, &strides).unwrap(), [f16::NAN; 2048]);
+    let grads = vec![TensorMut::new(&mut grad, &case.shape).ok(), None];
+    case.backward(from, &inputs, grads, &by_rows().options()).unwrap();
+    assert!(by_rows().was_obeyed());
+    let grad = Array::from_fn(F16, &case.shape, |i| grad[i].to_f64());
+    grad.assert_close(&backward.with_source(last).expected[0], &backward);
 }
 
 #[test]
