@@ -53,6 +53,8 @@ struct Pool {
     threads: ThreadPool,
     /// The process that owns the threads. A child of `fork` has the pool but not them.
     process: u32,
+    /// The pool that this one replaced, kept within reach so that a leak checker does not report it.
+    _older: *mut Pool,
 }
 
 /// Never freed, as another caller may be using it. A pool is replaced only by one at least twice
@@ -73,7 +75,7 @@ fn pool(size: usize) -> Option<&'static ThreadPool> {
     let Ok(threads) = builder.thread_name(|index| format!("roikit-{index}")).build() else {
         return current;
     };
-    let fresh = Box::into_raw(Box::new(Pool { threads, process }));
+    let fresh = Box::into_raw(Box::new(Pool { threads, process, _older: seen }));
     if POOL.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
         // SAFETY: another caller won the race, so this pool was never published.
         drop(unsafe { Box::from_raw(fresh) });

@@ -12,6 +12,7 @@
 enum { CHANNELS = 128, SIDE = 32, BOXES = 200, BINS = 7 };
 
 static float map[CHANNELS * SIDE * SIDE], rois[BOXES * 4], pooled[BOXES * CHANNELS * BINS * BINS];
+static int num_threads = 4;
 
 static roikit_tensor floats(float* data, int32_t ndim, const int64_t* shape) {
   const roikit_tensor tensor = {data, ROIKIT_CPU, 0, ndim, ROIKIT_FLOAT, 32, 1, shape, NULL, 0};
@@ -34,7 +35,7 @@ static void* load_call_and_unload(void* path) {
   const roikit_tensor data = floats(map, 4, map_shape), boxes = floats(rois, 2, rois_shape);
   const roikit_tensor output = floats(pooled, 4, pooled_shape);
   const roikit_roi_align_params params = {sizeof params, {BINS, BINS}, 1, 2, 0, 0, ROIKIT_AVG, 0};
-  const roikit_options options = {sizeof options, NULL, NULL, 0, 4, NULL};
+  const roikit_options options = {sizeof options, NULL, NULL, 0, num_threads, NULL};
   roikit_status (*roi_align)(const roikit_tensor*, const roikit_tensor*,
                              const roikit_roi_align_params*, const roikit_tensor*, int32_t,
                              const roikit_options*);
@@ -62,5 +63,10 @@ int main(int argc, char** argv) {
   }
   /* The pool was started, and not once for each load. The latest caller may still be listed. */
   CHECK(threads > 2 && count_threads() <= threads + 1);
+
+  /* A larger pool replaces the first, which the leak checker must still be able to reach. */
+  num_threads = 16;
+  load_call_and_unload(argv[1]);
+  CHECK(count_threads() > threads + 1);
   return 0;
 }
