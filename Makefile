@@ -1,5 +1,6 @@
-# Needs Rust, a C++ compiler and Python 3.11. Everything else is installed under $(ENVS).
-# `make test` also needs git and pkg-config; it and `make bench` need micromamba, for Caffe2.
+# Needs Rust 1.89, a C++ compiler and Python 3.11. Everything else is installed under $(ENVS).
+# `make test` also needs git, pkg-config and 8 GB of memory; it and `make bench` need micromamba, for
+# Caffe2. `make lint` needs rustfmt and clippy.
 ENVS ?= build/envs
 PYTHON ?= python3
 MICROMAMBA ?= micromamba

@@ -14,7 +14,7 @@ from suite_roi_align import COLUMNS, LIMIT, OURS, PEERS, fastest_peer
 from workloads import HEADS
 
 # In the picture's units: a panel, the room for its rows' names, a tenfold step in time, and a bar.
-WIDTH, HEIGHT, LEFT, DECADE, BAR = 440, 250, 56, 78, 13
+WIDTH, HEIGHT, LEFT, DECADE, BAR = 480, 240, 56, 72, 13
 SHORTEST = 0.1
 SERIES = {"Fastest peer": "#b0b7c0", "roikit": "#0b69c7", "Memory limit": "#3d9a50"}
 
@@ -55,7 +55,7 @@ def picture(report: dict) -> Iterator[str]:
     for index, (name, color) in enumerate(SERIES.items()):
         yield bar(LEFT + 130 * index, 10, BAR - 1, color)
         yield text(LEFT + 130 * index + 18, 21, name)
-    yield text(WIDTH + LEFT, 21, f"ms, on a log scale; {report['machine']}")
+    yield text(WIDTH, 21, f"ms, on a log scale; {report['machine']}")
     for index, column in enumerate(COLUMNS):
         yield f'<g transform="translate({index % 2 * WIDTH} {40 + index // 2 * HEIGHT})">'
         yield from panel(times, *column)
