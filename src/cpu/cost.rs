@@ -80,10 +80,12 @@ impl Work {
         work
     }
 
-    /// The channels in a slab of the rows strategy: twice the usual, if a row's pixels stay in L1.
-    pub fn rows_slab(&self) -> usize {
+    /// The width of a slab under the rows strategy, which needs taps and whole vectors of channels.
+    /// It is twice the usual if a row's pixels stay in L1.
+    pub fn rows_slab<P>(&self, kind: &Kind<P>, channels: usize) -> Option<usize> {
         let fits = self.reached * (2 * SLAB_BYTES) as f64 <= self.rows * L1_BYTES;
-        self.slab() * if fits { 2 } else { 1 }
+        (channels.is_multiple_of(self.lanes) && !matches!(kind, Kind::Points(_)))
+            .then(|| channels.min(self.slab() * if fits { 2 } else { 1 }))
     }
 
     /// Starting on each patch, for each of `slabs`.
@@ -138,7 +140,7 @@ impl Work {
         let sums = self.across(count, width) + self.bins * self.transfer(bins, [1.3, 7.5]);
         // The lines that boxes fetch from L2, and whether the map's own come from further than L3.
         let fetched = lines * self.area.min(self.taps);
-        let far = f64::from(covered * lines * LINE as f64 > NEAR_BYTES);
+        let far = far(covered * lines);
         let ragged = map.steps_by(0, 1) && !count.is_multiple_of(self.lanes);
         let pack = |pixels: f64, rates: [f64; 2], if_far: f64| {
             pixels
@@ -191,7 +193,7 @@ impl Work {
         let (channels, slabs) = (count as f64, count.div_ceil(width));
         // A line that holds only some of a pixel's channels is stored element by element.
         let storing = covered * if map.line_channels().is_some() { 1.7 } else { 70.0 };
-        let far = f64::from(covered * lines * LINE as f64 > NEAR_BYTES);
+        let far = far(covered * lines);
         let storing_wide = covered * (self.transfer(map, [13.0, 17.4]) + lines * far * 4.6);
         let (sums, fetched) = (self.across(count, width), lines * self.area.min(self.taps));
         self.visits(slabs, if strategy == Strategy::Rows { 200.0 } else { 700.0 })
@@ -222,6 +224,11 @@ impl Work {
                 }
             }
     }
+}
+
+/// 1 if so many lines of the map come from further than L3, and otherwise 0.
+fn far(lines: f64) -> f64 {
+    f64::from(lines * LINE as f64 > NEAR_BYTES)
 }
 
 /// Writing this many bytes that are not in the cache.

@@ -213,11 +213,9 @@ impl<'a, R: Compute> Engine<'a, R> {
                 Some((wide, self.maximum_of.map_or(0, |_| work.largest[2].saturating_mul(wide))))
             }
             Strategy::Rows => {
-                let wide = work.rows_slab().min(channels);
-                let has_taps = !matches!(patches[0].kind, Kind::Points(_));
+                let wide = work.rows_slab(&patches[0].kind, channels)?;
                 let deepest = Ring::new::<R>(work.largest[0], &(0..width), wide);
-                let fits = channels.is_multiple_of(lanes) && deepest.len() <= limit;
-                (has_taps && fits && bins.steps_by(0, 1)).then_some((wide, 0))
+                (deepest.len() <= limit && bins.steps_by(0, 1)).then_some((wide, 0))
             }
             Strategy::Scalar => Some((narrow, 0)),
             Strategy::Lines if matches!(patches[0].kind, Kind::Grid) && width * narrow <= limit => {
@@ -276,27 +274,39 @@ impl<'a, R: Compute> Engine<'a, R> {
         let Task { sheet, band, .. } = task;
         // The rows that are in the ring; those above them have been stored.
         let mut open = band.rows.start..band.rows.start;
-        // SAFETY: the caller's promise. Nothing is added above the row that the ring was rolled to.
+        // SAFETY: the caller's promise.
         unsafe {
-            if let Some(rows) = &sheet.rows {
-                let bins = Block::of(self.grad_output, 0).made_by(&sheet.group);
-                let Block { data, shape: [channels, ..], strides: [.., pitch], .. } =
-                    bins.channels(task.slab.clone());
-                for (span, rows) in rows.steps() {
-                    let clip = &meet(&span, &band.rows);
-                    if !clip.is_empty() {
-                        self.roll(task, &mut open, clip.clone());
-                        let window = task.ring.window(task.window, clip.start);
-                        self.on_tensors.scatter_rows(
-                            &Spread { from: data, channels, pitch, window, clip },
-                            rows,
-                        );
-                    }
-                }
-            } else {
-                self.add_patches(task, &mut open);
+            match &sheet.rows {
+                Some(rows) => self.add_rows(task, rows, &mut open),
+                None => self.add_patches(task, &mut open),
             }
             self.store_rows(task, open.start..band.rows.end, open.end);
+        }
+    }
+
+    /// # Safety
+    /// As for [`task`](Self::task).
+    unsafe fn add_rows(&self, task: &Task<R>, rows: &Rows<R>, open: &mut Range<usize>) {
+        let bins =
+            Block::of(self.grad_output, 0).made_by(&task.sheet.group).channels(task.slab.clone());
+        let (from, channels, pitch) = (bins.data.cast_const(), bins.shape[0], bins.strides[2]);
+        for (span, rows) in rows.steps() {
+            let clip = &meet(&span, &task.band.rows);
+            if clip.is_empty() {
+                continue;
+            }
+            let job = &Spread {
+                from,
+                channels,
+                pitch,
+                window: task.ring.window(task.window, clip.start),
+                clip,
+            };
+            // SAFETY: the caller's promise. Nothing is added outside the rows that were just rolled in.
+            unsafe {
+                self.roll(task, open, clip.clone());
+                self.on_tensors.scatter_rows(job, rows);
+            }
         }
     }
 

@@ -253,10 +253,9 @@ impl Sweep<'_> {
             Strategy::Scalar => Some((if channels < lanes { channels } else { pitch }, 0)),
             _ if self.fixed_slabs => None,
             Strategy::Rows => {
-                let fits = channels.is_multiple_of(lanes) && !matches!(kind, Kind::Points(_));
-                let pitch = work.rows_slab().min(channels);
+                let pitch = work.rows_slab(kind, channels)?;
                 let deepest = Ring::new::<R>(work.largest[0], &coverage.bounds.cols, pitch);
-                (fits && self.takes_rows(&group)).then(|| (pitch, deepest.len()))
+                self.takes_rows(&group).then(|| (pitch, deepest.len()))
             }
             Strategy::InPlace => {
                 // Only taps can be summed again for a last vector that overlaps the one before it.
