@@ -1,171 +1,22 @@
-//! Compiles cuda/*.cu into a fatbin for the library to embed. Without nvcc the fatbin is empty.
-//!
-//! Beside it in `OUT_DIR` stand what the tests need to build the same kernels for the host and to
-//! check the real ones: abi.h, kernels.cu, kernels.ptx, ptxas's report and nvcc's path.
+//! Sets a linker option and, with the feature `cuda`, builds the GPU kernels.
 
-#[allow(dead_code, reason = "the library uses the rest")]
-#[path = "src/gpu/abi.rs"]
-mod abi;
+#[cfg(feature = "cuda")]
+#[path = "cuda/build.rs"]
+mod kernels;
 
-use std::error::Error;
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
-use std::{env, fs};
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
-/// Machine code runs on later cards of the same major version, so these cover 7.5 to 12.x, and
-/// the PTX covers the rest. Those that nvcc does not know are left out.
-const ARCHS: [u32; 6] = [75, 80, 86, 90, 100, 120];
-/// One is enough to check the kernels in a debug build. Other cards compile the PTX.
-const DEBUG_ARCH: u32 = 90;
+use std::env;
+use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    println!("cargo::rerun-if-changed=build.rs");
     if env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
-        // The pool's threads outlive dlclose, so their code must too.
+        // The thread pool's workers outlive dlclose, so their code must too.
         println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     }
-    if let Err(error) = build() {
+    #[cfg(feature = "cuda")]
+    if let Err(error) = kernels::build() {
         eprintln!("{error}\nROIKIT_CUDA=0 builds for the CPU alone.");
         return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS
-}
-
-fn build() -> Result<()> {
-    let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
-    let wanted = setting("ROIKIT_CUDA");
-    let required = match wanted.as_deref().map(|value| value.to_str()) {
-        None => false,
-        Some(Some("1")) => true,
-        Some(Some("0")) => return cpu_only(&out, "ROIKIT_CUDA=0 was set"),
-        Some(_) => return Err("ROIKIT_CUDA: expected 0 or 1".into()),
-    };
-    match find_nvcc() {
-        Some(nvcc) => compile(&nvcc, &out),
-        None if required => Err("ROIKIT_CUDA=1, but no nvcc was found: set ROIKIT_NVCC".into()),
-        None => cpu_only(&out, "no nvcc was found"),
-    }
-}
-
-/// An environment variable that the build depends on. Empty counts as unset.
-fn setting(name: &str) -> Option<OsString> {
-    println!("cargo::rerun-if-env-changed={name}");
-    env::var_os(name).filter(|value| !value.is_empty())
-}
-
-fn cpu_only(out: &Path, reason: &str) -> Result<()> {
-    println!("cargo::warning=building for the CPU alone: {reason}");
-    println!("cargo::rustc-env=ROIKIT_KERNELS={reason}");
-    println!("cargo::rustc-env=ROIKIT_CUDA_MAJOR=0");
-    Ok(fs::write(out.join("kernels.fatbin"), [])?)
-}
-
-/// `PATH` is not watched: activating any Python environment would rebuild the library.
-fn find_nvcc() -> Option<PathBuf> {
-    let homes = ["CUDA_HOME", "CUDA_PATH"].map(setting);
-    // make and pip offer the nvcc of NVIDIA's wheels in this way, so that a toolkit wins.
-    let fallback = setting("ROIKIT_FALLBACK_NVCC").map(PathBuf::from);
-    setting("ROIKIT_NVCC").map(PathBuf::from).or_else(|| {
-        let path = env::var_os("PATH").unwrap_or_default();
-        (homes.iter().flatten().map(|home| Path::new(home).join("bin")))
-            .chain(env::split_paths(&path))
-            .chain(["/usr/local/cuda/bin".into()])
-            .map(|folder| folder.join(format!("nvcc{}", env::consts::EXE_SUFFIX)))
-            .chain(fallback)
-            .find(|nvcc| nvcc.is_file())
-    })
-}
-
-/// All that the command printed.
-fn run(command: &mut Command) -> Result<String> {
-    let output = command.output().map_err(|error| format!("{command:?}: {error}"))?;
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    if output.status.success() { Ok(text) } else { Err(format!("{command:?}:\n{text}").into()) }
-}
-
-/// The architectures to make machine code for, and the one to make PTX for.
-fn architectures(nvcc: &Path) -> Result<(Vec<u32>, u32)> {
-    let number = |word: &str| word.trim_start_matches("sm_").replace('.', "").parse::<u32>().ok();
-    let listing = run(Command::new(nvcc).arg("--list-gpu-code"))?;
-    let known: Vec<u32> = listing.split_whitespace().filter_map(number).collect();
-    if let Some(given) = setting("ROIKIT_CUDA_ARCHS") {
-        let given = given.to_string_lossy();
-        let words = given.split([' ', ',', ';']).filter(|word| !word.is_empty());
-        let archs: Option<Vec<u32>> =
-            words.map(|word| number(word).filter(|arch| known.contains(arch))).collect();
-        let oldest = archs.iter().flatten().copied().min();
-        let wrong = || format!("ROIKIT_CUDA_ARCHS: is {given:?}, expected some of {known:?}");
-        return Ok(archs.zip(oldest).ok_or_else(wrong)?);
-    }
-    let debug = env::var("PROFILE").is_ok_and(|profile| profile == "debug");
-    let wanted = |arch: &u32| known.contains(arch) && (!debug || *arch == DEBUG_ARCH);
-    Ok((ARCHS.into_iter().filter(wanted).collect(), ARCHS[0]))
-}
-
-/// Writes the one translation unit: every file of cuda/, then the entry points of the table.
-fn write_sources(out: &Path) -> Result<()> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir("cuda")? {
-        files.push(entry?.file_name().to_string_lossy().into_owned());
-    }
-    files.sort();
-    let mut unit = String::new();
-    for file in files.iter().filter(|file| file.ends_with(".cu")) {
-        unit += &format!("#include \"{file}\"\n");
-    }
-    for abi::Entry { name, dtypes, args, blocks } in abi::TABLE {
-        unit.extend(
-            dtypes.iter().map(|dtype| format!("KERNEL({name}, {dtype}, {args}, {blocks})\n")),
-        );
-    }
-    fs::write(out.join("abi.h"), abi::declarations())?;
-    Ok(fs::write(out.join("kernels.cu"), unit)?)
-}
-
-fn compile(nvcc: &Path, out: &Path) -> Result<()> {
-    println!("cargo::rerun-if-changed=cuda");
-    let (archs, oldest) = architectures(nvcc)?;
-    write_sources(out)?;
-    // cc's own CUDA mode makes objects that link the CUDA runtime, so it only finds the C++
-    // compiler, which nvcc preprocesses with. Its variables are not watched: pip sets `CXX`, and
-    // would compile again what Cargo just has.
-    let mut host = cc::Build::new();
-    host.cpp(true).cargo_warnings(false).emit_rerun_if_env_changed(false);
-    let host = host.try_get_compiler()?;
-    let command = |input: &str, output: &str| {
-        let mut command = Command::new(nvcc);
-        if env::var_os("NVCC_CCBIN").is_none() {
-            command.arg("-ccbin").arg(host.path());
-        }
-        // Contraction would move samples across the border of the map.
-        command.arg("--fmad=false").arg(out.join(input)).arg("-o").arg(out.join(output));
-        command.envs(host.get_envs());
-        command
-    };
-
-    // The source is compiled once, and only assembled for each architecture.
-    let arch = format!("-arch=compute_{oldest}");
-    let mut ptx = command("kernels.cu", "kernels.ptx");
-    let warnings = run(ptx.args(["--ptx", "-std=c++17", &arch, "-Icuda", "-I"]).arg(out))?;
-    warnings.lines().for_each(|line| println!("cargo::warning={line}"));
-
-    let names: Vec<String> = archs.iter().map(|arch| format!("sm_{arch}")).collect();
-    let code = format!("-code=compute_{oldest},{}", names.join(","));
-    let jobs = format!("--threads={}", env::var("NUM_JOBS")?);
-    let options = ["--fatbin", &arch, &code, &jobs, "-Xptxas=-v", "-Xfatbin=-compress-all"];
-    let report = run(command("kernels.ptx", "kernels.fatbin").args(options))?;
-    fs::write(out.join("ptxas.txt"), report)?;
-    fs::write(out.join("nvcc.txt"), nvcc.as_os_str().as_encoded_bytes())?;
-
-    let version = run(Command::new(nvcc).arg("--version"))?;
-    let release = version.split("release ").nth(1).and_then(|rest| rest.split(',').next());
-    let release = release.ok_or("nvcc --version names no release")?;
-    println!("cargo::rustc-env=ROIKIT_CUDA_MAJOR={}", release.split('.').next().unwrap_or("0"));
-    println!(
-        "cargo::rustc-env=ROIKIT_KERNELS=CUDA {release} kernels for {} and PTX",
-        names.join(" ")
-    );
-    Ok(())
 }

@@ -1,5 +1,5 @@
 //! Times ROIAlign under each CPU strategy, which only the Rust API can force, and counts its scratch.
-//! `suite_sweep.py` runs it.
+//! The benchmark's `sweep` suite runs it, and so does `tools/fit_costs.py`.
 //!
 //! Each line of input is a job: direction, layout, dtype, instruction set, seconds, the map's shape,
 //! the pooled side, the scale, the sampling ratio and the rois. Each line of output is a JSON object.
@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use roikit::testing::{Strategy, Tuning, last_dispatch};
+use roikit::testing::{CostFactor, Strategy, Tuning, last_cost_quantities, last_dispatch};
 use roikit::{Element, Isa, Options, RoiAlignParams, Tensor, TensorMut, f16};
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
@@ -21,13 +21,13 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         PEAK.fetch_max(LIVE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout is passed on unchanged, so its size is not zero.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, data: *mut u8, layout: Layout) {
         LIVE.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the block came from `System` in `alloc`, with this layout.
         unsafe { System.dealloc(data, layout) }
     }
 }
@@ -74,8 +74,9 @@ fn run<T: Element>(words: &[&str], value: T) {
     let target = buffer(&mut second, to.iter().product(), value);
 
     // Returns its seconds.
-    let mut call = |strategy| {
-        let options = Options::default().isa(isa).tuning(Tuning { strategy, ..Tuning::default() });
+    let mut call = |strategy, itemize_costs| {
+        let tuning = Tuning { strategy, itemize_costs, ..Tuning::default() };
+        let options = Options::default().isa(isa).tuning(tuning);
         let target = if nhwc { TensorMut::nhwc(target, to) } else { TensorMut::new(target, &to) };
         let start = Instant::now();
         match forward {
@@ -87,11 +88,11 @@ fn run<T: Element>(words: &[&str], value: T) {
         .unwrap();
         start.elapsed().as_secs_f64()
     };
-    let scratch = peak_bytes(|| _ = call(None));
-    let mut times = vec![(None, call(None))];
+    let scratch = peak_bytes(|| _ = call(None, false));
+    let mut times = vec![(None, call(None, false))];
     let chosen = Strategy::ALL.iter().find(|&&strategy| last_dispatch().used(strategy)).unwrap();
     for &strategy in Strategy::ALL.iter().filter(|&strategy| strategy != chosen) {
-        let time = call(Some(strategy));
+        let time = call(Some(strategy), false);
         if last_dispatch().used(strategy) && time < 5.0 * times[0].1 + 1e-3 {
             times.push((Some(strategy), time));
         }
@@ -100,7 +101,7 @@ fn run<T: Element>(words: &[&str], value: T) {
     let (start, mut turns) = (Instant::now(), 0);
     while turns < 2 || start.elapsed().as_secs_f64() < seconds {
         for (strategy, best) in &mut times {
-            *best = best.min(call(*strategy)).min(call(*strategy));
+            *best = best.min(call(*strategy, false)).min(call(*strategy, false));
         }
         turns += 1;
     }
@@ -108,7 +109,22 @@ fn run<T: Element>(words: &[&str], value: T) {
         format!(r#""{:?}": {}"#, strategy.unwrap_or(*chosen), time * 1e3)
     };
     let ms = times.iter().map(entry).collect::<Vec<_>>().join(", ");
-    println!(r#"{{"chosen": "{chosen:?}", "scratch": {scratch}, "ms": {{{ms}}}}}"#);
+    // For each strategy, each factor's name, its present cycles, and how many of it were counted.
+    let costs = times.iter().map(|&(strategy, _)| {
+        call(strategy, true);
+        let terms = CostFactor::ALL.iter().zip(last_cost_quantities());
+        let terms =
+            terms.map(|(factor, count)| format!(r#"["{factor:?}", {}, {count}]"#, factor.cycles()));
+        format!(
+            r#""{:?}": [{}]"#,
+            strategy.unwrap_or(*chosen),
+            terms.collect::<Vec<_>>().join(", ")
+        )
+    });
+    let costs = costs.collect::<Vec<_>>().join(", ");
+    println!(
+        r#"{{"chosen": "{chosen:?}", "scratch": {scratch}, "ms": {{{ms}}}, "costs": {{{costs}}}}}"#
+    );
 }
 
 fn main() {

@@ -22,10 +22,10 @@
 // `order`: channels first. The value is Caffe2's.
 #define ROIKIT_NCHW 2
 
-// `method`: read from the four pixels around.
+// `method`: interpolate between the four pixels around a sample.
 #define ROIKIT_BILINEAR 0
 
-// `method`: read from the nearest pixel; half way goes to the later one.
+// `method`: take the nearest pixel. A tie goes to the higher index.
 #define ROIKIT_NEAREST 1
 
 // `mode`: a bin is the mean of its samples. In every mode, a sample off the map counts as 0.
@@ -61,23 +61,13 @@
 // An output's `req`: add to every element.
 #define ROIKIT_ADD 1
 
-// An output's `req`: leave it alone. Its tensor may be NULL.
+// An output's `req`: leave it alone. Its tensor may be NULL. A forward call then has nothing to
+// do, and succeeds without looking at its other arguments. A backward call that skips every
+// gradient only checks its arguments, and reads no element.
 #define ROIKIT_SKIP 2
 
 // What a call returns. The numbers never change; treat an unknown one as a failure.
 typedef int32_t roikit_status;
-
-// What `roikit_crop_and_resize` computes.
-typedef struct roikit_crop_and_resize_params {
-  // Set by `roikit_crop_and_resize_params_init`.
-  size_t size;
-  // The height and width of each crop, from 1 to 16384. Default {1, 1}.
-  int64_t crop_size[2];
-  // The value of a sample beyond the outermost pixels' centers. Default 0.
-  double extrapolation_value;
-  // `ROIKIT_BILINEAR`, the default, or `ROIKIT_NEAREST`.
-  int64_t method;
-} roikit_crop_and_resize_params;
 
 // A view of the caller's memory. It has the layout and the codes of DLPack's `DLTensor`, so a
 // pointer to one may be cast. Feature maps always have the dimensions (N, C, H, W): NHWC storage
@@ -126,7 +116,31 @@ typedef struct roikit_options {
                    void *data,
                    unsigned int num_threads,
                    unsigned int flags);
+  // With 1, a fractional image index in `rois` is truncated toward zero, as MXNet, Caffe2 and
+  // torchvision do. Default 0: such a row is bad.
+  int64_t truncate_image_index;
+  // Runs CPU work through the host's parallel loop, such as TBB's or ONNX Runtime's, and takes
+  // precedence over `parallel`. It must call `task(data, index)` for each index below `count`,
+  // on any threads, and wait for them all. `count` is at most the threads allowed. Default NULL.
+  void (*parallel_for)(void *context,
+                       size_t count,
+                       void (*task)(void *data, size_t index),
+                       void *data);
+  // The first argument of `parallel_for`.
+  void *parallel_context;
 } roikit_options;
+
+// What `roikit_crop_and_resize` computes.
+typedef struct roikit_crop_and_resize_params {
+  // Set by `roikit_crop_and_resize_params_init`.
+  size_t size;
+  // The height and width of each crop, from 1 to 16384. Default {1, 1}.
+  int64_t crop_size[2];
+  // The value of a sample beyond the outermost pixels' centers. Default 0.
+  double extrapolation_value;
+  // `ROIKIT_BILINEAR`, the default, or `ROIKIT_NEAREST`.
+  int64_t method;
+} roikit_crop_and_resize_params;
 
 // Where a deformable convolution's kernel lies before the offsets move it. Pairs are {y, x}. The
 // kernel's size and the numbers of groups follow from the tensors' shapes.
@@ -139,6 +153,9 @@ typedef struct roikit_deform_conv2d_params {
   int64_t padding[2];
   // Pixels from one tap of the kernel to the next. Default {1, 1}.
   int64_t dilation[2];
+  // How many more zeros than `padding` there are below and to the right of the map; a negative
+  // number means fewer. Default {0, 0}.
+  int64_t extra_padding[2];
 } roikit_deform_conv2d_params;
 
 // What `roikit_deform_psroi_pool` computes.
@@ -228,28 +245,68 @@ typedef struct roikit_roi_align_rotated_params {
 // An argument has a wrong dtype.
 #define ROIKIT_INVALID_TYPE 2
 
-// The call makes sense, but is beyond this build or this machine.
+// The call is valid, but this build or this machine does not support it.
 #define ROIKIT_UNSUPPORTED 3
 
-// Scratch memory could not be had.
+// Scratch memory could not be allocated.
 #define ROIKIT_OUT_OF_MEMORY 4
 
-// The GPU or its driver is missing, or reported a failure.
+// The GPU or its driver is missing, or reported a failure. Work that was queued before the
+// failure may have written part of an output.
 #define ROIKIT_DEVICE_ERROR 5
 
-// A bug in roikit. Only after this status may an output be partly written.
+// A bug in roikit. An output may be partly written.
 #define ROIKIT_INTERNAL_ERROR 6
 
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
 
+// Gives the shape of `roikit_multi_scale_deformable_attention`'s output. `value_shape` has four
+// entries, `sampling_locations_shape` six and `output_shape` three.
+roikit_status roikit_multi_scale_deformable_attention_output_shape(const int64_t *value_shape,
+                                                                   const int64_t *sampling_locations_shape,
+                                                                   int64_t *output_shape);
+
+// Multi-scale deformable attention: for each query and head, the weighted sum of bilinear samples
+// of several levels. A point lies at `location * size - 0.5` in pixels, and each level is
+// surrounded by zeros. It has no parameters. On a GPU it returns `ROIKIT_UNSUPPORTED`.
+//
+// `value` is (N, S, heads, D): the pixels of each level in turn, row by row. `spatial_shapes` is
+// (L, 2) integers: each level's height and width, whose products add up to S.
+// `sampling_locations` is (N, Q, heads, L, P, 2): x and then y, from 0 to 1. `attention_weights`
+// is (N, Q, heads, L, P). Each input but `spatial_shapes` is float32, float64, float16 or
+// bfloat16. `output` is (N, Q, heads * D), with the dtype of `value`.
+roikit_status roikit_multi_scale_deformable_attention(const struct roikit_tensor *value,
+                                                      const struct roikit_tensor *spatial_shapes,
+                                                      const struct roikit_tensor *sampling_locations,
+                                                      const struct roikit_tensor *attention_weights,
+                                                      const struct roikit_tensor *output,
+                                                      int32_t output_req,
+                                                      const struct roikit_options *options);
+
+// The gradients of `roikit_multi_scale_deformable_attention`, each with the shape and dtype of its
+// input. Any of them may be NULL, and is then not computed.
+roikit_status roikit_multi_scale_deformable_attention_backward(const struct roikit_tensor *grad_output,
+                                                               const struct roikit_tensor *value,
+                                                               const struct roikit_tensor *spatial_shapes,
+                                                               const struct roikit_tensor *sampling_locations,
+                                                               const struct roikit_tensor *attention_weights,
+                                                               const struct roikit_tensor *grad_value,
+                                                               int32_t grad_value_req,
+                                                               const struct roikit_tensor *grad_sampling_locations,
+                                                               int32_t grad_sampling_locations_req,
+                                                               const struct roikit_tensor *grad_attention_weights,
+                                                               int32_t grad_attention_weights_req,
+                                                               const struct roikit_options *options);
+
 // ROIAlign with the arguments of Caffe2's `ROIAlignForward`, on dense CPU buffers.
 //
 // `nthreads` is the number of elements of `top_data`, `roi_cols` is 4 or 5, and `order` is
-// `ROIKIT_NCHW` or `ROIKIT_NHWC` for both maps. Boxes are not `aligned`.
+// `ROIKIT_NCHW` or `ROIKIT_NHWC` for both maps. Boxes are not `aligned`, and as in Caffe2 a
+// fractional image index is truncated toward zero.
 //
-// There is no batch size here, so it is THE CALLER'S DUTY that `bottom_data` has every image that
+// There is no batch size here, so THE CALLER MUST ENSURE that `bottom_data` has every image that
 // `bottom_rois` names. All else is checked as by `roikit_roi_align`, whose names some errors use.
 roikit_status roikit_caffe2_roi_align_forward(int64_t nthreads,
                                               const float *bottom_data,
@@ -267,8 +324,8 @@ roikit_status roikit_caffe2_roi_align_forward(int64_t nthreads,
 
 // The gradient, with the arguments of Caffe2's `ROIAlignBackwardFeature`, on dense NCHW buffers.
 //
-// It ADDS into `bottom_diff`. `nthreads` is the number of elements of `top_diff`. It is the
-// caller's duty that `bottom_diff` has every image that `bottom_rois` names.
+// It ADDS into `bottom_diff`. `nthreads` is the number of elements of `top_diff`. The caller
+// must ensure that `bottom_diff` has every image that `bottom_rois` names.
 roikit_status roikit_caffe2_roi_align_backward(int64_t nthreads,
                                                const float *top_diff,
                                                int num_rois,
@@ -392,10 +449,10 @@ roikit_status roikit_crop_and_resize_output_shape(const int64_t *image_shape,
 
 // Resamples a box of an image to `crop_size`, for each box, as TensorFlow does.
 //
-// `image` is (N, C, H, W), in a floating-point type or in uint8, which gives float32. `boxes` is
-// (R, 4) with rows of (y1, x1, y2, x2), where 0 and 1 are the centers of the first and last pixels.
-// `box_indices` is (R), of any integer type. A row is bad if its index names no image, as a
-// negative one does not, or if a coordinate is not finite or is beyond 2^24 pixels.
+// `image` is (N, C, H, W), in a floating-point type or in an integer type, which gives float32.
+// `boxes` is (R, 4) with rows of (y1, x1, y2, x2), where 0 and 1 are the centers of the first and
+// last pixels. `box_indices` is (R), of any integer type. Each index must satisfy
+// 0 <= index < N, and each coordinate must be finite and within 2^24 pixels, or the row is bad.
 roikit_status roikit_crop_and_resize(const struct roikit_tensor *image,
                                      const struct roikit_tensor *boxes,
                                      const struct roikit_tensor *box_indices,
@@ -577,10 +634,11 @@ roikit_status roikit_roi_align_output_shape(const int64_t *data_shape,
 //
 // `data` is (N, C, H, W) in float32, float64, float16 or bfloat16. `rois` is (R, 5) with rows of
 // (image, x1, y1, x2, y2), or (R, 4) for image 0, in any of those types. `output` has the dtype of
-// `data` and the shape from `roikit_roi_align_output_shape`.
+// `data` and the shape from `roikit_roi_align_output_shape`. On the CPU, the mean also takes
+// `data` in uint8, and then gives float32.
 //
-// A negative image marks a padding row, which gives zeros. A row is bad if its image is too large
-// or not whole, or if a scaled coordinate is not finite or is beyond 2^24.
+// A negative image marks a padding row, which gives zeros. Any other row is bad unless its
+// image is a whole number below N and its scaled coordinates are finite and within 2^24.
 roikit_status roikit_roi_align(const struct roikit_tensor *data,
                                const struct roikit_tensor *rois,
                                const struct roikit_roi_align_params *params,
@@ -644,12 +702,13 @@ void roikit_options_init(struct roikit_options *options, size_t size);
 // The library's version, as "major.minor.patch".
 const char *roikit_version(void);
 
-// The instruction set in use: "avx512", "avx2" or "portable". The environment variable
+// The instruction set in use: "avx512", "avx2", "neon" or "portable". The environment variable
 // `ROIKIT_ISA` forces one; if that one is unknown or the CPU lacks it, this returns NULL and
 // `roikit_last_error()` says so.
 const char *roikit_isa(void);
 
-// One line for people on whether GPU calls can work, and if not, why.
+// A human-readable line that says whether GPU calls can work, and if not, why. The string is
+// static: do not free it.
 const char *roikit_gpu_state(void);
 
 // Asks the system for huge pages behind CPU memory that was just allocated for a large result.
@@ -657,15 +716,15 @@ const char *roikit_gpu_state(void);
 // Linux nothing happens.
 void roikit_advise_huge_pages(const void *data, size_t bytes);
 
-// Sets the number of threads for calls that bring no limit of their own. 0 restores the default:
+// Sets the number of threads for calls whose options set no limit. 0 restores the default:
 // `ROIKIT_NUM_THREADS`, else `OMP_NUM_THREADS`, else the cores this process may use.
 roikit_status roikit_set_num_threads(int64_t num_threads);
 
-// The number of threads for calls that bring no limit of their own.
+// The number of threads for calls whose options set no limit.
 int64_t roikit_get_num_threads(void);
 
 // The message of this thread's latest failed call, or "" if none has failed. It names the
-// argument at fault, and stands until the thread's next failure.
+// argument at fault, and is valid until the thread's next failure.
 const char *roikit_last_error(void);
 
 #ifdef __cplusplus

@@ -64,10 +64,10 @@ macro_rules! dtypes {
             ///
             /// # Safety
             /// `at` is aligned and readable for this type.
-            #[inline]
+            #[inline(always)]
             pub(crate) unsafe fn read(self, at: *const u8) -> f64 {
                 use sealed::Convert;
-                // SAFETY: the caller's promise.
+                // SAFETY: `at` is aligned and readable for this dtype, whose Rust type is `$type`.
                 match self { $(Self::$variant => unsafe { *at.cast::<$type>() }.into_f64(),)* }
             }
         }
@@ -102,6 +102,16 @@ impl DType {
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::BF16)
     }
+
+    /// The type of a result from features of this type.
+    pub(crate) const fn result(self) -> Self {
+        if self.is_float() { self } else { Self::F32 }
+    }
+
+    /// The type that positions and sums are computed in, for features of this type.
+    pub(crate) const fn accumulator(self) -> Self {
+        if matches!(self, Self::F64) { Self::F64 } else { Self::F32 }
+    }
 }
 
 /// The type of positions, weights and sums: f64 for f64 features, f32 for all others.
@@ -124,9 +134,32 @@ pub(crate) trait Real:
     fn round_to<T: Element>(self) -> T;
     /// Rounds towards zero; negative values and NaN give 0.
     fn to_index(self) -> u32;
-    fn ceil(self) -> Self;
+    /// Rounds towards zero. Unlike a saturating cast, it is one vector instruction.
+    ///
+    /// # Safety
+    /// The value is not NaN, and is within the range of an `i64`.
+    unsafe fn to_i64_unchecked(self) -> i64;
+    /// Likewise, and AVX2 has this one too.
+    ///
+    /// # Safety
+    /// The value is not NaN, and is within the range of an `i32`.
+    unsafe fn to_i32_unchecked(self) -> i32;
     fn fused(self, factor: Self, addend: Self) -> Self;
 }
+
+/// Evaluates `$body` with the type `$R` set to the [`Real`] that `$dtype` is computed in.
+macro_rules! with_real {
+    ($dtype:expr, |$R:ident| $body:expr) => {
+        if $dtype == $crate::dtype::DType::F64 {
+            type $R = f64;
+            $body
+        } else {
+            type $R = f32;
+            $body
+        }
+    };
+}
+pub(crate) use with_real;
 
 macro_rules! real {
     ($type:ty, $as:ident, $of:ident) => {
@@ -148,8 +181,14 @@ macro_rules! real {
                 self as u32
             }
             #[inline(always)]
-            fn ceil(self) -> Self {
-                <$type>::ceil(self)
+            unsafe fn to_i64_unchecked(self) -> i64 {
+                // SAFETY: the value fits an `i64`, by this function's precondition.
+                unsafe { self.to_int_unchecked() }
+            }
+            #[inline(always)]
+            unsafe fn to_i32_unchecked(self) -> i32 {
+                // SAFETY: the value fits an `i32`, by this function's precondition.
+                unsafe { self.to_int_unchecked() }
             }
             #[inline(always)]
             fn fused(self, factor: Self, addend: Self) -> Self {

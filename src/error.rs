@@ -14,9 +14,9 @@ pub enum ErrorKind {
     InvalidArgument,
     /// An argument has a wrong dtype.
     InvalidType,
-    /// The call makes sense, but is beyond this build or this machine.
+    /// The call is valid, but this build or this machine does not support it.
     Unsupported,
-    /// Scratch memory could not be had.
+    /// Scratch memory could not be allocated.
     OutOfMemory,
     /// The GPU or its driver is missing, or reported a failure.
     Device,
@@ -82,9 +82,11 @@ pub(crate) trait TryGrow<T> {
 }
 
 impl<T> TryGrow<T> for Vec<T> {
-    #[inline]
+    #[inline(always)]
     fn try_push(&mut self, item: T) -> Result<()> {
-        self.try_reserve(1)?;
+        if self.len() == self.capacity() {
+            self.try_reserve(1)?;
+        }
         self.push(item);
         Ok(())
     }

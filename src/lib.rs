@@ -20,47 +20,41 @@
 //! assert_eq!(pooled, [2.5]);
 //! # Ok::<(), roikit::Error>(())
 //! ```
+//!
+//! | Cargo feature | Default | Gives |
+//! | --- | --- | --- |
+//! | `cuda` | On | GPU calls, if the build finds nvcc |
+//! | `capi` | On | The exported C functions, `roikit_*` |
+//! | `ndarray` | Off | `TryFrom` an array or view of `ndarray`, for [`Tensor`] and [`TensorMut`] |
 
+mod checker;
 mod cpu;
 mod dtype;
 mod error;
+#[cfg(feature = "capi")]
 mod ffi;
 mod geometry;
 mod gpu;
-mod ops;
+#[cfg(feature = "ndarray")]
+mod ndarray_views;
+mod operators;
 mod options;
+mod process;
 mod tensor;
 
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use geometry::crop::{CropAndResizeParams, CropMethod};
-pub use geometry::deform_conv::{DeformConv2dGrads, DeformConv2dInputs, DeformConv2dParams};
-pub use geometry::deform_pool::DeformPsroiPoolParams;
-pub use geometry::pyramid::MultiScaleRoiAlignParams;
-pub use geometry::roi_align::{RoiAlignMode, RoiAlignParams};
-pub use geometry::rotated::RoiAlignRotatedParams;
 pub use half::{bf16, f16};
-pub use ops::crop::{crop_and_resize, crop_and_resize_backward, crop_and_resize_output_shape};
-pub use ops::deform_conv::{
-    deform_conv2d, deform_conv2d_backward, deform_conv2d_output_shape, deform_conv2d_workspace_size,
-};
-pub use ops::deform_pool::{
-    deform_psroi_pool, deform_psroi_pool_backward, deform_psroi_pool_output_shape,
-};
-pub use ops::pyramid::{
-    multi_scale_roi_align, multi_scale_roi_align_backward, multi_scale_roi_align_output_shape,
-};
-pub use ops::roi_align::{roi_align, roi_align_backward, roi_align_output_shape};
-pub use ops::rotated::{
-    roi_align_rotated, roi_align_rotated_backward, roi_align_rotated_output_shape,
-};
-pub use ops::runtime::{advise_huge_pages, get_num_threads, gpu_state, isa, set_num_threads};
-pub use options::{Isa, Options, Parallel};
+pub use operators::*;
+pub use options::{Isa, Options, Parallel, ParallelFor};
+pub use process::{advise_huge_pages, get_num_threads, gpu_state, isa, set_num_threads};
 pub use tensor::{Device, Tensor, TensorMut};
 
 /// Handles for this crate's own tests and benchmarks. They may change in any release.
 #[doc(hidden)]
 pub mod testing {
-    pub use crate::cpu::{Dispatch, last_dispatch};
+    pub use crate::cpu::{
+        ConvWork, CostFactor, Dispatch, last_conv_work, last_cost_quantities, last_dispatch,
+    };
     pub use crate::options::{Strategy, Tuning};
 }

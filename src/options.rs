@@ -13,11 +13,13 @@ pub enum Isa {
     Avx2,
     /// Plain arrays, vectorised by the compiler. Runs anywhere.
     Portable,
+    /// NEON, which every aarch64 CPU has.
+    Neon,
 }
 
 impl Isa {
     /// Every instruction set, fastest first.
-    pub const ALL: &[Self] = &[Self::Avx512, Self::Avx2, Self::Portable];
+    pub const ALL: &[Self] = &[Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
 
     /// The name that `ROIKIT_ISA` takes.
     pub fn name(self) -> &'static str {
@@ -28,6 +30,7 @@ impl Isa {
         match self {
             Self::Avx512 => c"avx512",
             Self::Avx2 => c"avx2",
+            Self::Neon => c"neon",
             Self::Portable => c"portable",
         }
     }
@@ -40,10 +43,10 @@ impl fmt::Display for Isa {
 }
 
 /// A way for the CPU engines to reach the feature map. All add in the same order, except `Rows`
-/// backward.
+/// and `Direct` backward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Strategy {
-    /// Vectors across channels, over a window of packed rows that rolls down the map.
+    /// Vectors across channels, over a ring buffer of packed rows that moves down the map.
     Packed,
     /// For bins with adjacent channels: as `Packed`, but by rows of bins and not by boxes.
     Rows,
@@ -55,12 +58,21 @@ pub enum Strategy {
     Lines,
     /// One element at a time, for few channels under sparse samples. Takes any strides.
     Scalar,
+    /// Box by box, making taps as it goes, for boxes that are little work each or need no packing.
+    Direct,
 }
 
 impl Strategy {
     /// Every strategy.
-    pub const ALL: &[Self] =
-        &[Self::Packed, Self::Rows, Self::Footprints, Self::InPlace, Self::Lines, Self::Scalar];
+    pub const ALL: &[Self] = &[
+        Self::Packed,
+        Self::Rows,
+        Self::Footprints,
+        Self::InPlace,
+        Self::Lines,
+        Self::Scalar,
+        Self::Direct,
+    ];
 }
 
 /// Overrides for choices that the CPU engines make by estimate.
@@ -70,8 +82,10 @@ pub struct Tuning {
     pub strategy: Option<Strategy>,
     /// Split even a tiny call among all the threads allowed.
     pub always_parallel: bool,
-    /// Write even a tiny output past the caches.
+    /// Write even a tiny output with non-temporal stores.
     pub always_stream: bool,
+    /// Record what the cost model counted, for `last_cost_quantities`.
+    pub itemize_costs: bool,
     /// Bytes that a window of the map or a tile of bins may take, to make small cases split.
     pub scratch_limit: Option<usize>,
 }
@@ -85,14 +99,40 @@ pub type Parallel = unsafe extern "C" fn(
     flags: c_uint,
 );
 
+/// A host's way to call `task(data, index)` for each index below `count`, on any of its threads,
+/// and to wait for them all. `context` is the pointer that was given with the function.
+pub type ParallelFor = unsafe extern "C" fn(
+    context: *mut c_void,
+    count: usize,
+    task: unsafe extern "C" fn(data: *mut c_void, index: usize),
+    data: *mut c_void,
+);
+
+/// A [`ParallelFor`] with its context.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HostLoop {
+    pub function: ParallelFor,
+    /// An address, so that options stay `Send` and `Sync`.
+    context: usize,
+}
+
+impl HostLoop {
+    pub fn context(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.context)
+    }
+}
+
 /// Settings for one call. Start from `Options::default()`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     pub(crate) num_threads: usize,
     pub(crate) parallel: Option<Parallel>,
+    pub(crate) parallel_for: Option<HostLoop>,
+    pub(crate) truncate_image_index: bool,
     pub(crate) isa: Option<Isa>,
     pub(crate) tuning: Tuning,
     /// Addresses that only the GPU driver follows.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(crate) stream: usize,
     pub(crate) workspace: usize,
     pub(crate) workspace_size: usize,
@@ -117,6 +157,25 @@ impl Options {
     #[must_use]
     pub unsafe fn parallel(self, parallel: Option<Parallel>) -> Self {
         Self { parallel, ..self }
+    }
+
+    /// Runs CPU work through the host's parallel loop, such as TBB's or ONNX Runtime's. It takes
+    /// precedence over [`parallel`](Self::parallel). There are no more tasks than threads allowed.
+    ///
+    /// # Safety
+    /// Given `context`, `function` does what [`ParallelFor`] says, in every call that is given
+    /// these options.
+    #[must_use]
+    pub unsafe fn parallel_for(self, function: Option<ParallelFor>, context: *mut c_void) -> Self {
+        let context = context.expose_provenance();
+        Self { parallel_for: function.map(|function| HostLoop { function, context }), ..self }
+    }
+
+    /// With `true`, a fractional image index in `rois` is truncated toward zero, as MXNet, Caffe2
+    /// and torchvision do, instead of being refused. It is for code that stands in for those.
+    #[must_use]
+    pub fn truncate_image_index(self, truncate_image_index: bool) -> Self {
+        Self { truncate_image_index, ..self }
     }
 
     /// Uses this instruction set. A call fails if the CPU lacks it.

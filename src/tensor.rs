@@ -4,11 +4,11 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::dtype::{DType, Element, Real};
+use crate::dtype::{DType, Element};
 use crate::error::{Result, fail};
 
-/// No operator takes more dimensions than (N, C, H, W).
-pub(crate) const MAX_RANK: usize = 4;
+/// The most dimensions of any operator's tensor.
+pub(crate) const MAX_RANK: usize = 6;
 
 /// Where a tensor's memory is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ impl fmt::Display for Device {
     }
 }
 
-/// An input: a read-only view of up to four dimensions, with any strides.
+/// An input: a read-only view of up to six dimensions, with any strides.
 #[derive(Clone, Copy, Debug)]
 pub struct Tensor<'a> {
     data: *mut u8,
@@ -43,9 +43,11 @@ pub struct Tensor<'a> {
     life: PhantomData<&'a [u8]>,
 }
 
-// SAFETY: a view is a borrow of plain numbers, shared like `&[T]`.
+// SAFETY: a `Tensor` can only read, and its elements are plain numbers that no one writes for `'a`,
+// so it is as `&[T]`. The one inside a `TensorMut` is as `&mut [T]`, which is `Send` too.
 unsafe impl Send for Tensor<'_> {}
-// SAFETY: as above.
+// SAFETY: sharing a view shares only reads. Writes go through a checked call's `Output`, in unsafe
+// code that gives each element to one thread and never reads it through the view meanwhile.
 unsafe impl Sync for Tensor<'_> {}
 
 impl<'a> Tensor<'a> {
@@ -104,7 +106,8 @@ impl<'a> Tensor<'a> {
         if view.is_empty() {
             return Ok(view);
         }
-        let (mut count, mut reach) = (1isize, 1usize);
+        let mut count = 1isize;
+        let mut reach = 1usize;
         for axis in (0..rank).rev().filter(|&axis| shape[axis] > 1) {
             let stride = strides.map_or(count, |strides| strides[axis]);
             view.strides[axis] = stride;
@@ -135,7 +138,8 @@ impl<'a> Tensor<'a> {
     ) -> Result<Self> {
         let view = Self::within(data, 0, shape, strides)?;
         if view.len() != data.len() {
-            let (needed, given) = (view.len(), data.len());
+            let needed = view.len();
+            let given = data.len();
             fail!(InvalidArgument, "shape {shape:?} has {needed} elements, the slice {given}");
         }
         Ok(view)
@@ -147,7 +151,8 @@ impl<'a> Tensor<'a> {
         shape: &[usize],
         strides: Option<&[isize]>,
     ) -> Result<Self> {
-        let (start, len) = (data.cast::<T>(), data.len());
+        let start = data.cast::<T>();
+        let len = data.len();
         let first = start.wrapping_add(offset.min(len)).cast();
         // SAFETY: the callers borrow `data` for `'a`, and the view is returned only if inside it.
         let view = unsafe { Self::from_raw(first, T::DTYPE, Device::Cpu, shape, strides) }?;
@@ -199,19 +204,23 @@ impl<'a> Tensor<'a> {
         self.len() * self.dtype.size()
     }
 
-    /// The shape, padded to four dimensions with ones.
-    pub(crate) fn dims(&self) -> [usize; MAX_RANK] {
-        self.shape
+    /// The shape of a view of up to four dimensions, padded to four with ones.
+    #[inline]
+    pub(crate) fn dims(&self) -> [usize; 4] {
+        debug_assert!(self.rank <= 4);
+        std::array::from_fn(|axis| self.shape[axis])
     }
 
-    /// The strides, padded to four dimensions with zeros.
-    pub(crate) fn steps(&self) -> [isize; MAX_RANK] {
-        self.strides
+    /// The strides of such a view, padded with zeros.
+    #[inline]
+    pub(crate) fn steps(&self) -> [isize; 4] {
+        debug_assert!(self.rank <= 4);
+        std::array::from_fn(|axis| self.strides[axis])
     }
 
     /// The address of an element; missing indices are 0.
     #[inline]
-    pub(crate) fn address(&self, index: &[usize]) -> *mut u8 {
+    pub(crate) fn address(&self, index: &[usize]) -> *const u8 {
         let steps = index.iter().zip(self.strides);
         let offset: isize = steps.map(|(&i, stride)| i as isize * stride).sum();
         self.data.wrapping_offset(offset * self.dtype.size() as isize)
@@ -224,11 +233,34 @@ impl<'a> Tensor<'a> {
     }
 
     /// One element of a view on the CPU.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get<const N: usize>(&self, index: [usize; N]) -> f64 {
         self.assert_holds(&index);
         // SAFETY: an element of the view, which is aligned and readable.
         unsafe { self.dtype.read(self.address(&index)) }
+    }
+
+    /// `N` adjacent columns of a matrix on the CPU, if it is of f32. Nearly all boxes are, so they are read
+    /// without a choice of dtype for each element.
+    #[inline(always)]
+    pub(crate) fn get_f32<const N: usize>(&self, row: usize, first: usize) -> Option<[f32; N]> {
+        if self.dtype != DType::F32 {
+            return None;
+        }
+        assert!(
+            self.rank == 2
+                && row < self.shape[0]
+                && first + N <= self.shape[1]
+                && self.device == Device::Cpu
+        );
+        let mut values = [0.0; N];
+        for (column, value) in values.iter_mut().enumerate() {
+            let offset =
+                row as isize * self.strides[0] + (first + column) as isize * self.strides[1];
+            // SAFETY: this is an element of a view of f32 on the CPU, as was just asserted.
+            *value = unsafe { *self.data.cast::<f32>().offset(offset) };
+        }
+        Some(values)
     }
 
     /// The addresses from the lowest element to the end of the highest.
@@ -248,7 +280,8 @@ impl<'a> Tensor<'a> {
 
     /// Whether the two views' ranges of addresses meet.
     pub(crate) fn overlaps(&self, other: &Tensor) -> bool {
-        let (a, b) = (self.bytes(), other.bytes());
+        let a = self.bytes();
+        let b = other.bytes();
         !self.is_empty() && !other.is_empty() && a.start < b.end && b.start < a.end
     }
 
@@ -309,7 +342,8 @@ impl<'a> TensorMut<'a> {
         shape: &[usize],
         strides: Option<&[isize]>,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise; an output is read only to be added to.
+        // SAFETY: the view is never handed out as an input. Its elements are read only if they are to
+        // be added to, and the caller has then initialised them.
         Self::distinct(unsafe { Tensor::from_raw(data, dtype, device, shape, strides) }?)
     }
 
@@ -317,13 +351,15 @@ impl<'a> TensorMut<'a> {
     ///
     /// # Safety
     /// As for [`from_raw`](Self::from_raw).
+    #[cfg(feature = "capi")]
     pub(crate) unsafe fn from_view(view: Tensor<'a>) -> Result<Self> {
         Self::distinct(view)
     }
 
     fn distinct(view: Tensor<'a>) -> Result<Self> {
         if view.may_overlap_itself() {
-            let (shape, strides) = (view.shape(), view.strides());
+            let shape = view.shape();
+            let strides = view.strides();
             fail!(
                 InvalidArgument,
                 "shape {shape:?} with strides {strides:?} overlaps itself; an output needs \
@@ -342,25 +378,6 @@ impl<'a> TensorMut<'a> {
 
     pub(crate) fn accumulates(&self) -> bool {
         self.accumulate
-    }
-
-    /// Writes or adds one element of a floating-point view on the CPU.
-    pub(crate) fn put(&self, index: [usize; MAX_RANK], value: f64) {
-        fn put<R: Real, T: Element>(at: *mut u8, before: Option<f64>, value: f64) {
-            let sum = before.map_or(R::of(value), |before| R::of(before) + R::of(value));
-            // SAFETY: an element of the output, of type `T`.
-            unsafe { *at.cast::<T>() = sum.round_to() }
-        }
-        self.view.assert_holds(&index);
-        let (at, before) =
-            (self.view.address(&index), self.accumulate.then(|| self.view.get(index)));
-        match self.view.dtype {
-            DType::F64 => put::<f64, f64>(at, before, value),
-            DType::F32 => put::<f32, f32>(at, before, value),
-            DType::F16 => put::<f32, half::f16>(at, before, value),
-            DType::BF16 => put::<f32, half::bf16>(at, before, value),
-            other => unreachable!("no output is {other}"),
-        }
     }
 
     /// Not public: a copy of the view would outlive the borrow of `self`.

@@ -3,6 +3,8 @@
 #![no_main]
 #![allow(dead_code, unused_imports, reason = "the shared modules' own tests use the rest")]
 
+#[path = "../../tests/ops/attention/mod.rs"]
+mod attention;
 #[path = "../../tests/ops/crop.rs"]
 mod crop;
 #[path = "../../tests/ops/deform_conv/mod.rs"]

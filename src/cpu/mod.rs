@@ -1,34 +1,24 @@
-//! The CPU engines.
+//! The CPU engines, and what they stand on. Each of these uses only those below it:
 //!
-//! A call describes its boxes as patches (`plan`), picks a strategy for each sheet of them
-//! (`cost`), obtains scratch, and only then runs tasks that cannot fail (`gather` and
-//! `contract`, which read maps through `sweep`, and `scatter`).
-//! No task's result depends on how the work was split, and all strategies add in the same order,
-//! except `Rows` backward.
+//! - [`pooling`], [`deform_conv`] and [`attention`]: the engines. They plan a checked call, obtain all
+//!   its scratch, and only then run tasks, which cannot fail. No result depends on the split into tasks.
+//! - [`memory`]: views, and moving data between the caller's layout and scratch.
+//! - [`runtime`]: threads, tasks and scratch.
+//! - [`simd`]: the vector trait, and the choice of an instruction set.
 
-mod call;
-mod contract;
-pub(crate) mod conv;
-mod cost;
-mod gather;
-mod kernel;
-mod plan;
-pub(crate) mod pool;
-mod ring;
-mod rows;
-mod scatter;
-mod scratch;
+pub(crate) mod attention;
+mod carry;
+pub(crate) mod deform_conv;
+mod memory;
+pub(crate) mod pooling;
+mod runtime;
 mod simd;
-mod sweep;
-mod team;
-mod view;
-mod zero;
 
-pub(crate) use call::default_isa;
-pub use call::{Dispatch, last_dispatch};
-pub(crate) use contract::{Pending, contract};
-pub(crate) use gather::gather;
-pub(crate) use kernel::has_isa;
-pub(crate) use scatter::scatter;
-pub(crate) use scratch::advise_huge_pages;
-pub(crate) use zero::store_zeros;
+pub use deform_conv::{ConvWork, last_conv_work};
+pub(crate) use memory::zero::store_zeros;
+pub use pooling::factors::{CostFactor, last_cost_quantities};
+pub(crate) use runtime::context::default_isa;
+pub use runtime::context::{Dispatch, last_dispatch};
+pub(crate) use runtime::scratch::advise_huge_pages;
+pub(crate) use runtime::thread_count::{set_num_threads, thread_limit};
+pub(crate) use simd::dispatch::has_isa;

@@ -2,12 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::roi_align::sampling_ratio;
+use super::entry::sampling_ratio;
 use super::sized::count;
 use super::status::{guard, roikit_status};
 use crate::dtype::Element;
 use crate::error::{Result, fail};
-use crate::ops::runtime::device_of;
+use crate::process::device_of;
 use crate::tensor::{Device, Tensor, TensorMut, nhwc_strides};
 use crate::{Options, RoiAlignParams, roi_align, roi_align_backward};
 
@@ -16,16 +16,23 @@ pub const ROIKIT_NHWC: c_int = 1;
 /// `order`: channels first. The value is Caffe2's.
 pub const ROIKIT_NCHW: c_int = 2;
 
+/// The sizes of one image, of one box's bins, and of a row of boxes.
+struct Caffe2Sizes {
+    channels: c_int,
+    height: c_int,
+    width: c_int,
+    pooled_height: c_int,
+    pooled_width: c_int,
+    roi_cols: c_int,
+}
+
 /// The arguments that both directions take.
-struct Call<T> {
+struct Caffe2Call<T> {
     nthreads: i64,
     spatial_scale: T,
-    /// Channels, height and width.
-    map: [c_int; 3],
-    pooled: [c_int; 2],
+    sizes: Caffe2Sizes,
     sampling_ratio: c_int,
     bottom_rois: *const T,
-    roi_cols: c_int,
     /// `None` on the CPU.
     stream: Option<*mut c_void>,
 }
@@ -39,20 +46,37 @@ struct Translated<'a> {
     options: Options,
 }
 
-impl<T: Element> Call<T> {
+impl<T: Element> Caffe2Call<T> {
+    fn new(
+        nthreads: i64,
+        sizes: Caffe2Sizes,
+        spatial_scale: T,
+        sampling_ratio: c_int,
+        bottom_rois: *const T,
+    ) -> Self {
+        Self { nthreads, sizes, spatial_scale, sampling_ratio, bottom_rois, stream: None }
+    }
+
+    fn on_stream(self, stream: *mut c_void) -> Self {
+        Self { stream: Some(stream), ..self }
+    }
+
     /// # Safety
     /// `bottom_rois` has as many rows as `nthreads` implies.
     unsafe fn translate<'a>(&self) -> Result<Translated<'a>> {
-        let channels = count("channels", self.map[0])?;
-        let (height, width) = (count("height", self.map[1])?, count("width", self.map[2])?);
-        let pooled =
-            [count("pooled_height", self.pooled[0])?, count("pooled_width", self.pooled[1])?];
+        let channels = count("channels", self.sizes.channels)?;
+        let height = count("height", self.sizes.height)?;
+        let width = count("width", self.sizes.width)?;
+        let pooled = [
+            count("pooled_height", self.sizes.pooled_height)?,
+            count("pooled_width", self.sizes.pooled_width)?,
+        ];
         let params = RoiAlignParams::new(pooled)
             .spatial_scale(self.spatial_scale.into_f64())
             .sampling_ratio(sampling_ratio(self.sampling_ratio.into()));
         params.check()?;
-        if !matches!(self.roi_cols, 4 | 5) {
-            fail!(InvalidArgument, "roi_cols: is {}, expected 4 or 5", self.roi_cols);
+        if !matches!(self.sizes.roi_cols, 4 | 5) {
+            fail!(InvalidArgument, "roi_cols: is {}, expected 4 or 5", self.sizes.roi_cols);
         }
         let nthreads = count("nthreads", self.nthreads)?;
         let per_roi = channels.saturating_mul(pooled[0] * pooled[1]);
@@ -63,16 +87,17 @@ impl<T: Element> Call<T> {
                  pooled_width = {per_roi}"
             );
         }
-        let shape = [nthreads.checked_div(per_roi).unwrap_or(0), self.roi_cols as usize];
-        // SAFETY: the caller's promise.
+        let shape = [nthreads.checked_div(per_roi).unwrap_or(0), self.sizes.roi_cols as usize];
+        // SAFETY: `bottom_rois` has the rows that `nthreads` implies, which `shape` counts.
         let rois = unsafe { self.view("bottom_rois", self.bottom_rois, &shape, None) }?;
         let (images, options) = match self.stream {
             Some(stream) if !rois.is_empty() => {
-                // SAFETY: the caller's promise.
+                // SAFETY: the header requires a live stream, and the options last only for this call.
                 (1, Options { open_batch: true, ..unsafe { Options::default().stream(stream) } })
             }
             _ => (images_named(&rois), Options::default()),
         };
+        let options = options.truncate_image_index(true);
         let bottom = [images, channels, height, width];
         let top = [shape[0], channels, pooled[0], pooled[1]];
         Ok(Translated { params, rois, bottom, top, options })
@@ -94,20 +119,22 @@ impl<T: Element> Call<T> {
             Some(_) if self.nthreads != 0 => device_of(self.bottom_rois.cast()),
             _ => Ok(Device::Cpu),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: this function has the preconditions of `from_raw`, and `device` holds `data`.
         let view =
             |device| unsafe { Tensor::from_raw(data.cast(), T::DTYPE, device, shape, strides) };
         device.and_then(view).map_err(|error| error.about(name))
     }
 
     /// # Safety
-    /// The buffers are as the header asks.
+    /// The buffers are dense, have the sizes that the arguments imply, and hold every image that the
+    /// boxes name.
     unsafe fn forward(&self, bottom_data: *const T, top_data: *mut T, order: c_int) -> Result<()> {
         if !matches!(order, ROIKIT_NHWC | ROIKIT_NCHW) {
             fail!(InvalidArgument, "order: is {order}, expected ROIKIT_NHWC or ROIKIT_NCHW");
         }
         let strides = |shape| (order == ROIKIT_NHWC).then(|| nhwc_strides(shape));
-        // SAFETY: the caller's promise.
+        // SAFETY: `translate` derives the shapes from the same arguments and boxes that the buffers
+        // must be large enough for.
         unsafe {
             let Translated { params, rois, bottom, top, options } = self.translate()?;
             let data = self.view("bottom_data", bottom_data, &bottom, strides(bottom))?;
@@ -118,7 +145,8 @@ impl<T: Element> Call<T> {
     }
 
     /// # Safety
-    /// The buffers are as the header asks.
+    /// The buffers are dense, have the sizes that the arguments imply, and hold every image that the
+    /// boxes name.
     unsafe fn backward(
         &self,
         top_diff: *const T,
@@ -126,7 +154,8 @@ impl<T: Element> Call<T> {
         bottom_diff: *mut T,
     ) -> Result<()> {
         // Checked first: the boxes are read on the strength of this count.
-        let sizes = [num_rois, self.map[0], self.pooled[0], self.pooled[1]];
+        let sizes =
+            [num_rois, self.sizes.channels, self.sizes.pooled_height, self.sizes.pooled_width];
         let expected: i128 = sizes.into_iter().map(i128::from).product();
         if i128::from(self.nthreads) != expected {
             fail!(
@@ -136,7 +165,8 @@ impl<T: Element> Call<T> {
             );
         }
         count("num_rois", num_rois)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `translate` derives the shapes from the same arguments and boxes that the buffers
+        // must be large enough for.
         unsafe {
             let Translated { params, rois, bottom, top, options } = self.translate()?;
             let grad_output = self.view("top_diff", top_diff, &top, None)?;
@@ -153,17 +183,18 @@ impl<T: Element> Call<T> {
 fn images_named(rois: &Tensor) -> usize {
     let [count, columns, ..] = rois.dims();
     (0..count)
-        .map(|row| if columns == 5 { rois.get([row, 0]) } else { 0.0 })
-        .filter(|image| image.fract() == 0.0 && (0.0..f64::from(c_int::MAX)).contains(image))
+        .map(|row| if columns == 5 { rois.get([row, 0]).trunc() } else { 0.0 })
+        .filter(|image| (0.0..f64::from(c_int::MAX)).contains(image))
         .fold(0, |images, image| images.max(image as usize + 1))
 }
 
 /// ROIAlign with the arguments of Caffe2's `ROIAlignForward`, on dense CPU buffers.
 ///
 /// `nthreads` is the number of elements of `top_data`, `roi_cols` is 4 or 5, and `order` is
-/// `ROIKIT_NCHW` or `ROIKIT_NHWC` for both maps. Boxes are not `aligned`.
+/// `ROIKIT_NCHW` or `ROIKIT_NHWC` for both maps. Boxes are not `aligned`, and as in Caffe2 a
+/// fractional image index is truncated toward zero.
 ///
-/// There is no batch size here, so it is THE CALLER'S DUTY that `bottom_data` has every image that
+/// There is no batch size here, so THE CALLER MUST ENSURE that `bottom_data` has every image that
 /// `bottom_rois` names. All else is checked as by `roikit_roi_align`, whose names some errors use.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn roikit_caffe2_roi_align_forward(
@@ -181,25 +212,16 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_forward(
     top_data: *mut f32,
     order: c_int,
 ) -> roikit_status {
-    let (map, pooled, stream) = ([channels, height, width], [pooled_height, pooled_width], None);
-    let call = Call {
-        nthreads,
-        spatial_scale,
-        map,
-        pooled,
-        sampling_ratio,
-        bottom_rois,
-        roi_cols,
-        stream,
-    };
-    // SAFETY: the buffers are as the header asks.
+    let sizes = Caffe2Sizes { channels, height, width, pooled_height, pooled_width, roi_cols };
+    let call = Caffe2Call::new(nthreads, sizes, spatial_scale, sampling_ratio, bottom_rois);
+    // SAFETY: the header asks C for dense buffers of these sizes, with every image that is named.
     guard(|| unsafe { call.forward(bottom_data, top_data, order) })
 }
 
 /// The gradient, with the arguments of Caffe2's `ROIAlignBackwardFeature`, on dense NCHW buffers.
 ///
-/// It ADDS into `bottom_diff`. `nthreads` is the number of elements of `top_diff`. It is the
-/// caller's duty that `bottom_diff` has every image that `bottom_rois` names.
+/// It ADDS into `bottom_diff`. `nthreads` is the number of elements of `top_diff`. The caller
+/// must ensure that `bottom_diff` has every image that `bottom_rois` names.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn roikit_caffe2_roi_align_backward(
     nthreads: i64,
@@ -216,18 +238,9 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_backward(
     bottom_rois: *const f32,
     roi_cols: c_int,
 ) -> roikit_status {
-    let (map, pooled, stream) = ([channels, height, width], [pooled_height, pooled_width], None);
-    let call = Call {
-        nthreads,
-        spatial_scale,
-        map,
-        pooled,
-        sampling_ratio,
-        bottom_rois,
-        roi_cols,
-        stream,
-    };
-    // SAFETY: the buffers are as the header asks.
+    let sizes = Caffe2Sizes { channels, height, width, pooled_height, pooled_width, roi_cols };
+    let call = Caffe2Call::new(nthreads, sizes, spatial_scale, sampling_ratio, bottom_rois);
+    // SAFETY: the header asks C for dense buffers of these sizes, with every image that is named.
     guard(|| unsafe { call.backward(top_diff, num_rois, bottom_diff) })
 }
 
@@ -248,18 +261,9 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_forward_f64(
     top_data: *mut f64,
     order: c_int,
 ) -> roikit_status {
-    let (map, pooled, stream) = ([channels, height, width], [pooled_height, pooled_width], None);
-    let call = Call {
-        nthreads,
-        spatial_scale,
-        map,
-        pooled,
-        sampling_ratio,
-        bottom_rois,
-        roi_cols,
-        stream,
-    };
-    // SAFETY: the buffers are as the header asks.
+    let sizes = Caffe2Sizes { channels, height, width, pooled_height, pooled_width, roi_cols };
+    let call = Caffe2Call::new(nthreads, sizes, spatial_scale, sampling_ratio, bottom_rois);
+    // SAFETY: the header asks C for dense buffers of these sizes, with every image that is named.
     guard(|| unsafe { call.forward(bottom_data, top_data, order) })
 }
 
@@ -280,18 +284,9 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_backward_f64(
     bottom_rois: *const f64,
     roi_cols: c_int,
 ) -> roikit_status {
-    let (map, pooled, stream) = ([channels, height, width], [pooled_height, pooled_width], None);
-    let call = Call {
-        nthreads,
-        spatial_scale,
-        map,
-        pooled,
-        sampling_ratio,
-        bottom_rois,
-        roi_cols,
-        stream,
-    };
-    // SAFETY: the buffers are as the header asks.
+    let sizes = Caffe2Sizes { channels, height, width, pooled_height, pooled_width, roi_cols };
+    let call = Caffe2Call::new(nthreads, sizes, spatial_scale, sampling_ratio, bottom_rois);
+    // SAFETY: the header asks C for dense buffers of these sizes, with every image that is named.
     guard(|| unsafe { call.backward(top_diff, num_rois, bottom_diff) })
 }
 
@@ -315,20 +310,10 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_forward_cuda(
     order: c_int,
     stream: *mut c_void,
 ) -> roikit_status {
-    let (map, pooled, stream) =
-        ([channels, height, width], [pooled_height, pooled_width], Some(stream));
-    let call = Call {
-        nthreads,
-        spatial_scale,
-        map,
-        pooled,
-        sampling_ratio,
-        bottom_rois,
-        roi_cols,
-        stream,
-    };
-    // SAFETY: the buffers are as the header asks.
-    guard(|| unsafe { call.forward(bottom_data, top_data, order) })
+    let sizes = Caffe2Sizes { channels, height, width, pooled_height, pooled_width, roi_cols };
+    let call = Caffe2Call::new(nthreads, sizes, spatial_scale, sampling_ratio, bottom_rois);
+    // SAFETY: the header asks C for dense buffers of these sizes, with every image that is named.
+    guard(|| unsafe { call.on_stream(stream).forward(bottom_data, top_data, order) })
 }
 
 /// `roikit_caffe2_roi_align_backward` on the GPU that holds the buffers, queued on `stream`. It
@@ -350,20 +335,10 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_backward_cuda(
     roi_cols: c_int,
     stream: *mut c_void,
 ) -> roikit_status {
-    let (map, pooled, stream) =
-        ([channels, height, width], [pooled_height, pooled_width], Some(stream));
-    let call = Call {
-        nthreads,
-        spatial_scale,
-        map,
-        pooled,
-        sampling_ratio,
-        bottom_rois,
-        roi_cols,
-        stream,
-    };
-    // SAFETY: the buffers are as the header asks.
-    guard(|| unsafe { call.backward(top_diff, num_rois, bottom_diff) })
+    let sizes = Caffe2Sizes { channels, height, width, pooled_height, pooled_width, roi_cols };
+    let call = Caffe2Call::new(nthreads, sizes, spatial_scale, sampling_ratio, bottom_rois);
+    // SAFETY: the header asks C for dense buffers of these sizes, with every image that is named.
+    guard(|| unsafe { call.on_stream(stream).backward(top_diff, num_rois, bottom_diff) })
 }
 
 /// `roikit_caffe2_roi_align_forward_cuda` for doubles.
@@ -384,20 +359,10 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_forward_f64_cuda(
     order: c_int,
     stream: *mut c_void,
 ) -> roikit_status {
-    let (map, pooled, stream) =
-        ([channels, height, width], [pooled_height, pooled_width], Some(stream));
-    let call = Call {
-        nthreads,
-        spatial_scale,
-        map,
-        pooled,
-        sampling_ratio,
-        bottom_rois,
-        roi_cols,
-        stream,
-    };
-    // SAFETY: the buffers are as the header asks.
-    guard(|| unsafe { call.forward(bottom_data, top_data, order) })
+    let sizes = Caffe2Sizes { channels, height, width, pooled_height, pooled_width, roi_cols };
+    let call = Caffe2Call::new(nthreads, sizes, spatial_scale, sampling_ratio, bottom_rois);
+    // SAFETY: the header asks C for dense buffers of these sizes, with every image that is named.
+    guard(|| unsafe { call.on_stream(stream).forward(bottom_data, top_data, order) })
 }
 
 /// `roikit_caffe2_roi_align_backward_cuda` for doubles.
@@ -418,18 +383,8 @@ pub unsafe extern "C" fn roikit_caffe2_roi_align_backward_f64_cuda(
     roi_cols: c_int,
     stream: *mut c_void,
 ) -> roikit_status {
-    let (map, pooled, stream) =
-        ([channels, height, width], [pooled_height, pooled_width], Some(stream));
-    let call = Call {
-        nthreads,
-        spatial_scale,
-        map,
-        pooled,
-        sampling_ratio,
-        bottom_rois,
-        roi_cols,
-        stream,
-    };
-    // SAFETY: the buffers are as the header asks.
-    guard(|| unsafe { call.backward(top_diff, num_rois, bottom_diff) })
+    let sizes = Caffe2Sizes { channels, height, width, pooled_height, pooled_width, roi_cols };
+    let call = Caffe2Call::new(nthreads, sizes, spatial_scale, sampling_ratio, bottom_rois);
+    // SAFETY: the header asks C for dense buffers of these sizes, with every image that is named.
+    guard(|| unsafe { call.on_stream(stream).backward(top_diff, num_rois, bottom_diff) })
 }

@@ -1,5 +1,6 @@
 //! crop_and_resize through the tensor interface.
 
+use super::entry::{self, CParams, read_params};
 use super::runtime::{read_options, roikit_options};
 use super::sized::{self, Growable, count, counts};
 use super::status::{guard, roikit_status};
@@ -10,9 +11,9 @@ use crate::{
     CropAndResizeParams, crop_and_resize, crop_and_resize_backward, crop_and_resize_output_shape,
 };
 
-/// `method`: read from the four pixels around.
+/// `method`: interpolate between the four pixels around a sample.
 pub const ROIKIT_BILINEAR: i64 = 0;
-/// `method`: read from the nearest pixel; half way goes to the later one.
+/// `method`: take the nearest pixel. A tie goes to the higher index.
 pub const ROIKIT_NEAREST: i64 = 1;
 
 /// What `roikit_crop_and_resize` computes.
@@ -29,7 +30,8 @@ pub struct roikit_crop_and_resize_params {
     pub method: i64,
 }
 
-// SAFETY: numbers, with no padding between them.
+// SAFETY: the struct begins with its size, any bits are valid for its fields, and `layout` asserts
+// offsets that leave no padding.
 unsafe impl Growable for roikit_crop_and_resize_params {
     const DEFAULT: Self = Self {
         size: size_of::<Self>(),
@@ -39,22 +41,24 @@ unsafe impl Growable for roikit_crop_and_resize_params {
     };
 }
 
-/// # Safety
-/// `params` is null or initialised.
-unsafe fn read_params(params: *const roikit_crop_and_resize_params) -> Result<CropAndResizeParams> {
-    // SAFETY: the caller's promise.
-    let given = unsafe { sized::read("params", params) }?;
+impl CParams for roikit_crop_and_resize_params {
+    type Params = CropAndResizeParams;
 
-    let method = match given.method {
-        ROIKIT_BILINEAR => CropMethod::Bilinear,
-        ROIKIT_NEAREST => CropMethod::Nearest,
-        other => {
-            fail!(InvalidArgument, "method: is {other}, expected ROIKIT_BILINEAR or ROIKIT_NEAREST")
-        }
-    };
-    Ok(CropAndResizeParams::new(counts("crop_size", given.crop_size)?)
-        .method(method)
-        .extrapolation_value(given.extrapolation_value))
+    fn translate(&self) -> Result<CropAndResizeParams> {
+        let method = match self.method {
+            ROIKIT_BILINEAR => CropMethod::Bilinear,
+            ROIKIT_NEAREST => CropMethod::Nearest,
+            other => {
+                fail!(
+                    InvalidArgument,
+                    "method: is {other}, expected ROIKIT_BILINEAR or ROIKIT_NEAREST"
+                )
+            }
+        };
+        Ok(CropAndResizeParams::new(counts("crop_size", self.crop_size)?)
+            .method(method)
+            .extrapolation_value(self.extrapolation_value))
+    }
 }
 
 /// Sets the defaults: `roikit_crop_and_resize_params_init(&params, sizeof params)`.
@@ -63,7 +67,7 @@ pub unsafe extern "C" fn roikit_crop_and_resize_params_init(
     params: *mut roikit_crop_and_resize_params,
     size: usize,
 ) {
-    // SAFETY: `size` is the size of the caller's struct.
+    // SAFETY: the header requires that `params` is null or has `size` writable bytes.
     unsafe { sized::init(params, size) }
 }
 
@@ -76,10 +80,10 @@ pub unsafe extern "C" fn roikit_crop_and_resize_output_shape(
     params: *const roikit_crop_and_resize_params,
     output_shape: *mut i64,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
+    // SAFETY: the header requires four entries in each shape, and initialised parameters.
     guard(|| unsafe {
-        let (shape, params) =
-            (tensor::read_shape("image_shape", image_shape)?, read_params(params)?);
+        let shape = tensor::read_shape("image_shape", image_shape)?;
+        let params = read_params(params)?;
         let shape = crop_and_resize_output_shape(shape, count("num_boxes", num_boxes)?, &params)?;
         tensor::write_shape("output_shape", output_shape, shape)
     })
@@ -87,10 +91,10 @@ pub unsafe extern "C" fn roikit_crop_and_resize_output_shape(
 
 /// Resamples a box of an image to `crop_size`, for each box, as TensorFlow does.
 ///
-/// `image` is (N, C, H, W), in a floating-point type or in uint8, which gives float32. `boxes` is
-/// (R, 4) with rows of (y1, x1, y2, x2), where 0 and 1 are the centers of the first and last pixels.
-/// `box_indices` is (R), of any integer type. A row is bad if its index names no image, as a
-/// negative one does not, or if a coordinate is not finite or is beyond 2^24 pixels.
+/// `image` is (N, C, H, W), in a floating-point type or in an integer type, which gives float32.
+/// `boxes` is (R, 4) with rows of (y1, x1, y2, x2), where 0 and 1 are the centers of the first and
+/// last pixels. `box_indices` is (R), of any integer type. Each index must satisfy
+/// 0 <= index < N, and each coordinate must be finite and within 2^24 pixels, or the row is bad.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn roikit_crop_and_resize(
     image: *const roikit_tensor,
@@ -101,18 +105,20 @@ pub unsafe extern "C" fn roikit_crop_and_resize(
     output_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
-    guard(|| unsafe {
-        let Some(output) = tensor::output("output", output, output_req)? else { return Ok(()) };
-        crop_and_resize(
-            input("image", image)?,
-            input("boxes", boxes)?,
-            input("box_indices", box_indices)?,
-            &read_params(params)?,
-            output,
-            &read_options(options)?,
-        )
-    })
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
+    unsafe {
+        entry::forward(output, output_req, |output| {
+            crop_and_resize(
+                input("image", image)?,
+                input("boxes", boxes)?,
+                input("box_indices", box_indices)?,
+                &read_params(params)?,
+                output,
+                &read_options(options)?,
+            )
+        })
+    }
 }
 
 /// The gradients of `roikit_crop_and_resize`. Either of them may be NULL, and is then skipped.
@@ -132,7 +138,8 @@ pub unsafe extern "C" fn roikit_crop_and_resize_backward(
     grad_boxes_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
     guard(|| unsafe {
         crop_and_resize_backward(
             input("grad_output", grad_output)?,

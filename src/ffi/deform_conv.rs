@@ -1,5 +1,6 @@
 //! Deformable convolution through the tensor interface.
 
+use super::entry::{self, CParams, read_params};
 use super::runtime::{read_options, roikit_options};
 use super::sized::{self, Growable, check_pointer, counts, flag};
 use super::status::{guard, roikit_status};
@@ -23,31 +24,45 @@ pub struct roikit_deform_conv2d_params {
     pub padding: [i64; 2],
     /// Pixels from one tap of the kernel to the next. Default {1, 1}.
     pub dilation: [i64; 2],
+    /// How many more zeros than `padding` there are below and to the right of the map; a negative
+    /// number means fewer. Default {0, 0}.
+    pub extra_padding: [i64; 2],
 }
 
-// SAFETY: numbers, with no padding between them.
+// SAFETY: the struct begins with its size, any bits are valid for its fields, and `layout` asserts
+// offsets that leave no padding.
 unsafe impl Growable for roikit_deform_conv2d_params {
-    const DEFAULT: Self =
-        Self { size: size_of::<Self>(), stride: [1, 1], padding: [0, 0], dilation: [1, 1] };
+    const DEFAULT: Self = Self {
+        size: size_of::<Self>(),
+        stride: [1, 1],
+        padding: [0, 0],
+        dilation: [1, 1],
+        extra_padding: [0, 0],
+    };
 }
 
-/// # Safety
-/// `params` is null or initialised.
-unsafe fn read_params(params: *const roikit_deform_conv2d_params) -> Result<DeformConv2dParams> {
-    // SAFETY: the caller's promise.
-    let given = unsafe { sized::read("params", params) }?;
-    Ok(DeformConv2dParams::default()
-        .stride(counts("stride", given.stride)?)
-        .padding(counts("padding", given.padding)?)
-        .dilation(counts("dilation", given.dilation)?))
+impl CParams for roikit_deform_conv2d_params {
+    type Params = DeformConv2dParams;
+
+    fn translate(&self) -> Result<DeformConv2dParams> {
+        Ok(DeformConv2dParams::default()
+            .stride(counts("stride", self.stride)?)
+            .padding(counts("padding", self.padding)?)
+            .dilation(counts("dilation", self.dilation)?)
+            .extra_padding(self.extra_padding.map(|extra| extra.try_into().unwrap_or(isize::MAX))))
+    }
 }
 
 /// # Safety
 /// Each tensor is null, or describes memory that is readable for `'a`.
 unsafe fn read_inputs<'a>(
-    [data, offset, weight, bias, mask]: [*const roikit_tensor; 5],
+    data: *const roikit_tensor,
+    offset: *const roikit_tensor,
+    weight: *const roikit_tensor,
+    bias: *const roikit_tensor,
+    mask: *const roikit_tensor,
 ) -> Result<DeformConv2dInputs<'a>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: each tensor is null or readable for `'a`, which is what `input` needs.
     unsafe {
         Ok(DeformConv2dInputs {
             data: input("data", data)?,
@@ -65,7 +80,7 @@ pub unsafe extern "C" fn roikit_deform_conv2d_params_init(
     params: *mut roikit_deform_conv2d_params,
     size: usize,
 ) {
-    // SAFETY: `size` is the size of the caller's struct.
+    // SAFETY: the header requires that `params` is null or has `size` writable bytes.
     unsafe { sized::init(params, size) }
 }
 
@@ -78,7 +93,7 @@ pub unsafe extern "C" fn roikit_deform_conv2d_output_shape(
     params: *const roikit_deform_conv2d_params,
     output_shape: *mut i64,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
+    // SAFETY: the header requires four entries in each shape, and initialised parameters.
     guard(|| unsafe {
         let shape = deform_conv2d_output_shape(
             tensor::read_shape("data_shape", data_shape)?,
@@ -101,11 +116,13 @@ pub unsafe extern "C" fn roikit_deform_conv2d_workspace_size(
     backward: i32,
     workspace_size: *mut usize,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
     guard(|| unsafe {
         check_pointer("workspace_size", workspace_size)?;
-        let inputs = read_inputs([data, offset, weight, std::ptr::null(), std::ptr::null()])?;
-        let (params, backward) = (read_params(params)?, flag("backward", backward)?);
+        let inputs = read_inputs(data, offset, weight, std::ptr::null(), std::ptr::null())?;
+        let params = read_params(params)?;
+        let backward = flag("backward", backward)?;
         workspace_size.write(deform_conv2d_workspace_size(&inputs, &params, backward)?);
         Ok(())
     })
@@ -131,13 +148,16 @@ pub unsafe extern "C" fn roikit_deform_conv2d(
     output_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
-    guard(|| unsafe {
-        let inputs = read_inputs([data, offset, weight, bias, mask])?;
-        let (params, options) = (read_params(params)?, read_options(options)?);
-        let output = tensor::output("output", output, output_req)?;
-        output.map_or(Ok(()), |output| deform_conv2d(&inputs, &params, output, &options))
-    })
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
+    unsafe {
+        entry::forward(output, output_req, |output| {
+            let inputs = read_inputs(data, offset, weight, bias, mask)?;
+            let params = read_params(params)?;
+            let options = read_options(options)?;
+            deform_conv2d(&inputs, &params, output, &options)
+        })
+    }
 }
 
 /// The gradients of `roikit_deform_conv2d`, each with the shape and dtype of its input. Any of
@@ -163,11 +183,12 @@ pub unsafe extern "C" fn roikit_deform_conv2d_backward(
     grad_mask_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
     guard(|| unsafe {
         deform_conv2d_backward(
             input("grad_output", grad_output)?,
-            &read_inputs([data, offset, weight, bias, mask])?,
+            &read_inputs(data, offset, weight, bias, mask)?,
             &read_params(params)?,
             DeformConv2dGrads {
                 data: optional_output("grad_data", grad_data, grad_data_req)?,

@@ -1,9 +1,10 @@
 //! Deformable position-sensitive ROI pooling through the tensor interface.
 
+use super::entry::{self, CParams, read_params};
 use super::runtime::{read_options, roikit_options};
 use super::sized::{self, Growable, count, counts};
 use super::status::{guard, roikit_status};
-use super::tensor::{self, input, optional_input, optional_output, roikit_tensor};
+use super::tensor::{input, optional_input, optional_output, roikit_tensor};
 use crate::error::Result;
 use crate::{
     DeformPsroiPoolParams, deform_psroi_pool, deform_psroi_pool_backward,
@@ -33,7 +34,8 @@ pub struct roikit_deform_psroi_pool_params {
     pub trans_std: f64,
 }
 
-// SAFETY: numbers, with no padding between them.
+// SAFETY: the struct begins with its size, any bits are valid for its fields, and `layout` asserts
+// offsets that leave no padding.
 unsafe impl Growable for roikit_deform_psroi_pool_params {
     const DEFAULT: Self = Self {
         size: size_of::<Self>(),
@@ -47,20 +49,18 @@ unsafe impl Growable for roikit_deform_psroi_pool_params {
     };
 }
 
-/// # Safety
-/// `params` is null or initialised.
-unsafe fn read_params(
-    params: *const roikit_deform_psroi_pool_params,
-) -> Result<DeformPsroiPoolParams> {
-    // SAFETY: the caller's promise.
-    let given = unsafe { sized::read("params", params) }?;
-    Ok(DeformPsroiPoolParams::new(counts("pooled_size", given.pooled_size)?)
-        .spatial_scale(given.spatial_scale)
-        .output_dim(count("output_dim", given.output_dim)?)
-        .group_size(count("group_size", given.group_size)?)
-        .part_size(count("part_size", given.part_size)?)
-        .sample_per_part(count("sample_per_part", given.sample_per_part)?)
-        .trans_std(given.trans_std))
+impl CParams for roikit_deform_psroi_pool_params {
+    type Params = DeformPsroiPoolParams;
+
+    fn translate(&self) -> Result<DeformPsroiPoolParams> {
+        Ok(DeformPsroiPoolParams::new(counts("pooled_size", self.pooled_size)?)
+            .spatial_scale(self.spatial_scale)
+            .output_dim(count("output_dim", self.output_dim)?)
+            .group_size(count("group_size", self.group_size)?)
+            .part_size(count("part_size", self.part_size)?)
+            .sample_per_part(count("sample_per_part", self.sample_per_part)?)
+            .trans_std(self.trans_std))
+    }
 }
 
 /// Sets the defaults: `roikit_deform_psroi_pool_params_init(&params, sizeof params)`.
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn roikit_deform_psroi_pool_params_init(
     params: *mut roikit_deform_psroi_pool_params,
     size: usize,
 ) {
-    // SAFETY: `size` is the size of the caller's struct.
+    // SAFETY: the header requires that `params` is null or has `size` writable bytes.
     unsafe { sized::init(params, size) }
 }
 
@@ -82,12 +82,12 @@ pub unsafe extern "C" fn roikit_deform_psroi_pool_output_shape(
     params: *const roikit_deform_psroi_pool_params,
     output_shape: *mut i64,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
-    guard(|| unsafe {
-        let (shape, params) = (tensor::read_shape("data_shape", data_shape)?, read_params(params)?);
-        let shape = deform_psroi_pool_output_shape(shape, count("num_rois", num_rois)?, &params)?;
-        tensor::write_shape("output_shape", output_shape, shape)
-    })
+    // SAFETY: the header requires four entries in each shape, and initialised parameters.
+    unsafe {
+        entry::pooled_shape(data_shape, num_rois, output_shape, |data_shape, num_rois| {
+            deform_psroi_pool_output_shape(data_shape, num_rois, &read_params(params)?)
+        })
+    }
 }
 
 /// Averages samples in a grid of bins over each box, with each bin moved by a learned offset, as
@@ -106,18 +106,20 @@ pub unsafe extern "C" fn roikit_deform_psroi_pool(
     output_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
-    guard(|| unsafe {
-        let Some(output) = tensor::output("output", output, output_req)? else { return Ok(()) };
-        deform_psroi_pool(
-            input("data", data)?,
-            input("rois", rois)?,
-            optional_input("offset", offset)?,
-            &read_params(params)?,
-            output,
-            &read_options(options)?,
-        )
-    })
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
+    unsafe {
+        entry::forward(output, output_req, |output| {
+            deform_psroi_pool(
+                input("data", data)?,
+                input("rois", rois)?,
+                optional_input("offset", offset)?,
+                &read_params(params)?,
+                output,
+                &read_options(options)?,
+            )
+        })
+    }
 }
 
 /// The gradients of `roikit_deform_psroi_pool`. Any of them may be NULL, and is then skipped.
@@ -138,7 +140,8 @@ pub unsafe extern "C" fn roikit_deform_psroi_pool_backward(
     grad_offset_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
     guard(|| unsafe {
         deform_psroi_pool_backward(
             input("grad_output", grad_output)?,

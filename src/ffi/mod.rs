@@ -5,10 +5,14 @@
 // Each function's duties are in its comment or at the head of the header, written for C readers.
 #![allow(clippy::missing_safety_doc)]
 
+mod attention;
 mod caffe2;
 mod crop;
 mod deform_conv;
 mod deform_pool;
+mod entry;
+#[cfg(target_pointer_width = "64")]
+mod layout;
 mod pyramid;
 mod roi_align;
 mod rotated;

@@ -1,10 +1,10 @@
 //! Multi-scale ROIAlign through the tensor interface.
 
-use super::roi_align::sampling_ratio;
+use super::entry::{self, sampling_ratio};
 use super::runtime::{read_options, roikit_options};
 use super::sized::{self, Growable, check_pointer, count, counts, flag};
 use super::status::{guard, roikit_status};
-use super::tensor::{self, ROIKIT_WRITE, input, optional_input, optional_output, roikit_tensor};
+use super::tensor::{ROIKIT_WRITE, input, optional_input, optional_output, roikit_tensor};
 use crate::error::{Result, fail};
 use crate::{
     MultiScaleRoiAlignParams, Tensor, multi_scale_roi_align, multi_scale_roi_align_backward,
@@ -33,7 +33,8 @@ pub struct roikit_multi_scale_roi_align_params {
     pub aligned: i32,
 }
 
-// SAFETY: a pointer and numbers, with no padding between them.
+// SAFETY: the struct begins with its size, any bits are valid for its fields, and `layout` asserts
+// offsets that leave no padding.
 unsafe impl Growable for roikit_multi_scale_roi_align_params {
     const DEFAULT: Self = Self {
         size: size_of::<Self>(),
@@ -51,7 +52,7 @@ unsafe impl Growable for roikit_multi_scale_roi_align_params {
 /// `at` is null or has `len` entries that are readable for `'a`.
 unsafe fn list<'a, T>(name: &str, at: *const T, len: usize) -> Result<&'a [T]> {
     check_pointer(name, at)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: `at` is neither null nor misaligned, so it has `len` entries for `'a`.
     Ok(unsafe { std::slice::from_raw_parts(at, len) })
 }
 
@@ -60,13 +61,13 @@ unsafe fn list<'a, T>(name: &str, at: *const T, len: usize) -> Result<&'a [T]> {
 unsafe fn read_params<'a>(
     params: *const roikit_multi_scale_roi_align_params,
 ) -> Result<MultiScaleRoiAlignParams<'a>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: an initialised struct has as many bytes as its `size` field says.
     let given = unsafe { sized::read("params", params) }?;
     if given.num_maps < 1 {
         fail!(InvalidArgument, "num_maps: is {}, expected at least 1", given.num_maps);
     }
     let maps = count("num_maps", given.num_maps)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the scales are readable for `'a`, and the header requires `num_maps` of them.
     let scales = unsafe { list("spatial_scales", given.spatial_scales, maps) }?;
     Ok(MultiScaleRoiAlignParams::new(counts("pooled_size", given.pooled_size)?, scales)
         .sampling_ratio(sampling_ratio(given.sampling_ratio))
@@ -78,7 +79,7 @@ unsafe fn read_params<'a>(
 /// # Safety
 /// `data` is null or has `maps` entries, each as [`input`] asks.
 unsafe fn read_maps<'a>(data: *const *const roikit_tensor, maps: usize) -> Result<Vec<Tensor<'a>>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `data` has `maps` entries, and each is null or readable for `'a`.
     unsafe {
         let data = list("data", data, maps)?.iter().enumerate();
         data.map(|(map, &tensor)| input(&format!("data[{map}]"), tensor)).collect()
@@ -91,7 +92,7 @@ pub unsafe extern "C" fn roikit_multi_scale_roi_align_params_init(
     params: *mut roikit_multi_scale_roi_align_params,
     size: usize,
 ) {
-    // SAFETY: `size` is the size of the caller's struct.
+    // SAFETY: the header requires that `params` is null or has `size` writable bytes.
     unsafe { sized::init(params, size) }
 }
 
@@ -104,13 +105,12 @@ pub unsafe extern "C" fn roikit_multi_scale_roi_align_output_shape(
     params: *const roikit_multi_scale_roi_align_params,
     output_shape: *mut i64,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
-    guard(|| unsafe {
-        let (params, rois) = (read_params(params)?, count("num_rois", num_rois)?);
-        let data_shape = tensor::read_shape("data_shape", data_shape)?;
-        let shape = multi_scale_roi_align_output_shape(data_shape, rois, &params)?;
-        tensor::write_shape("output_shape", output_shape, shape)
-    })
+    // SAFETY: the header requires four entries in each shape, and initialised parameters.
+    unsafe {
+        entry::pooled_shape(data_shape, num_rois, output_shape, |data_shape, num_rois| {
+            multi_scale_roi_align_output_shape(data_shape, num_rois, &read_params(params)?)
+        })
+    }
 }
 
 /// `roikit_roi_align` with each box on one map of a feature pyramid, in the boxes' order.
@@ -132,15 +132,18 @@ pub unsafe extern "C" fn roikit_multi_scale_roi_align(
     output_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
-    guard(|| unsafe {
-        let (params, options) = (read_params(params)?, read_options(options)?);
-        let data = read_maps(data, params.spatial_scales.len())?;
-        let (rois, levels) = (input("rois", rois)?, optional_input("levels", levels)?);
-        tensor::output("output", output, output_req)?.map_or(Ok(()), |output| {
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
+    unsafe {
+        entry::forward(output, output_req, |output| {
+            let params = read_params(params)?;
+            let options = read_options(options)?;
+            let data = read_maps(data, params.spatial_scales.len())?;
+            let rois = input("rois", rois)?;
+            let levels = optional_input("levels", levels)?;
             multi_scale_roi_align(&data, rois, levels, &params, output, &options)
         })
-    })
+    }
 }
 
 /// The gradients of `roikit_multi_scale_roi_align`.
@@ -161,7 +164,8 @@ pub unsafe extern "C" fn roikit_multi_scale_roi_align_backward(
     grad_rois_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
     guard(|| unsafe {
         let params = read_params(params)?;
         let maps = params.spatial_scales.len();

@@ -1,9 +1,10 @@
 //! ROIAlign through the tensor interface.
 
+use super::entry::{self, CParams, read_params, sampling_ratio};
 use super::runtime::{read_options, roikit_options};
-use super::sized::{self, Growable, count, counts, flag};
+use super::sized::{self, Growable, counts, flag};
 use super::status::{guard, roikit_status};
-use super::tensor::{self, input, optional_input, optional_output, roikit_tensor};
+use super::tensor::{input, optional_input, optional_output, roikit_tensor};
 use crate::error::{Result, fail};
 use crate::{RoiAlignMode, RoiAlignParams, roi_align, roi_align_backward, roi_align_output_shape};
 
@@ -39,7 +40,8 @@ pub struct roikit_roi_align_params {
     pub rois_gradient: i32,
 }
 
-// SAFETY: numbers, with no padding between them.
+// SAFETY: the struct begins with its size, any bits are valid for its fields, and `layout` asserts
+// offsets that leave no padding.
 unsafe impl Growable for roikit_roi_align_params {
     const DEFAULT: Self = Self {
         size: size_of::<Self>(),
@@ -53,32 +55,27 @@ unsafe impl Growable for roikit_roi_align_params {
     };
 }
 
-/// Hosts write "adaptive" as 0 or as any negative number.
-pub(super) fn sampling_ratio(value: i64) -> usize {
-    value.max(0).try_into().unwrap_or(usize::MAX)
-}
+impl CParams for roikit_roi_align_params {
+    type Params = RoiAlignParams;
 
-/// # Safety
-/// `params` is null or initialised.
-unsafe fn read_params(params: *const roikit_roi_align_params) -> Result<RoiAlignParams> {
-    // SAFETY: the caller's promise.
-    let given = unsafe { sized::read("params", params) }?;
-    let mode = match given.mode {
-        ROIKIT_AVG => RoiAlignMode::Avg,
-        ROIKIT_MAX => RoiAlignMode::Max,
-        ROIKIT_ONNX_MAX => RoiAlignMode::OnnxMax,
-        other => fail!(
-            InvalidArgument,
-            "mode: is {other}, expected ROIKIT_AVG, ROIKIT_MAX or ROIKIT_ONNX_MAX"
-        ),
-    };
-    Ok(RoiAlignParams::new(counts("pooled_size", given.pooled_size)?)
-        .spatial_scale(given.spatial_scale)
-        .sampling_ratio(sampling_ratio(given.sampling_ratio))
-        .aligned(flag("aligned", given.aligned)?)
-        .position_sensitive(flag("position_sensitive", given.position_sensitive)?)
-        .mode(mode)
-        .rois_gradient(flag("rois_gradient", given.rois_gradient)?))
+    fn translate(&self) -> Result<RoiAlignParams> {
+        let mode = match self.mode {
+            ROIKIT_AVG => RoiAlignMode::Avg,
+            ROIKIT_MAX => RoiAlignMode::Max,
+            ROIKIT_ONNX_MAX => RoiAlignMode::OnnxMax,
+            other => fail!(
+                InvalidArgument,
+                "mode: is {other}, expected ROIKIT_AVG, ROIKIT_MAX or ROIKIT_ONNX_MAX"
+            ),
+        };
+        Ok(RoiAlignParams::new(counts("pooled_size", self.pooled_size)?)
+            .spatial_scale(self.spatial_scale)
+            .sampling_ratio(sampling_ratio(self.sampling_ratio))
+            .aligned(flag("aligned", self.aligned)?)
+            .position_sensitive(flag("position_sensitive", self.position_sensitive)?)
+            .mode(mode)
+            .rois_gradient(flag("rois_gradient", self.rois_gradient)?))
+    }
 }
 
 /// Sets the defaults: `roikit_roi_align_params_init(&params, sizeof params)`.
@@ -87,7 +84,7 @@ pub unsafe extern "C" fn roikit_roi_align_params_init(
     params: *mut roikit_roi_align_params,
     size: usize,
 ) {
-    // SAFETY: `size` is the size of the caller's struct.
+    // SAFETY: the header requires that `params` is null or has `size` writable bytes.
     unsafe { sized::init(params, size) }
 }
 
@@ -100,26 +97,23 @@ pub unsafe extern "C" fn roikit_roi_align_output_shape(
     params: *const roikit_roi_align_params,
     output_shape: *mut i64,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
-    guard(|| unsafe {
-        let data_shape = tensor::read_shape("data_shape", data_shape)?;
-        let shape = roi_align_output_shape(
-            data_shape,
-            count("num_rois", num_rois)?,
-            &read_params(params)?,
-        )?;
-        tensor::write_shape("output_shape", output_shape, shape)
-    })
+    // SAFETY: the header requires four entries in each shape, and initialised parameters.
+    unsafe {
+        entry::pooled_shape(data_shape, num_rois, output_shape, |data_shape, num_rois| {
+            roi_align_output_shape(data_shape, num_rois, &read_params(params)?)
+        })
+    }
 }
 
 /// ROIAlign: pools bilinear samples of `data` in a grid of bins over each box.
 ///
 /// `data` is (N, C, H, W) in float32, float64, float16 or bfloat16. `rois` is (R, 5) with rows of
 /// (image, x1, y1, x2, y2), or (R, 4) for image 0, in any of those types. `output` has the dtype of
-/// `data` and the shape from `roikit_roi_align_output_shape`.
+/// `data` and the shape from `roikit_roi_align_output_shape`. On the CPU, the mean also takes
+/// `data` in uint8, and then gives float32.
 ///
-/// A negative image marks a padding row, which gives zeros. A row is bad if its image is too large
-/// or not whole, or if a scaled coordinate is not finite or is beyond 2^24.
+/// A negative image marks a padding row, which gives zeros. Any other row is bad unless its
+/// image is a whole number below N and its scaled coordinates are finite and within 2^24.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn roikit_roi_align(
     data: *const roikit_tensor,
@@ -129,13 +123,15 @@ pub unsafe extern "C" fn roikit_roi_align(
     output_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
-    guard(|| unsafe {
-        let (data, rois) = (input("data", data)?, input("rois", rois)?);
-        let (params, options) = (read_params(params)?, read_options(options)?);
-        let output = tensor::output("output", output, output_req)?;
-        output.map_or(Ok(()), |output| roi_align(data, rois, &params, output, &options))
-    })
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
+    unsafe {
+        entry::forward(output, output_req, |output| {
+            let data = input("data", data)?;
+            let rois = input("rois", rois)?;
+            roi_align(data, rois, &read_params(params)?, output, &read_options(options)?)
+        })
+    }
 }
 
 /// The gradients of `roikit_roi_align`. Either of them may be NULL, and is then skipped.
@@ -155,7 +151,8 @@ pub unsafe extern "C" fn roikit_roi_align_backward(
     grad_rois_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
     guard(|| unsafe {
         roi_align_backward(
             input("grad_output", grad_output)?,

@@ -1,10 +1,10 @@
 //! ROIAlign on rotated boxes through the tensor interface.
 
-use super::roi_align::sampling_ratio;
+use super::entry::{self, CParams, read_params, sampling_ratio};
 use super::runtime::{read_options, roikit_options};
-use super::sized::{self, Growable, count, counts, flag};
+use super::sized::{self, Growable, counts, flag};
 use super::status::{guard, roikit_status};
-use super::tensor::{self, input, optional_input, optional_output, roikit_tensor};
+use super::tensor::{input, optional_input, optional_output, roikit_tensor};
 use crate::error::Result;
 use crate::{
     RoiAlignRotatedParams, roi_align_rotated, roi_align_rotated_backward,
@@ -27,7 +27,8 @@ pub struct roikit_roi_align_rotated_params {
     pub aligned: i64,
 }
 
-// SAFETY: numbers, with no padding between them.
+// SAFETY: the struct begins with its size, any bits are valid for its fields, and `layout` asserts
+// offsets that leave no padding.
 unsafe impl Growable for roikit_roi_align_rotated_params {
     const DEFAULT: Self = Self {
         size: size_of::<Self>(),
@@ -38,18 +39,15 @@ unsafe impl Growable for roikit_roi_align_rotated_params {
     };
 }
 
-/// # Safety
-/// `params` is null or initialised.
-unsafe fn read_params(
-    params: *const roikit_roi_align_rotated_params,
-) -> Result<RoiAlignRotatedParams> {
-    // SAFETY: the caller's promise.
-    let given = unsafe { sized::read("params", params) }?;
+impl CParams for roikit_roi_align_rotated_params {
+    type Params = RoiAlignRotatedParams;
 
-    Ok(RoiAlignRotatedParams::new(counts("pooled_size", given.pooled_size)?)
-        .spatial_scale(given.spatial_scale)
-        .sampling_ratio(sampling_ratio(given.sampling_ratio))
-        .aligned(flag("aligned", given.aligned)?))
+    fn translate(&self) -> Result<RoiAlignRotatedParams> {
+        Ok(RoiAlignRotatedParams::new(counts("pooled_size", self.pooled_size)?)
+            .spatial_scale(self.spatial_scale)
+            .sampling_ratio(sampling_ratio(self.sampling_ratio))
+            .aligned(flag("aligned", self.aligned)?))
+    }
 }
 
 /// Sets the defaults: `roikit_roi_align_rotated_params_init(&params, sizeof params)`.
@@ -58,7 +56,7 @@ pub unsafe extern "C" fn roikit_roi_align_rotated_params_init(
     params: *mut roikit_roi_align_rotated_params,
     size: usize,
 ) {
-    // SAFETY: `size` is the size of the caller's struct.
+    // SAFETY: the header requires that `params` is null or has `size` writable bytes.
     unsafe { sized::init(params, size) }
 }
 
@@ -71,12 +69,12 @@ pub unsafe extern "C" fn roikit_roi_align_rotated_output_shape(
     params: *const roikit_roi_align_rotated_params,
     output_shape: *mut i64,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
-    guard(|| unsafe {
-        let (shape, params) = (tensor::read_shape("data_shape", data_shape)?, read_params(params)?);
-        let shape = roi_align_rotated_output_shape(shape, count("num_rois", num_rois)?, &params)?;
-        tensor::write_shape("output_shape", output_shape, shape)
-    })
+    // SAFETY: the header requires four entries in each shape, and initialised parameters.
+    unsafe {
+        entry::pooled_shape(data_shape, num_rois, output_shape, |data_shape, num_rois| {
+            roi_align_rotated_output_shape(data_shape, num_rois, &read_params(params)?)
+        })
+    }
 }
 
 /// `roikit_roi_align` on boxes that are turned about their centers, as Caffe2's `RoIAlignRotated`.
@@ -93,17 +91,19 @@ pub unsafe extern "C" fn roikit_roi_align_rotated(
     output_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
-    guard(|| unsafe {
-        let Some(output) = tensor::output("output", output, output_req)? else { return Ok(()) };
-        roi_align_rotated(
-            input("data", data)?,
-            input("rois", rois)?,
-            &read_params(params)?,
-            output,
-            &read_options(options)?,
-        )
-    })
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
+    unsafe {
+        entry::forward(output, output_req, |output| {
+            roi_align_rotated(
+                input("data", data)?,
+                input("rois", rois)?,
+                &read_params(params)?,
+                output,
+                &read_options(options)?,
+            )
+        })
+    }
 }
 
 /// The gradients of `roikit_roi_align_rotated`. Either of them may be NULL, and is then skipped.
@@ -120,7 +120,8 @@ pub unsafe extern "C" fn roikit_roi_align_rotated_backward(
     grad_rois_req: i32,
     options: *const roikit_options,
 ) -> roikit_status {
-    // SAFETY: the pointers are as the header asks.
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
     guard(|| unsafe {
         roi_align_rotated_backward(
             input("grad_output", grad_output)?,

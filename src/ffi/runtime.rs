@@ -3,11 +3,11 @@
 use std::ffi::{CString, c_char, c_uint, c_void};
 use std::sync::OnceLock;
 
-use super::sized::{self, Growable, count};
+use super::sized::{self, Growable, count, flag};
 use super::status::{guard, roikit_status};
 use crate::error::Result;
-use crate::ops::runtime;
 use crate::options::Options;
+use crate::process;
 
 /// How a call runs. Wherever it is taken, NULL means the defaults.
 #[repr(C)]
@@ -35,9 +35,26 @@ pub struct roikit_options {
             flags: c_uint,
         ),
     >,
+    /// With 1, a fractional image index in `rois` is truncated toward zero, as MXNet, Caffe2 and
+    /// torchvision do. Default 0: such a row is bad.
+    pub truncate_image_index: i64,
+    /// Runs CPU work through the host's parallel loop, such as TBB's or ONNX Runtime's, and takes
+    /// precedence over `parallel`. It must call `task(data, index)` for each index below `count`,
+    /// on any threads, and wait for them all. `count` is at most the threads allowed. Default NULL.
+    pub parallel_for: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            count: usize,
+            task: unsafe extern "C" fn(data: *mut c_void, index: usize),
+            data: *mut c_void,
+        ),
+    >,
+    /// The first argument of `parallel_for`.
+    pub parallel_context: *mut c_void,
 }
 
-// SAFETY: pointers and integers, with no padding between them.
+// SAFETY: the struct begins with its size, its fields are integers and nullable pointers, and
+// `layout` asserts offsets that leave no padding.
 unsafe impl Growable for roikit_options {
     const DEFAULT: Self = Self {
         size: size_of::<Self>(),
@@ -46,6 +63,9 @@ unsafe impl Growable for roikit_options {
         workspace_size: 0,
         num_threads: 0,
         parallel: None,
+        truncate_image_index: 0,
+        parallel_for: None,
+        parallel_context: std::ptr::null_mut(),
     };
 }
 
@@ -55,12 +75,15 @@ pub(super) unsafe fn read_options(options: *const roikit_options) -> Result<Opti
     if options.is_null() {
         return Ok(Options::default());
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the struct is initialised, so it has `size` bytes. The header puts the same duties
+    // on its callbacks, stream and workspace as the setters do.
     unsafe {
         let given = sized::read("options", options)?;
         Ok(Options::default()
             .num_threads(count("num_threads", given.num_threads)?)
             .parallel(given.parallel)
+            .truncate_image_index(flag("truncate_image_index", given.truncate_image_index)?)
+            .parallel_for(given.parallel_for, given.parallel_context)
             .stream(given.stream)
             .workspace(given.workspace, given.workspace_size))
     }
@@ -69,7 +92,7 @@ pub(super) unsafe fn read_options(options: *const roikit_options) -> Result<Opti
 /// Sets the defaults: `roikit_options_init(&options, sizeof options)`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn roikit_options_init(options: *mut roikit_options, size: usize) {
-    // SAFETY: `size` is the size of the caller's struct.
+    // SAFETY: the header requires that `options` is null or has `size` writable bytes.
     unsafe { sized::init(options, size) }
 }
 
@@ -79,22 +102,23 @@ pub extern "C" fn roikit_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// The instruction set in use: "avx512", "avx2" or "portable". The environment variable
+/// The instruction set in use: "avx512", "avx2", "neon" or "portable". The environment variable
 /// `ROIKIT_ISA` forces one; if that one is unknown or the CPU lacks it, this returns NULL and
 /// `roikit_last_error()` says so.
 #[unsafe(no_mangle)]
 pub extern "C" fn roikit_isa() -> *const c_char {
     let mut name = std::ptr::null();
-    guard(|| runtime::isa().map(|isa| name = isa.c_name().as_ptr()));
+    guard(|| process::isa().map(|isa| name = isa.c_name().as_ptr()));
     name
 }
 
-/// One line for people on whether GPU calls can work, and if not, why.
+/// A human-readable line that says whether GPU calls can work, and if not, why. The string is
+/// static: do not free it.
 #[unsafe(no_mangle)]
 pub extern "C" fn roikit_gpu_state() -> *const c_char {
     static STATE: OnceLock<CString> = OnceLock::new();
     guard(|| {
-        STATE.get_or_init(|| CString::new(runtime::gpu_state()).unwrap_or_default());
+        STATE.get_or_init(|| CString::new(process::gpu_state()).unwrap_or_default());
         Ok(())
     });
     STATE.get().map_or(c"unknown", CString::as_c_str).as_ptr()
@@ -105,18 +129,18 @@ pub extern "C" fn roikit_gpu_state() -> *const c_char {
 /// Linux nothing happens.
 #[unsafe(no_mangle)]
 pub extern "C" fn roikit_advise_huge_pages(data: *const c_void, bytes: usize) {
-    runtime::advise_huge_pages(data.cast(), bytes);
+    process::advise_huge_pages(data.cast(), bytes);
 }
 
-/// Sets the number of threads for calls that bring no limit of their own. 0 restores the default:
+/// Sets the number of threads for calls whose options set no limit. 0 restores the default:
 /// `ROIKIT_NUM_THREADS`, else `OMP_NUM_THREADS`, else the cores this process may use.
 #[unsafe(no_mangle)]
 pub extern "C" fn roikit_set_num_threads(num_threads: i64) -> roikit_status {
-    guard(|| count("num_threads", num_threads).map(runtime::set_num_threads))
+    guard(|| count("num_threads", num_threads).map(process::set_num_threads))
 }
 
-/// The number of threads for calls that bring no limit of their own.
+/// The number of threads for calls whose options set no limit.
 #[unsafe(no_mangle)]
 pub extern "C" fn roikit_get_num_threads() -> i64 {
-    runtime::get_num_threads() as i64
+    process::get_num_threads() as i64
 }

@@ -22,7 +22,8 @@ pub(super) unsafe fn init<T: Growable>(at: *mut T, size: usize) {
     if at.is_null() || size < size_of::<usize>() {
         return;
     }
-    let (at, default) = (at.cast::<u8>(), T::DEFAULT);
+    let at = at.cast::<u8>();
+    let default = T::DEFAULT;
     // SAFETY: no write passes `size` bytes, and no read passes the end of `default`.
     unsafe {
         at.write_bytes(0, size);
@@ -46,7 +47,7 @@ pub(super) unsafe fn read<T: Growable>(name: &str, at: *const T) -> Result<T> {
             "{name}: size is {size}, expected {expected}; call the struct's _init function first"
         );
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `at` is not null, so it has the `size` readable bytes that its first field gives.
     let bytes = unsafe { std::slice::from_raw_parts(at.cast::<u8>(), size) };
     let (known, newer) = bytes.split_at(size.min(size_of::<T>()));
     if newer.iter().any(|&byte| byte != 0) {
@@ -65,7 +66,7 @@ pub(super) unsafe fn read<T: Growable>(name: &str, at: *const T) -> Result<T> {
 /// Any other pointer is readable for `'a`.
 pub(super) unsafe fn pointee<'a, T>(name: &str, at: *const T) -> Result<&'a T> {
     check_pointer(name, at)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: `at` is neither null nor misaligned, so by the precondition it is readable for `'a`.
     Ok(unsafe { &*at })
 }
 

@@ -16,13 +16,14 @@ pub const ROIKIT_OK: roikit_status = 0;
 pub const ROIKIT_INVALID_ARGUMENT: roikit_status = 1;
 /// An argument has a wrong dtype.
 pub const ROIKIT_INVALID_TYPE: roikit_status = 2;
-/// The call makes sense, but is beyond this build or this machine.
+/// The call is valid, but this build or this machine does not support it.
 pub const ROIKIT_UNSUPPORTED: roikit_status = 3;
-/// Scratch memory could not be had.
+/// Scratch memory could not be allocated.
 pub const ROIKIT_OUT_OF_MEMORY: roikit_status = 4;
-/// The GPU or its driver is missing, or reported a failure.
+/// The GPU or its driver is missing, or reported a failure. Work that was queued before the
+/// failure may have written part of an output.
 pub const ROIKIT_DEVICE_ERROR: roikit_status = 5;
-/// A bug in roikit. Only after this status may an output be partly written.
+/// A bug in roikit. An output may be partly written.
 pub const ROIKIT_INTERNAL_ERROR: roikit_status = 6;
 
 /// Fixed, so that an error can be reported when memory has run out.
@@ -59,7 +60,7 @@ pub(super) fn guard(call: impl FnOnce() -> Result<()>) -> roikit_status {
 }
 
 /// The message of this thread's latest failed call, or "" if none has failed. It names the
-/// argument at fault, and stands until the thread's next failure.
+/// argument at fault, and is valid until the thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn roikit_last_error() -> *const c_char {
     LAST_ERROR.with(|message| message.as_ptr().cast_const().cast())

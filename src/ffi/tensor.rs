@@ -29,7 +29,9 @@ pub const ROIKIT_BFLOAT: u8 = 4;
 pub const ROIKIT_WRITE: i32 = 0;
 /// An output's `req`: add to every element.
 pub const ROIKIT_ADD: i32 = 1;
-/// An output's `req`: leave it alone. Its tensor may be NULL.
+/// An output's `req`: leave it alone. Its tensor may be NULL. A forward call then has nothing to
+/// do, and succeeds without looking at its other arguments. A backward call that skips every
+/// gradient only checks its arguments, and reads no element.
 pub const ROIKIT_SKIP: i32 = 2;
 
 /// A view of the caller's memory. It has the layout and the codes of DLPack's `DLTensor`, so a
@@ -112,14 +114,19 @@ impl roikit_tensor {
             }
             Ok(all)
         };
-        let shape = counts("shape", list("shape", self.shape)?)?;
+        let sizes = list("shape", self.shape)?;
+        if sizes.iter().any(|&size| usize::try_from(size).is_err()) {
+            fail!(InvalidArgument, "shape: is {:?}, expected no negative number", &sizes[..rank]);
+        }
+        let shape = sizes.map(|size| size as usize);
         let strides = (!self.strides.is_null()).then(|| list("strides", self.strides));
         let strides =
             strides.transpose()?.map(|all| all.map(|s| s.try_into().unwrap_or(isize::MAX)));
         let offset = if self.data.is_null() { 0 } else { self.byte_offset as usize };
         let data = self.data.cast::<u8>().wrapping_add(offset);
         let strides = strides.as_ref().map(|strides| &strides[..rank]);
-        // SAFETY: the caller's promise.
+        // SAFETY: the fields describe live memory, and the view has the same address, shape and
+        // strides.
         unsafe { Tensor::from_raw(data, self.dtype()?, self.device()?, &shape[..rank], strides) }
     }
 }
@@ -127,7 +134,7 @@ impl roikit_tensor {
 /// # Safety
 /// `tensor` is null, or describes memory that is readable for `'a`.
 pub(super) unsafe fn input<'a>(name: &str, tensor: *const roikit_tensor) -> Result<Tensor<'a>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: a tensor that is not null is readable, and so is the memory that it describes.
     unsafe { pointee(name, tensor)?.view() }.map_err(|error| error.about(name))
 }
 
@@ -137,7 +144,7 @@ pub(super) unsafe fn optional_input<'a>(
     name: &str,
     tensor: *const roikit_tensor,
 ) -> Result<Option<Tensor<'a>>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `input` has the same precondition as this function.
     (!tensor.is_null()).then(|| unsafe { input(name, tensor) }).transpose()
 }
 
@@ -158,7 +165,8 @@ pub(super) unsafe fn output<'a>(
             "{name}_req: is {req}, expected ROIKIT_WRITE, ROIKIT_ADD or ROIKIT_SKIP"
         ),
     }
-    // SAFETY: the caller's promise. Operators refuse an output that overlaps another argument.
+    // SAFETY: the memory is writable for `'a`. No one else uses it, as operators refuse an output
+    // that overlaps another argument.
     let view = unsafe { TensorMut::from_view(input(name, tensor)?) };
     Ok(Some(view.map_err(|error| error.about(name))?.accumulate(req == ROIKIT_ADD)))
 }
@@ -173,26 +181,30 @@ pub(super) unsafe fn optional_output<'a>(
     req: i32,
 ) -> Result<Option<TensorMut<'a>>> {
     let absent = tensor.is_null() && matches!(req, ROIKIT_WRITE | ROIKIT_ADD);
-    // SAFETY: the caller's promise.
+    // SAFETY: `output` has the same precondition as this function.
     unsafe { output(name, tensor, if absent { ROIKIT_SKIP } else { req }) }
 }
 
-/// Four sizes from C.
+/// `N` sizes from C.
 ///
 /// # Safety
-/// `at` is null or has four entries.
-pub(super) unsafe fn read_shape(name: &str, at: *const i64) -> Result<[usize; 4]> {
-    // SAFETY: the caller's promise.
-    counts(name, *unsafe { pointee(name, at.cast::<[i64; 4]>()) }?)
+/// `at` is null or has `N` entries.
+pub(super) unsafe fn read_shape<const N: usize>(name: &str, at: *const i64) -> Result<[usize; N]> {
+    // SAFETY: `at` is null or has `N` entries, which have the layout of the array.
+    counts(name, *unsafe { pointee(name, at.cast::<[i64; N]>()) }?)
 }
 
-/// Hands four sizes to C.
+/// Hands `N` sizes to C.
 ///
 /// # Safety
-/// `at` is null or has room for four entries.
-pub(super) unsafe fn write_shape(name: &str, at: *mut i64, shape: [usize; 4]) -> Result<()> {
+/// `at` is null or has room for `N` entries.
+pub(super) unsafe fn write_shape<const N: usize>(
+    name: &str,
+    at: *mut i64,
+    shape: [usize; N],
+) -> Result<()> {
     check_pointer(name, at)?;
-    // SAFETY: the caller's promise.
-    unsafe { at.cast::<[i64; 4]>().write(shape.map(|size| size as i64)) };
+    // SAFETY: `at` is neither null nor misaligned, so it has room for `N` entries.
+    unsafe { at.cast::<[i64; N]>().write(shape.map(|size| size as i64)) };
     Ok(())
 }

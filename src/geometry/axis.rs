@@ -3,26 +3,26 @@
 
 use std::ops::Range;
 
-use super::table::Table;
 use crate::dtype::Real;
-use crate::error::Result;
 
 /// The pixel at or before `position` and the way from it to the next, with the position clamped to
 /// an axis of `size` pixels. `None` for the fraction means that it was clamped.
 #[inline(always)]
 pub(super) fn interpolate<R: Real>(position: R, size: usize) -> (u32, Option<R>) {
-    let low = position.to_index();
-    if position <= R::ZERO || low as usize >= size - 1 {
-        return ((low as usize).min(size - 1) as u32, None);
-    }
-    (low, Some(position - R::of(low)))
+    let limit = R::of(u32::MAX - 255);
+    let clamped = if position > R::ZERO { position } else { R::ZERO };
+    let clamped = if clamped < limit { clamped } else { limit };
+    // SAFETY: both comparisons are false of NaN, so this is a number from 0 to the limit.
+    let low = unsafe { clamped.to_i64_unchecked() };
+    let is_between = position > R::ZERO && (low as usize) < size - 1;
+    ((low as usize).min(size - 1) as u32, is_between.then_some(clamped - R::of(low)))
 }
 
 /// A box along one axis, in map pixels.
 #[derive(Clone, Copy)]
-pub(super) struct Axis<R> {
+pub(crate) struct BinAxis<R> {
     pub start: R,
-    bin_size: R,
+    pub bin_size: R,
     pub bins: usize,
     /// Samples in each bin.
     pub samples: u32,
@@ -30,12 +30,17 @@ pub(super) struct Axis<R> {
     pub size: usize,
 }
 
-impl<R: Real> Axis<R> {
+impl<R: Real> BinAxis<R> {
+    #[inline(always)]
     pub fn new(start: R, length: R, bins: usize, sampling_ratio: usize, size: usize) -> Self {
         let bin_size = length / R::of(bins as u32);
         let samples = match sampling_ratio {
             _ if size == 0 => 0,
-            0 => bin_size.ceil().to_index(),
+            0 => {
+                // Rounds up, for which plain x86-64 has no instruction.
+                let whole = bin_size.to_index();
+                whole.saturating_add(u32::from(R::of(whole) < bin_size))
+            }
             ratio => ratio as u32,
         };
         Self { start, bin_size, bins, samples, size }
@@ -46,76 +51,55 @@ impl<R: Real> Axis<R> {
         Self::new(R::ZERO, R::ZERO, bins, 0, 0)
     }
 
+    #[inline]
     pub fn end(&self) -> R {
         self.start + R::of(self.bins as u32) * self.bin_size
     }
 
+    /// Bounds the samples of one bin that are on the map. Adaptive ones are at least half a pixel
+    /// apart, and no other bin has more than 256.
     #[inline]
+    pub fn most_on_map(&self) -> usize {
+        (self.samples as usize).min(self.size.saturating_mul(4).saturating_add(256))
+    }
+
+    /// Bounds the taps of all the bins. Adaptive samples are as far apart between bins as within one.
+    #[inline]
+    pub fn most_taps(&self) -> usize {
+        let samples = (self.samples as usize).saturating_mul(self.bins);
+        samples.min(self.size.saturating_mul(4).saturating_add(256 * self.bins)).saturating_mul(2)
+    }
+
+    #[inline(always)]
     pub fn position(&self, bin: usize, sample: u32) -> R {
-        let within = (R::of(sample) + R::HALF) * self.bin_size / R::of(self.samples);
-        self.start + R::of(bin as u32) * self.bin_size + within
+        self.start_of(bin) + self.within_bin(sample)
+    }
+
+    #[inline(always)]
+    pub fn start_of(&self, bin: usize) -> R {
+        self.start + R::of(bin as u32) * self.bin_size
+    }
+
+    #[inline(always)]
+    pub fn within_bin(&self, sample: u32) -> R {
+        (R::of(sample) + R::HALF) * self.bin_size / R::of(self.samples)
     }
 
     /// The samples of a bin from `low` to `high`. Bisection finds them in time that hardly depends
     /// on the size of the box.
     pub fn samples_within(&self, bin: usize, low: R, high: R) -> Range<u32> {
-        let (rising, at) = (self.bin_size >= R::ZERO, |sample| self.position(bin, sample));
+        let rising = self.bin_size >= R::ZERO;
+        let at = |sample| self.position(bin, sample);
         let early = |sample| if rising { at(sample) < low } else { at(sample) > high };
         let in_time = |sample| if rising { at(sample) <= high } else { at(sample) >= low };
         count_leading(self.samples, early)..count_leading(self.samples, in_time)
     }
-
-    /// Whether every sample is on the map, with half a pixel to spare for rounding.
-    fn is_inside(&self) -> bool {
-        let map = -R::HALF..=R::of((self.size as u64).min(1 << 20)) - R::HALF;
-        map.contains(&self.start) && map.contains(&self.end())
-    }
-
-    /// One list for each bin, from `add(table, bin, samples)` with its samples on the map.
-    #[inline(always)]
-    fn lists(
-        &self,
-        table: &mut Table<R>,
-        add: impl Fn(&mut Table<R>, usize, Range<u32>) -> Result<()>,
-    ) -> Result<Range<usize>> {
-        let (inside, size) = (self.is_inside(), R::of(self.size as u64));
-        table.lists(self.bins, |table, bin| {
-            let samples =
-                if inside { 0..self.samples } else { self.samples_within(bin, -R::ONE, size) };
-            add(table, bin, samples)
-        })
-    }
-
-    /// The taps of each bin's average. Samples off the map count as zeros in it.
-    pub fn taps(&self, table: &mut Table<R>) -> Result<Range<usize>> {
-        let weight = R::ONE / R::of(self.samples);
-        let rising = self.bin_size >= R::ZERO;
-        self.lists(table, |table, bin, samples| {
-            let position = |i| {
-                self.position(bin, if rising { samples.start + i } else { samples.end - 1 - i })
-            };
-            table.rising_samples(samples.len() as u32, position, self.size, weight)
-        })
-    }
-
-    /// The taps of each average's derivative by something that moves the start of the box at
-    /// `rates[0]` and its end at `rates[1]`.
-    pub fn slopes(&self, table: &mut Table<R>, rates: [R; 2]) -> Result<Range<usize>> {
-        let samples = R::of(self.samples);
-        self.lists(table, |table, bin, mut on_map| {
-            on_map.try_for_each(|sample| {
-                let along = (R::of(bin as u32) + (R::of(sample) + R::HALF) / samples)
-                    / R::of(self.bins as u32);
-                let rate = rates[0] + along * (rates[1] - rates[0]);
-                table.slope(self.position(bin, sample), self.size, rate / samples)
-            })
-        })
-    }
 }
 
 /// How many of `0..count` pass a test that never passes again once it has failed.
-fn count_leading(count: u32, passes: impl Fn(u32) -> bool) -> u32 {
-    let (mut low, mut high) = (0, count);
+pub(crate) fn count_leading(count: u32, passes: impl Fn(u32) -> bool) -> u32 {
+    let mut low = 0;
+    let mut high = count;
     while low < high {
         let middle = low + (high - low) / 2;
         if passes(middle) { low = middle + 1 } else { high = middle }

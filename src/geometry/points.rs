@@ -3,13 +3,12 @@
 
 use std::ops::Range;
 
-use super::Rect;
-use super::axis::{Axis, interpolate};
-use super::roi_align::RoiAlignMode;
+use super::axis::{BinAxis, interpolate};
+use super::rect::Rect;
 use crate::dtype::Real;
 
 /// With more samples than this along a bin's side, those far from the map are not visited.
-const FEW_SAMPLES: u32 = 8;
+pub(crate) const FEW_SAMPLES: u32 = 8;
 /// Bounds the rounding in a position, as a share of the magnitudes that it is made from.
 const ROUNDING: f64 = 8.0 * f32::EPSILON as f64;
 
@@ -21,62 +20,86 @@ pub(crate) struct Corner<R> {
     pub weight: R,
 }
 
-/// A value to be summed or compared: the weighted sum of its corners.
+/// One sample. Its value is the weighted sum of its corners.
 pub(crate) type Point<R> = [Corner<R>; 4];
 
 /// Where a box's own axes lie on the map.
 #[derive(Clone, Copy)]
-pub(super) struct Turn<R> {
+pub(crate) struct Rotation<R> {
     /// y and x.
     pub center: [R; 2],
     pub cos: R,
     pub sin: R,
 }
 
-impl<R: Real> Turn<R> {
+impl<R: Real> Rotation<R> {
     /// Leaves every position exactly as it is.
     pub const NONE: Self = Self { center: [R::ZERO; 2], cos: R::ONE, sin: R::ZERO };
 
-    #[inline]
-    fn apply(&self, y: R, x: R) -> [R; 2] {
+    #[inline(always)]
+    pub(super) fn apply(&self, y: R, x: R) -> [R; 2] {
         [y * self.cos - x * self.sin + self.center[0], x * self.cos + y * self.sin + self.center[1]]
     }
+}
+
+/// How a bin is made from its samples.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reduction {
+    Mean,
+    Max,
+    /// The largest of the samples' four weighted corners.
+    MaxOfCorners,
 }
 
 /// The samples of one patch.
 #[derive(Clone, Copy)]
 pub(crate) struct Points<R> {
-    pub(super) axes: [Axis<R>; 2],
-    pub(super) turn: Turn<R>,
-    pub(super) mode: RoiAlignMode,
+    pub axes: [BinAxis<R>; 2],
+    pub rotation: Rotation<R>,
+    pub reduction: Reduction,
     /// The patch's first bin among the box's.
-    pub(super) origin: [usize; 2],
+    pub origin: [usize; 2],
 }
 
 impl<R: Real> Points<R> {
     /// Whether a bin is the largest of its points, and not their sum.
+    #[inline(always)]
     pub fn takes_max(&self) -> bool {
-        self.mode != RoiAlignMode::Avg
+        self.reduction != Reduction::Mean
     }
 
+    /// The weight of each sample in its bin.
+    #[inline(always)]
+    pub(super) fn share(&self) -> R {
+        if self.takes_max() { R::ONE } else { R::of(1.0 / self.samples_in_bin()) }
+    }
+
+    #[inline(always)]
     pub fn samples_in_bin(&self) -> f64 {
         f64::from(self.axes[0].samples) * f64::from(self.axes[1].samples)
     }
 
-    /// Holds every corner of a patch with `size` bins. Rounding keeps each position monotonic in
+    /// How many of a point's corners make one value to be summed or compared.
+    pub fn corners_in_value(&self) -> usize {
+        if self.reduction == Reduction::MaxOfCorners { 1 } else { 4 }
+    }
+
+    /// Holds every corner of some of the patch's bins. Rounding keeps each position monotonic in
     /// the bin and the sample, so the outermost samples bound all the others exactly.
-    pub(super) fn footprint(&self, size: [usize; 2]) -> Rect {
+    pub fn footprint(&self, bins: &Rect) -> Rect {
         if self.samples_in_bin() == 0.0 {
             return Rect::default();
         }
-        let [ys, xs] = [0, 1].map(|i| {
-            let (axis, first) = (&self.axes[i], self.origin[i]);
-            [axis.position(first, 0), axis.position(first + size[i] - 1, axis.samples - 1)]
+        let [ys, xs] = [(0, &bins.rows), (1, &bins.cols)].map(|(i, bins)| {
+            let axis = &self.axes[i];
+            let [first, last] = [bins.start, bins.end - 1].map(|bin| self.origin[i] + bin);
+            [axis.position(first, 0), axis.position(last, axis.samples - 1)]
         });
         let outermost =
-            [(0, 0), (0, 1), (1, 0), (1, 1)].map(|(i, j)| self.turn.apply(ys[i], xs[j]));
+            [(0, 0), (0, 1), (1, 0), (1, 1)].map(|(i, j)| self.rotation.apply(ys[i], xs[j]));
         let [rows, cols] = [0, 1].map(|i| {
-            let (all, size) = (outermost.map(|at| at[i].into_f64()), self.axes[i].size);
+            let all = outermost.map(|at| at[i].into_f64());
+            let size = self.axes[i].size;
             let low = all.into_iter().fold(f64::INFINITY, f64::min);
             let high = all.into_iter().fold(f64::NEG_INFINITY, f64::max);
             if high < -1.0 || low > R::of(size as u64).into_f64() {
@@ -89,7 +112,8 @@ impl<R: Real> Points<R> {
 
     /// For y and for x: the map's edges, measured from the center and widened for rounding.
     fn edges(&self) -> [[f64; 2]; 2] {
-        let ([y, x], center) = (&self.axes, self.turn.center);
+        let [y, x] = &self.axes;
+        let center = self.rotation.center;
         let parts = [y.start, y.end(), x.start, x.end(), center[0], center[1]];
         let slack =
             0.5 + ROUNDING * parts.into_iter().map(|part| part.into_f64().abs()).sum::<f64>();
@@ -99,25 +123,33 @@ impl<R: Real> Points<R> {
     }
 
     /// The rows of samples in a row of bins that may touch the map.
+    #[inline]
     fn sample_rows(&self, bin: usize) -> Range<u32> {
         let axis = &self.axes[0];
         if axis.samples <= FEW_SAMPLES {
             return 0..axis.samples;
         }
         let [ys, xs] = self.edges();
-        let ys = ordered(ys.map(|y| y * self.turn.cos.into_f64()));
-        let xs = ordered(xs.map(|x| x * self.turn.sin.into_f64()));
+        let ys = ordered(ys.map(|y| y * self.rotation.cos.into_f64()));
+        let xs = ordered(xs.map(|x| x * self.rotation.sin.into_f64()));
         axis.samples_within(bin, R::of(ys[0] + xs[0]), R::of(ys[1] + xs[1]))
     }
 
     /// The samples in a column of bins that may be on the map, in the row of samples at `y`.
+    #[inline(always)]
     fn sample_cols(&self, bin: usize, y: R) -> Range<u32> {
         let axis = &self.axes[1];
         if axis.samples <= FEW_SAMPLES {
             return 0..axis.samples;
         }
-        let ([ys, xs], [y, cos, sin]) =
-            (self.edges(), [y, self.turn.cos, self.turn.sin].map(R::into_f64));
+        self.cols_near_map(bin, y)
+    }
+
+    #[inline(never)]
+    fn cols_near_map(&self, bin: usize, y: R) -> Range<u32> {
+        let axis = &self.axes[1];
+        let [ys, xs] = self.edges();
+        let [y, cos, sin] = [y, self.rotation.cos, self.rotation.sin].map(R::into_f64);
         let ys = ordered(ys.map(|edge| (y * cos - edge) / sin));
         let xs = ordered(xs.map(|edge| (edge - y * sin) / cos));
         axis.samples_within(bin, R::of(ys[0].max(xs[0])), R::of(ys[1].min(xs[1])))
@@ -165,11 +197,11 @@ impl<R: Real> Walk<'_, R> {
     /// one point of no corners; a bin with no samples has that point too.
     #[inline(never)]
     pub fn next<'b>(&mut self, batch: &'b mut [Point<R>]) -> &'b [Point<R>] {
-        let points @ Points { axes: [down, across], turn, mode, .. } = self.points;
-        let share = if points.takes_max() { R::ONE } else { R::of(1.0 / points.samples_in_bin()) };
-        let [height, width] = [down.size, across.size].map(|size| R::of(size as u64));
+        let points @ Points { axes: [down, across], rotation, .. } = self.points;
+        let share = points.share();
+        let [height, width] = [down.size, across.size].map(|size| R::of(size as i64));
         let mut count = 0;
-        while !self.done && count + 4 <= batch.len() {
+        while !self.done && count < batch.len() {
             let Some(sample) = self.cols.next() else {
                 if let Some(row) = self.rows.next() {
                     self.y = down.position(self.bin[0], row);
@@ -183,30 +215,23 @@ impl<R: Real> Walk<'_, R> {
                 }
                 break;
             };
-            let [y, x] = turn.apply(self.y, across.position(self.bin[1], sample));
+            let [y, x] = rotation.apply(self.y, across.position(self.bin[1], sample));
             if y < -R::ONE || y > height || x < -R::ONE || x > width {
                 continue;
             }
             self.on_map += 1.0;
-            let ((y, dy), (x, dx)) = (interpolate(y, down.size), interpolate(x, across.size));
-            let (dy, dx) = (dy.unwrap_or(R::ZERO), dx.unwrap_or(R::ZERO));
+            let (y, dy) = interpolate(y, down.size);
+            let (x, dx) = interpolate(x, across.size);
+            let dy = dy.unwrap_or(R::ZERO);
+            let dx = dx.unwrap_or(R::ZERO);
             let corner = |y, x, wy: R, wx: R| Corner { y, x, weight: wy * wx * share };
-            let point = [
+            batch[count] = [
                 corner(y, x, R::ONE - dy, R::ONE - dx),
                 corner(y, x + 1, R::ONE - dy, dx),
                 corner(y + 1, x, dy, R::ONE - dx),
                 corner(y + 1, x + 1, dy, dx),
             ];
-            if *mode != RoiAlignMode::OnnxMax {
-                batch[count] = point;
-                count += 1;
-                continue;
-            }
-            for corner in point {
-                batch[count] = Point::default();
-                batch[count][0] = corner;
-                count += 1;
-            }
+            count += 1;
         }
         &batch[..count]
     }

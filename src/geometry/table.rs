@@ -1,176 +1,39 @@
-//! Lists of taps, and the patches of bins that they describe.
+//! Builds and stores the taps and patches of some boxes.
 
 use std::ops::Range;
 
-use super::Rect;
 use super::axis::interpolate;
+use super::patch::{Kind, Owner, Patch};
 use super::points::Points;
+use super::rect::Rect;
+use super::taps::{Lists, Tap, reach};
 use crate::dtype::Real;
 use crate::error::{Result, TryGrow};
-
-/// One pixel's share in a bin, along one axis. The weight is never zero, so a pixel that is NaN
-/// or infinite reaches only the bins that sample beside it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Tap<R> {
-    pub index: u32,
-    /// The bin's place in its run. Set only in a table that is ordered [`Order::ByPixel`].
-    pub bin: u32,
-    pub weight: R,
-}
 
 /// How a patch's x taps are ordered.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Order {
-    /// One list for each bin, as gathering wants.
+    /// One list for each bin, for the forward kernels.
     ByBin,
-    /// Those of a run of bins in one list, by pixel and then by bin, as scattering wants.
+    /// Those of a run of bins in one list, by pixel and then by bin, for the backward kernels.
     ByPixel,
+    /// One list for each bin, and no footprints, for the direct kernels.
+    Direct,
 }
 
-/// The channels of one group in one image of one map: what a patch reads.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Sheet {
-    pub map: usize,
-    pub image: usize,
-    pub group: usize,
+/// A sample along one axis, and how fast each of two variables moves it.
+pub(crate) struct Moving<R> {
+    pub position: R,
+    pub rates: [R; 2],
 }
 
-/// Whose bins a patch holds.
-#[derive(Clone, Copy)]
-pub(crate) struct Owner {
-    pub roi: usize,
-    pub sheet: Sheet,
-    /// In a patch of derivatives, which variable they are by.
-    pub variable: usize,
-}
-
-impl Owner {
-    /// A padding row, which has no image and no taps, is filed under image 0.
-    pub fn new(roi: usize, image: Option<usize>) -> Self {
-        Self { roi, sheet: Sheet { image: image.unwrap_or(0), ..Sheet::default() }, variable: 0 }
-    }
-
-    pub fn in_group(self, group: usize) -> Self {
-        Self { sheet: Sheet { group, ..self.sheet }, ..self }
-    }
-}
-
-/// Consecutive lists of taps: one for each row of bins, or one for each column.
-#[derive(Clone, Copy)]
-pub(crate) struct Lists<'t, R> {
-    /// List `i` is from `bounds[i]` to `bounds[i + 1]`, where `taps` starts at `bounds[0]`.
-    bounds: &'t [usize],
-    taps: &'t [Tap<R>],
-}
-
-impl<'t, R> Lists<'t, R> {
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.bounds.len() - 1
-    }
-
-    #[inline(always)]
-    pub fn get(&self, index: usize) -> &'t [Tap<R>] {
-        self.slice(index..index + 1).taps
-    }
-
-    #[inline(always)]
-    pub fn iter(&self) -> impl Iterator<Item = &'t [Tap<R>]> {
-        let mut rest = self.taps;
-        self.bounds.windows(2).map(move |ends| {
-            let list;
-            (list, rest) = rest.split_at(ends[1] - ends[0]);
-            list
-        })
-    }
-
-    #[inline(always)]
-    pub fn slice(&self, lists: Range<usize>) -> Self {
-        let [start, end] = [self.bounds[lists.start], self.bounds[lists.end]];
-        Self {
-            bounds: &self.bounds[lists.start..=lists.end],
-            taps: &self.taps[start - self.bounds[0]..end - self.bounds[0]],
-        }
-    }
-
-    /// The taps of all the lists.
-    #[inline(always)]
-    pub fn flat(&self) -> &'t [Tap<R>] {
-        self.taps
-    }
-
-    /// The memory that the lists are in.
-    #[inline]
-    pub fn memory(&self) -> [(*const u8, usize); 2] {
-        [
-            (self.bounds.as_ptr().cast(), size_of_val(self.bounds)),
-            (self.taps.as_ptr().cast(), size_of_val(self.taps)),
-        ]
-    }
-}
-
-/// From the lowest pixel that the taps name to past the highest.
-#[inline]
-pub(crate) fn reach<R>(taps: &[Tap<R>]) -> Range<usize> {
-    let (low, end) = taps
-        .iter()
-        .fold((u32::MAX, 0), |(low, end), tap| (low.min(tap.index), end.max(tap.index + 1)));
-    low.min(end) as usize..end as usize
-}
-
-/// How a patch's bins are described.
-#[derive(Clone, Copy)]
-pub(crate) enum Kind<P> {
-    /// A list of y taps for each row of bins, and one of x taps for each column.
-    Grid,
-    /// A list of each for each bin.
-    Loose,
-    /// No taps.
-    Points(P),
-}
-
-/// The bins of one group of one box. All patches of a call are of one kind.
-#[derive(Clone)]
-pub(crate) struct Patch<'t, R> {
-    pub owner: Owner,
-    /// Rows and columns of bins.
-    pub size: [usize; 2],
-    pub kind: Kind<&'t Points<R>>,
-    pub ys: Lists<'t, R>,
-    pub xs: Lists<'t, R>,
-    /// Holds every pixel that a bin reads. If it is empty, no bin reads any.
-    pub footprint: Rect,
-}
-
-impl<'t, R: Copy> Patch<'t, R> {
-    /// How many runs of bins that share their y taps a row has.
-    #[inline(always)]
-    pub fn runs(&self) -> usize {
-        if matches!(self.kind, Kind::Loose) { self.size[1] } else { 1 }
-    }
-
-    /// The y and x taps of the run that starts at a bin.
-    #[inline(always)]
-    pub fn run(&self, row: usize, col: usize) -> (&'t [Tap<R>], Lists<'t, R>) {
-        let list = row * self.runs() + col;
-        let loose = matches!(self.kind, Kind::Loose);
-        (self.ys.get(list), if loose { self.xs.slice(list..list + 1) } else { self.xs })
-    }
-
-    /// Whether a bin has taps along both axes.
-    #[inline]
-    pub fn has_taps(&self, row: usize, col: usize) -> bool {
-        let bin = row * self.size[1] + col;
-        let (y, x) = if matches!(self.kind, Kind::Loose) { (bin, bin) } else { (row, col) };
-        !self.ys.get(y).is_empty() && !self.xs.get(x).is_empty()
-    }
-
-    /// Whether a row of bins may read any of these rows of pixels.
-    pub fn may_read(&self, row: usize, rows: &Range<usize>) -> bool {
-        let reads = |ys: &[Tap<R>]| ys.iter().any(|y| rows.contains(&(y.index as usize)));
-        matches!(self.kind, Kind::Points(_))
-            || (0..self.runs()).any(|col| reads(self.run(row, col).0))
-    }
+/// The slope of a linear interpolation exactly on a pixel, where it has a kink.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum OnPixel {
+    /// That towards the next pixel.
+    Rising,
+    /// Zero, as TensorFlow and MXNet have it.
+    Flat,
 }
 
 struct Entry {
@@ -180,7 +43,6 @@ struct Entry {
     kind: Kind<usize>,
     ys: Range<usize>,
     xs: Range<usize>,
-    footprint: Rect,
 }
 
 /// The taps and patches of some boxes.
@@ -191,57 +53,57 @@ pub(crate) struct Table<R> {
     bounds: Vec<usize>,
     points: Vec<Points<R>>,
     entries: Vec<Entry>,
+    /// One for each entry, unless the order is direct.
+    footprints: Vec<Rect>,
 }
 
 impl<R: Real> Table<R> {
     pub fn new(order: Order) -> Result<Self> {
         let mut bounds = Vec::new();
         bounds.try_push(0)?;
-        Ok(Self { order, taps: Vec::new(), bounds, points: Vec::new(), entries: Vec::new() })
+        Ok(Self {
+            order,
+            taps: Vec::new(),
+            bounds,
+            points: Vec::new(),
+            entries: Vec::new(),
+            footprints: Vec::new(),
+        })
+    }
+
+    #[inline(always)]
+    pub fn count_taps(&self) -> usize {
+        self.taps.len()
+    }
+
+    /// The number of the list that is being built.
+    #[inline(always)]
+    pub fn current_list(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    #[inline(always)]
+    pub fn end_list(&mut self) -> Result<()> {
+        self.bounds.try_push(self.taps.len())
     }
 
     /// Adds `count` lists, each filled by `fill(table, i)`, and returns their numbers.
-    #[inline]
+    #[inline(always)]
     pub fn lists(
         &mut self,
         count: usize,
         mut fill: impl FnMut(&mut Self, usize) -> Result<()>,
     ) -> Result<Range<usize>> {
-        let first = self.bounds.len() - 1;
-        self.bounds.try_reserve(count)?;
+        let first = self.current_list();
         for index in 0..count {
             fill(self, index)?;
-            self.bounds.push(self.taps.len());
+            self.end_list()?;
         }
         Ok(first..first + count)
     }
 
-    /// Adds weight to a pixel of the list that is being built.
-    #[inline(always)]
-    fn tap(&mut self, index: u32, weight: R) -> Result<()> {
-        if weight == R::ZERO {
-            return Ok(());
-        }
-        // Samples come in rising or falling order, so a pixel seen before is among the last three.
-        let list = &mut self.taps[self.bounds[self.bounds.len() - 1]..];
-        match list.iter_mut().rev().take(3).find(|tap| tap.index == index) {
-            Some(tap) => tap.weight += weight,
-            None => self.taps.try_push(Tap { index, bin: 0, weight })?,
-        }
-        Ok(())
-    }
-
-    /// Adds a linear interpolation at `position`, clamped to the `size` pixels of the axis.
-    #[inline(always)]
-    pub fn sample(&mut self, position: R, size: usize, weight: R) -> Result<()> {
-        let (low, fraction) = interpolate(position, size);
-        let fraction = fraction.unwrap_or(R::ZERO);
-        self.tap(low, (R::ONE - fraction) * weight)?;
-        self.tap(low + 1, fraction * weight)
-    }
-
-    /// As [`sample`](Self::sample) for each of `count` positions that never fall, which make up the
-    /// whole list. It has no branch that hangs on a position.
+    /// Fills the current list with a linear interpolation at each of `count` positions that never
+    /// fall, clamped to the `size` pixels of the axis.
     #[inline(always)]
     pub fn rising_samples(
         &mut self,
@@ -250,36 +112,106 @@ impl<R: Real> Table<R> {
         size: usize,
         weight: R,
     ) -> Result<()> {
+        self.merge(
+            count,
+            #[inline(always)]
+            |sample| {
+                let (low, fraction) = interpolate(position(sample), size);
+                let fraction = fraction.unwrap_or(R::ZERO);
+                (low, [[(R::ONE - fraction) * weight], [fraction * weight]])
+            },
+        )
+    }
+
+    /// As [`rising_samples`](Self::rising_samples), but makes [sloped taps](super::taps::Sloped).
+    #[inline(always)]
+    pub fn sloped_samples(
+        &mut self,
+        count: u32,
+        moving: impl Fn(u32) -> Moving<R>,
+        size: usize,
+        weight: R,
+        on_pixel: OnPixel,
+    ) -> Result<()> {
+        self.merge(
+            count,
+            #[inline(always)]
+            |sample| {
+                let Moving { position, rates } = moving(sample);
+                let (low, fraction) = interpolate(position, size);
+                let has_slope =
+                    fraction.is_some_and(|f| f != R::ZERO || on_pixel == OnPixel::Rising);
+                let slopes = [rates[0] * weight, rates[1] * weight];
+                let [first, second] = if has_slope { slopes } else { [R::ZERO; 2] };
+                let fraction = fraction.unwrap_or(R::ZERO);
+                let of_low = [(R::ONE - fraction) * weight, -first, -second];
+                (low, [of_low, [fraction * weight, first, second]])
+            },
+        )
+    }
+
+    /// Adds `K` taps for each pixel that has any weight. `shares(sample)` gives a pixel, which never
+    /// falls, and the weights of that one and the next. No branch depends on a pixel, as those would be
+    /// mispredicted.
+    #[inline(always)]
+    fn merge<const K: usize>(
+        &mut self,
+        count: u32,
+        shares: impl Fn(u32) -> (u32, [[R; K]; 2]),
+    ) -> Result<()> {
         if count == 0 {
             return Ok(());
         }
-        let shares = |sample| {
-            let (low, fraction) = interpolate(position(sample), size);
-            let fraction = fraction.unwrap_or(R::ZERO);
-            (low, [(R::ONE - fraction) * weight, fraction * weight])
-        };
-        self.taps.try_reserve(2 * count as usize)?;
-        let (start, mut len) = (self.taps.len(), 0);
-        let room = self.taps.spare_capacity_mut();
-        // Writes a tap, which the next one overwrites unless it is complete and has weight.
-        let mut put = |index, weight, complete: bool| {
-            room[len].write(Tap { index, bin: 0, weight });
-            len += usize::from(complete & (weight != R::ZERO));
+        let most = 2 * K * count as usize;
+        self.taps.try_reserve(most)?;
+        let start = self.taps.len();
+        let room = &mut self.taps.spare_capacity_mut()[..most];
+        let mut len = 0;
+        // Writes a pixel's taps, which the next overwrite unless they are complete and have weight.
+        let mut put = |index, weights: [R; K], complete: bool| {
+            let mut has_weight = false;
+            for (tap, weight) in room[len..len + K].iter_mut().zip(weights) {
+                tap.write(Tap { index, bin: 0, weight });
+                has_weight |= weight != R::ZERO;
+            }
+            len += K * usize::from(complete & has_weight);
         };
         // The latest sample's two pixels, which the next may still add to.
         let (mut index, mut open) = shares(0);
-        for (low, added) in (1..count).map(shares) {
+        for sample in 1..count {
+            let (low, added) = shares(sample);
             let step = (low - index).min(2) as usize;
             put(index, open[0], step >= 1);
             put(index + 1, open[1], step == 2);
-            let kept = [open[0], open[1], R::ZERO, R::ZERO];
-            (index, open) = (low, [kept[step] + added[0], kept[step + 1] + added[1]]);
+            let kept = [open[0], open[1], [R::ZERO; K], [R::ZERO; K]];
+            for k in 0..K {
+                open[0][k] = kept[step][k] + added[0][k];
+                open[1][k] = kept[step + 1][k] + added[1][k];
+            }
+            index = low;
         }
         put(index, open[0], true);
         put(index + 1, open[1], true);
         // SAFETY: a tap is written before `len` passes it.
         unsafe { self.taps.set_len(start + len) };
         Ok(())
+    }
+
+    /// Makes room, so that describing so much more cannot fail.
+    pub fn reserve(&mut self, patches: usize, lists: usize, taps: usize) -> Result<()> {
+        self.entries.try_reserve(patches)?;
+        self.points.try_reserve(patches)?;
+        self.bounds.try_reserve(lists)?;
+        Ok(self.taps.try_reserve(taps)?)
+    }
+
+    /// Forgets all the patches, and keeps the memory.
+    pub fn clear(&mut self) {
+        self.taps.clear();
+        self.bounds.truncate(1);
+        self.points.clear();
+        self.entries.clear();
+        self.footprints.clear();
     }
 
     /// Makes room for `times` as much again as the table holds, if there is that much memory.
@@ -290,31 +222,17 @@ impl<R: Real> Table<R> {
         grow(&mut self.taps, times);
         grow(&mut self.bounds, times);
         grow(&mut self.entries, times);
-    }
-
-    /// Adds the derivative of [`sample`](Self::sample) by its position. On a pixel, it is the
-    /// derivative towards the next one.
-    #[inline]
-    pub fn slope(&mut self, position: R, size: usize, weight: R) -> Result<()> {
-        let (low, Some(_)) = interpolate(position, size) else { return Ok(()) };
-        self.tap(low, -weight)?;
-        self.tap(low + 1, weight)
-    }
-
-    /// As [`slope`](Self::slope), but zero on a pixel, as TensorFlow and MXNet have it.
-    #[inline]
-    pub fn slope_between_pixels(&mut self, position: R, size: usize, weight: R) -> Result<()> {
-        let on_pixel = position == R::of(position.to_index());
-        if on_pixel { Ok(()) } else { self.slope(position, size, weight) }
+        grow(&mut self.footprints, times);
     }
 
     /// Adds a patch with one list of `ys` for each row of bins, and one of `xs` for each column.
+    #[inline(always)]
     pub fn grid(&mut self, owner: Owner, ys: Range<usize>, xs: Range<usize>) -> Result<()> {
-        self.order_run(&xs);
-        self.patch(owner, [ys.len(), xs.len()], Kind::Grid, ys, xs)
+        self.add(Entry { owner, size: [ys.len(), xs.len()], kind: Kind::Grid, ys, xs })
     }
 
     /// Adds a patch with one list of `ys` and one of `xs` for each bin.
+    #[inline(always)]
     pub fn loose_bins(
         &mut self,
         owner: Owner,
@@ -322,49 +240,62 @@ impl<R: Real> Table<R> {
         ys: Range<usize>,
         xs: Range<usize>,
     ) -> Result<()> {
-        xs.clone().for_each(|list| self.order_run(&(list..list + 1)));
-        self.patch(owner, size, Kind::Loose, ys, xs)
+        self.add(Entry { owner, size, kind: Kind::Loose, ys, xs })
     }
 
     pub fn points(&mut self, owner: Owner, size: [usize; 2], points: Points<R>) -> Result<()> {
         self.points.try_push(points)?;
-        self.patch(owner, size, Kind::Points(self.points.len() - 1), 0..0, 0..0)
+        self.add(Entry {
+            owner,
+            size,
+            kind: Kind::Points(self.points.len() - 1),
+            ys: 0..0,
+            xs: 0..0,
+        })
     }
 
-    /// Puts the x taps of a run of bins in the table's order.
-    #[inline]
-    fn order_run(&mut self, xs: &Range<usize>) {
-        if self.order == Order::ByPixel {
+    #[inline(always)]
+    fn add(&mut self, entry: Entry) -> Result<()> {
+        self.entries.try_push(entry)?;
+        if self.order == Order::Direct { Ok(()) } else { self.complete_last() }
+    }
+
+    /// Finds the latest patch's footprint, and puts its x taps in the table's order.
+    #[inline(never)]
+    fn complete_last(&mut self) -> Result<()> {
+        let Entry { size, kind, ys, xs, .. } = &self.entries[self.entries.len() - 1];
+        let footprint = match *kind {
+            Kind::Points(index) => self.points[index].footprint(&Rect::of_size(*size)),
+            _ => Rect { rows: reach(self.view(ys).flat()), cols: reach(self.view(xs).flat()) },
+        };
+        // Each loose bin is a run by itself, and its taps already rise.
+        if self.order == Order::ByPixel && matches!(kind, Kind::Grid) {
             for (bin, ends) in self.bounds[xs.start..=xs.end].windows(2).enumerate() {
                 self.taps[ends[0]..ends[1]].iter_mut().for_each(|tap| tap.bin = bin as u32);
             }
             let all = &mut self.taps[self.bounds[xs.start]..self.bounds[xs.end]];
             all.sort_unstable_by_key(|tap| u64::from(tap.index) << 32 | u64::from(tap.bin));
         }
+        self.footprints.try_push(if footprint.is_empty() { Rect::default() } else { footprint })
     }
 
-    fn patch(
-        &mut self,
-        owner: Owner,
-        size: [usize; 2],
-        kind: Kind<usize>,
-        ys: Range<usize>,
-        xs: Range<usize>,
-    ) -> Result<()> {
-        let footprint = match kind {
-            Kind::Points(index) => self.points[index].footprint(size),
-            _ => Rect { rows: reach(self.view(&ys).flat()), cols: reach(self.view(&xs).flat()) },
-        };
-        let footprint = if footprint.is_empty() { Rect::default() } else { footprint };
-        self.entries.try_push(Entry { owner, size, kind, ys, xs, footprint })
-    }
-
+    #[inline(always)]
     fn view(&self, lists: &Range<usize>) -> Lists<'_, R> {
-        Lists { bounds: &self.bounds, taps: &self.taps }.slice(lists.clone())
+        let bounds = &self.bounds[lists.start..=lists.end];
+        Lists::new(bounds, &self.taps[bounds[0]..bounds[lists.len()]])
     }
 
-    pub fn patches(&self) -> impl ExactSizeIterator<Item = Patch<'_, R>> {
-        self.entries.iter().map(|entry| Patch {
+    /// The number of patches.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// In the direct order, its footprint is left empty.
+    #[inline(always)]
+    pub fn patch(&self, index: usize) -> Patch<'_, R> {
+        let entry = &self.entries[index];
+        Patch {
             owner: entry.owner,
             size: entry.size,
             kind: match entry.kind {
@@ -374,7 +305,11 @@ impl<R: Real> Table<R> {
             },
             ys: self.view(&entry.ys),
             xs: self.view(&entry.xs),
-            footprint: entry.footprint.clone(),
-        })
+            footprint: self.footprints.get(index).cloned().unwrap_or_default(),
+        }
+    }
+
+    pub fn patches(&self) -> impl ExactSizeIterator<Item = Patch<'_, R>> {
+        (0..self.len()).map(|index| self.patch(index))
     }
 }

@@ -14,7 +14,7 @@ macro_rules! scalars {
         }
     )*};
 }
-scalars!(i32 i64 u64 f64);
+scalars!(i32 i64 u64 f32 f64);
 
 impl<T: Field, const N: usize> Field for [T; N] {
     fn spelling() -> String {
@@ -35,7 +35,8 @@ pub(crate) struct Entry {
     pub dtypes: &'static [&'static str],
     #[allow(dead_code, reason = "for build.rs")]
     pub args: &'static str,
-    /// Blocks that must fit a multiprocessor: 3 leave a thread 80 registers, and 2 leave 128.
+    /// The least number of resident blocks on a multiprocessor, for `__launch_bounds__`. With 3 a
+    /// thread may use 80 registers, and with 2 it may use 128.
     #[allow(dead_code, reason = "for build.rs")]
     pub blocks: usize,
 }
@@ -95,12 +96,16 @@ macro_rules! abi {
     };
 }
 
-/// Named as `DType` prints them. Each is also a C++ type, in cuda/tensor.cuh.
+/// The floating-point types, named as `DType` prints them.
+/// Each is also a C++ type, in cuda/common/tensor.cuh.
 const FLOATS: &[&str] = &["float32", "float64", "float16", "bfloat16"];
-/// For kernels that work in a workspace, which holds no halves.
+/// The types of kernels that run on a workspace, which never holds 16-bit floats.
 const REALS: &[&str] = &["float32", "float64"];
-/// What crops read.
-const IMAGES: &[&str] = &["float32", "float64", "float16", "bfloat16", "uint8"];
+/// The types of the images that `crop_and_resize` reads.
+const IMAGES: &[&str] = &[
+    "float32", "float64", "float16", "bfloat16", "int8", "int16", "int32", "int64", "uint8",
+    "uint16", "uint32", "uint64",
+];
 
 abi! {
     constants {
@@ -108,26 +113,39 @@ abi! {
         THREADS = 32 * TILE_SIDE;
         /// The side of a backward tile: 8 floats fill a 32-byte sector.
         TILE_SIDE = 8;
+        /// The side of the largest backward tile for few channels: a thread for each pixel.
+        MAX_TILE_SIDE = 16;
         /// Bins or pixels that a block holds in shared memory at once.
         SLOTS = TILE_SIDE * TILE_SIDE;
-        /// Bytes of sums for each slot, forward: the tap table takes the rest of the 48 KB.
+        /// Bytes of channels in a forward slab.
         GATHER_SLAB_BYTES = 256;
-        /// Bytes of sums for each slot, backward: 32 registers a thread.
+        /// What a forward block has left of 32 KB of shared memory. With no more than that, two
+        /// blocks fit a multiprocessor that has 64 KB, and three fit one that has 100 KB.
+        TAP_TABLE_BYTES = 14080;
+        /// Bytes of channels in a backward slab, whose sums take 32 registers in each thread.
         SCATTER_SLAB_BYTES = 512;
-        /// The widest load.
+        /// Bytes of channels in a backward slab for maxima, which also keeps each bin's argmax.
+        MAXIMUM_SLAB_BYTES = 128;
+        /// Boxes that each backward block looks at to find crowded tiles.
+        CROWD_SAMPLE = 32;
+        /// The size of a vectorised load, which is the widest that a thread can issue.
         VECTOR_BYTES = 16;
         /// Channels that a thread takes together: 8 floats fill a 32-byte sector.
         STRIP = 8;
-        /// Feature maps in one launch.
+        /// The same in the kernels for few channels: enough for an RGB image.
+        NARROW_STRIP = 4;
+        /// The most feature maps that one launch takes.
         MAX_MAPS = 8;
         /// Bytes of each pixel in a tile that is copied to or from a workspace.
         PACK_SLAB_BYTES = 256;
         /// Runs that one pass of a sort merges: four take half the launches of two.
         MERGE_WAYS = 4;
-        /// Channels that a lane of a team has in flight.
+        /// Channels whose loads a lane of a team (a sub-warp) keeps in flight.
         TEAM_DEPTH = 4;
-        /// Room for a `ConvSample` of either precision.
+        /// Enough bytes for a `ConvSample` of either precision.
         CONV_SAMPLE_BYTES = 40;
+        /// Partial sums of each output's bias gradient, which are made in parallel.
+        BIAS_SLICES = 256;
         /// The values of `View::dtype`.
         FLOAT32 = 0;
         FLOAT64 = 1;
@@ -150,35 +168,72 @@ abi! {
         /// In elements.
         stride: [i64; 4],
         dtype: i32,
-        /// Whether an output is added to.
+        /// Whether results are added to an output, in place of overwriting it.
         accumulate: i32,
     }
 
-    /// What the gather and scatter engines need, whatever the operator.
+    /// A parameter in both precisions, so that f32 kernels need no f64 instruction to read it.
+    struct Number {
+        wide: f64,
+        narrow: f32,
+    }
+
+    /// The arguments of the pooling engines that are common to all operators.
     struct Pooling {
         /// (N, C, H, W): features, or their gradients. Each box names its map.
         maps: [View; MAX_MAPS],
         /// (R, C / phases, bins down, bins across): the output, or its gradient.
         pooled: View,
-        /// The gradient by boxes or offsets, where that is what the kernel makes.
+        /// The gradient with respect to boxes or offsets, for the kernels that compute it.
         grad_coordinates: View,
+        /// The channels of `pooled` are this many equal runs, each with its own offsets.
+        classes: i64,
+        /// The channels of `pooled` in each class.
+        channels: i64,
+        /// How many tasks there are. Backward, it is the most that any map has.
+        tasks: i64,
         /// Channel `c` of a bin is channel `c * phases + phase` of the map, for that bin's phase.
         phases: i32,
-        /// Forward: blocks that share the channels of one box.
+        /// Forward: how many blocks share the channels of one box.
         splits: i32,
-        /// Threads that share an element of `grad_coordinates`.
+        /// How many bins a forward task takes, or how many tiles a backward one.
+        run: i32,
+        /// Backward, with a thread for each pixel: the side of a tile, which is 4, 8 or 16.
+        tile_side: i32,
+        /// Backward: how many tasks at the front of the grid take the crowded tiles. It is a
+        /// multiple of 4, and 0 if there are phases.
+        helpers: i32,
+        /// Backward: a tile is crowded if it has this many of the [`CROWD_SAMPLE`] boxes.
+        crowd: f32,
+        /// How many threads share an element of `grad_coordinates`.
         lanes: i32,
         /// Backward: the batch size is unknown, so only images that a box names may be touched.
         open_batch: i32,
+        /// A fractional image index is truncated toward zero, and does not invalidate its row.
+        truncate_image_index: i32,
     }
 
+    /// Sets the `count` elements at the address `to` to `value`.
     struct Filling {
         to: u64,
         count: i64,
         value: f64,
     }
 
-    /// Distinct 64-bit keys, sorted within each `run`, which is a power of two.
+    /// The bias's gradient is summed in f64, since it can have millions of terms of one sign.
+    struct BiasSums {
+        /// `[pixel][output]`: a chunk of the output's gradient.
+        chunk: u64,
+        /// `[slice][output]` in f64. Slice `s` takes every [`BIAS_SLICES`]th pixel from `s` on.
+        slices: u64,
+        /// `[output]`: the sum of the slices.
+        grad_bias: u64,
+        pixels: i64,
+        outputs: i64,
+    }
+
+    /// One pass of a merge sort of distinct 64-bit keys. They are already sorted in runs of length
+    /// `run`, which is a power of two.
     struct Merging {
         from: u64,
         to: u64,
@@ -194,28 +249,32 @@ abi! {
         count: i64,
     }
 
-    /// A view or an array that is not wanted has no address. Pairs are (y, x).
+    /// A view or an array that is absent has the address 0. Pairs are (y, x).
     struct DeformConvArgs {
         offset: View,
         mask: View,
         grad_offset: View,
         grad_mask: View,
-        /// Arrays in the workspace.
+        /// This and the next four are the addresses of arrays in the workspace.
         map: u64,
         columns: u64,
         samples: u64,
         keys: u64,
         starts: u64,
-        /// The chunk's first output pixel and the first packed image, and how many follow.
+        /// The chunk's first output pixel.
         first: i64,
+        /// The first image that is packed in `map`.
         first_image: i64,
+        /// The number of output pixels in the chunk.
         pixels: i32,
+        /// The number of images that are packed in `map`.
         images: i32,
         height: i32,
         width: i32,
-        /// In all, in a group, and in an offset group.
         channels: i32,
+        /// Input channels in each group of the convolution.
         group_channels: i32,
+        /// Input channels in each offset group.
         moved_channels: i32,
         offset_groups: i32,
         taps: i32,
@@ -230,10 +289,10 @@ abi! {
     struct DeformPoolArgs {
         pooling: Pooling,
         rois: View,
-        /// With no address, nothing moves.
+        /// Has the address 0 if there are no offsets.
         offset: View,
-        spatial_scale: f64,
-        trans_std: f64,
+        spatial_scale: Number,
+        trans_std: Number,
         samples: i32,
         group_size: i32,
     }
@@ -242,12 +301,14 @@ abi! {
     struct Choice {
         /// Each box's map. If it is empty, the box's area decides.
         levels: View,
-        /// The least area for each of this launch's maps, and for the next. NaN is never reached.
-        areas: [f64; MAX_MAPS + 1],
-        /// The same for the first map of all, and for one after the last.
-        least_area: f64,
-        excess_area: f64,
-        /// The place of this launch's maps among all `num_maps`.
+        /// The least box area for each of this launch's maps, and for the map after them. NaN marks
+        /// a map that no area reaches.
+        areas: [Number; MAX_MAPS + 1],
+        /// A box with less than this area reads no map of the pyramid.
+        least_area: Number,
+        /// Nor does a box with at least this area.
+        excess_area: Number,
+        /// The index of this launch's first map among all `num_maps`.
         first_map: i32,
         num_maps: i32,
     }
@@ -255,14 +316,14 @@ abi! {
     struct RoiAlignArgs {
         pooling: Pooling,
         rois: View,
-        spatial_scales: [f64; MAX_MAPS],
+        spatial_scales: [Number; MAX_MAPS],
         choice: Choice,
         /// Backward from a maximum: the forward call's map.
         data: View,
-        /// 0 is adaptive.
+        /// Samples along each side of a bin, or 0 for an adaptive number.
         sampling_ratio: i32,
         aligned: i32,
-        /// A maximum is over weighted corners, and not over samples.
+        /// Whether a maximum is over weighted corners, and not over samples.
         by_corners: i32,
     }
 
@@ -270,14 +331,19 @@ abi! {
         pooling: Pooling,
         boxes: View,
         box_indices: View,
-        extrapolation_value: f64,
+        extrapolation_value: Number,
         nearest: i32,
+        /// Whether to place samples as the boxes' gradient does, which rounds their step
+        /// differently.
+        by_boxes: i32,
     }
 
     kernel fill_reals(Filling) for REALS, 3 blocks;
     kernel merge_keys(Merging) for REALS, 3 blocks;
     kernel pack_pixels(Packing) for REALS, 3 blocks;
     kernel unpack_pixels(Packing) for REALS, 3 blocks;
+    kernel deform_conv_add_bias_slices(BiasSums) for REALS, 3 blocks;
+    kernel deform_conv_join_bias_slices(BiasSums) for REALS, 3 blocks;
     kernel deform_conv_locate(DeformConvArgs) for REALS, 3 blocks;
     kernel deform_conv_columns(DeformConvArgs) for REALS, 3 blocks;
     kernel deform_conv_grad_samples(DeformConvArgs) for REALS, 3 blocks;
@@ -285,19 +351,24 @@ abi! {
     kernel deform_conv_grad_map(DeformConvArgs) for REALS, 3 blocks;
     kernel deform_pool_gather_vectors(DeformPoolArgs) for FLOATS, 3 blocks;
     kernel deform_pool_gather_quads(DeformPoolArgs) for FLOATS, 3 blocks;
+    kernel deform_pool_gather_untabled(DeformPoolArgs) for FLOATS, 2 blocks;
     kernel deform_pool_scatter(DeformPoolArgs) for FLOATS, 2 blocks;
-    kernel deform_pool_contract(DeformPoolArgs) for FLOATS, 2 blocks;
+    kernel deform_pool_coordinate_gradient(DeformPoolArgs) for FLOATS, 2 blocks;
     kernel store_zeros(View) for FLOATS, 3 blocks;
     kernel roi_align_gather_vectors(RoiAlignArgs) for FLOATS, 3 blocks;
     kernel roi_align_gather_quads(RoiAlignArgs) for FLOATS, 3 blocks;
+    kernel roi_align_gather_untabled(RoiAlignArgs) for FLOATS, 2 blocks;
     kernel roi_align_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
-    kernel roi_align_contract(RoiAlignArgs) for FLOATS, 2 blocks;
+    kernel roi_align_scatter_pixels(RoiAlignArgs) for FLOATS, 3 blocks;
+    kernel roi_align_coordinate_gradient(RoiAlignArgs) for FLOATS, 2 blocks;
     kernel maximum_gather(RoiAlignArgs) for FLOATS, 2 blocks;
-    kernel maximum_scatter(RoiAlignArgs) for FLOATS, 1 blocks;
+    kernel maximum_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
     kernel rotated_gather(RoiAlignArgs) for FLOATS, 2 blocks;
     kernel rotated_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
     kernel crop_gather_vectors(CropArgs) for FLOATS, 3 blocks;
     kernel crop_gather_quads(CropArgs) for IMAGES, 3 blocks;
+    kernel crop_gather_untabled(CropArgs) for IMAGES, 2 blocks;
     kernel crop_scatter(CropArgs) for FLOATS, 2 blocks;
-    kernel crop_contract(CropArgs) for IMAGES, 2 blocks;
+    kernel crop_scatter_pixels(CropArgs) for FLOATS, 3 blocks;
+    kernel crop_coordinate_gradient(CropArgs) for IMAGES, 2 blocks;
 }

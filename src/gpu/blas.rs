@@ -3,17 +3,17 @@
 //! cudarc's loader is not used here: built for CUDA 12 it does not know `libcublas.so.13`, and it
 //! prefers a toolkit's copy to the one that the host has loaded.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::driver::Queue;
 use crate::dtype::DType;
 use crate::error::{Result, fail};
 
-/// MXNet's GPU wheels have version 11.
-const NAMES: [&CStr; 4] =
-    [c"libcublas.so.13", c"libcublas.so.12", c"libcublas.so.11", c"libcublas.so"];
+/// The names to try, in order. Version 11 is for MXNet's GPU wheels.
+const NAMES: [&str; 4] = ["libcublas.so.13", "libcublas.so.12", "libcublas.so.11", "libcublas.so"];
 /// `CUDA_R_32F` with `CUBLAS_COMPUTE_32F_PEDANTIC`, which no setting can turn into TF32.
 const SINGLE: [c_int; 2] = [0, 69];
 /// `CUDA_R_64F` with `CUBLAS_COMPUTE_64F`.
@@ -21,7 +21,7 @@ const DOUBLE: [c_int; 2] = [1, 70];
 /// `CUBLAS_GEMM_DEFAULT`.
 const ANY_ALGORITHM: c_int = -1;
 
-/// A handle, a stream or GPU memory: a pointer that only cuBLAS follows.
+/// A handle, a stream or GPU memory: a pointer that only cuBLAS dereferences.
 type Address = usize;
 
 struct Functions {
@@ -40,53 +40,65 @@ struct Functions {
 }
 
 impl Functions {
+    /// A failure is not remembered, as the host may yet load its copy.
+    fn get() -> Result<&'static Self> {
+        static LOADED: OnceLock<Functions> = OnceLock::new();
+        if let Some(functions) = LOADED.get() {
+            return Ok(functions);
+        }
+        let functions = Self::load()?;
+        Ok(LOADED.get_or_init(|| functions))
+    }
+
     /// Prefers a copy that the process already has, such as PyTorch's, which no search would find.
-    #[cfg(unix)]
+    #[cfg(all(unix, feature = "cuda"))]
     fn load() -> Result<Self> {
+        use libloading::os::unix::{Library, RTLD_LAZY};
+
         /// # Safety
-        /// `library` is open, and `F` is the type of its function `name`.
-        unsafe fn find<F>(library: *mut c_void, name: &CStr) -> Result<F> {
-            // SAFETY: the caller's promise.
-            let symbol = unsafe { libc::dlsym(library, name.as_ptr()) };
-            if symbol.is_null() {
+        /// `F` is the type of the library's function `name`.
+        unsafe fn find<F: Copy>(library: &'static Library, name: &str) -> Result<F> {
+            // SAFETY: the caller vouches for the type, and a `'static` library is never unloaded,
+            // so the pointer may outlive the symbol.
+            let Ok(symbol) = (unsafe { library.get::<F>(name) }) else {
                 fail!(Device, "cuBLAS has no {name:?}, expected version 11 or later");
-            }
-            // SAFETY: the caller's promise.
-            Ok(unsafe { std::mem::transmute_copy(&symbol) })
+            };
+            Ok(*symbol)
         }
 
-        let tries =
-            [libc::RTLD_NOLOAD, 0].into_iter().flat_map(|how| NAMES.map(|name| (name, how)));
-        // SAFETY: loading NVIDIA's library runs nothing that has preconditions.
-        let open =
-            |(name, how): (&CStr, _)| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | how) };
-        let Some(library) = tries.map(open).find(|library| !library.is_null()) else {
+        let open_any = |flags| {
+            // SAFETY: opening runs cuBLAS's initialisers, which have no preconditions.
+            NAMES.into_iter().find_map(|name| unsafe { Library::open(Some(name), flags) }.ok())
+        };
+        let already_loaded = open_any(RTLD_LAZY | libc::RTLD_NOLOAD);
+        let Some(library) = already_loaded.or_else(|| open_any(RTLD_LAZY)) else {
             fail!(
                 Device,
                 "deformable convolution on a GPU needs cuBLAS, and none of {NAMES:?} was found: \
                  import PyTorch first, or add its folder to LD_LIBRARY_PATH"
             );
         };
-        // SAFETY: the library is never closed, and the types are those of cublas_api.h.
+        let library: &'static Library = Box::leak(Box::new(library));
+        // SAFETY: each field's type is that of its function's declaration in cublas_api.h.
         unsafe {
             Ok(Self {
-                create: find(library, c"cublasCreate_v2")?,
-                status_name: find(library, c"cublasGetStatusName").ok(),
-                set_stream: find(library, c"cublasSetStream_v2")?,
-                set_workspace: find(library, c"cublasSetWorkspace_v2")?,
-                gemm: find(library, c"cublasGemmStridedBatchedEx")?,
+                create: find(library, "cublasCreate_v2")?,
+                status_name: find(library, "cublasGetStatusName").ok(),
+                set_stream: find(library, "cublasSetStream_v2")?,
+                set_workspace: find(library, "cublasSetWorkspace_v2")?,
+                gemm: find(library, "cublasGemmStridedBatchedEx")?,
             })
         }
     }
 
-    #[cfg(not(unix))]
+    #[cfg(not(all(unix, feature = "cuda")))]
     fn load() -> Result<Self> {
         fail!(Unsupported, "deformable convolution on a GPU needs Linux, and one of {NAMES:?}")
     }
 
     fn check(&self, action: &str, status: c_int) -> Result<()> {
         if status != 0 {
-            // SAFETY: it gives a static string for any number.
+            // SAFETY: `cublasGetStatusName` returns a static, terminated string for any number.
             let name = self.status_name.map(|name| unsafe { CStr::from_ptr(name(status)) });
             let name = name.unwrap_or(c"a cuBLAS status").to_string_lossy();
             fail!(Device, "{action} failed with {name} ({status})");
@@ -95,19 +107,21 @@ impl Functions {
     }
 }
 
-struct Library {
-    functions: Functions,
-    /// A handle for each context's id, never destroyed.
-    handles: Vec<(u64, Address)>,
+/// The cuBLAS handle of the context with this id, which is 0 until it is created. None is ever
+/// destroyed.
+fn handle_of(context: u64) -> &'static Mutex<Address> {
+    static HANDLES: Mutex<BTreeMap<u64, &Mutex<Address>>> = Mutex::new(BTreeMap::new());
+    let mut handles = HANDLES.lock().unwrap_or_else(PoisonError::into_inner);
+    handles.entry(context).or_insert_with(|| Box::leak(Box::default()))
 }
 
-/// One matrix for each group, stored by columns.
+/// An operand of a strided batched GEMM: one column-major matrix for each group.
 #[derive(Clone, Copy)]
 pub(super) struct Matrices {
     pub address: u64,
     /// Rows and columns, as stored.
     pub size: [usize; 2],
-    /// Elements from one column to the next, and from one group to the next.
+    /// The leading dimension and the batch stride, both in elements.
     pub steps: [usize; 2],
     pub transposed: bool,
 }
@@ -122,49 +136,47 @@ impl Matrices {
     }
 }
 
-/// The handle of a queue's context, set to its stream. Other calls wait while this lives, which is
-/// only for as long as work is being queued.
+/// The cuBLAS handle of a queue's context, bound to the queue's stream. It holds that handle's
+/// lock, so calls in one context take turns to queue their work, and those in others do not wait.
 pub(super) struct Blas {
-    library: MutexGuard<'static, Option<Library>>,
-    handle: Address,
+    cublas: &'static Functions,
+    handle: MutexGuard<'static, Address>,
 }
 
 impl Blas {
-    /// cuBLAS works in `scratch`, which is aligned to 256 bytes. Left to itself it would allocate,
-    /// and could give other bits when several streams are busy.
+    /// `scratch` becomes cuBLAS's workspace, and must be aligned to 256 bytes. Without one it would
+    /// allocate, and could give different bits when several streams are busy.
     pub fn open(queue: &Queue, scratch: Range<u64>) -> Result<Self> {
-        static LIBRARY: Mutex<Option<Library>> = Mutex::new(None);
-        let mut library = LIBRARY.lock().unwrap_or_else(PoisonError::into_inner);
-        // A failure is not remembered, as the host may yet load its copy.
-        let Library { functions: cublas, handles } = match &mut *library {
-            Some(loaded) => loaded,
-            none => none.insert(Library { functions: Functions::load()?, handles: Vec::new() }),
-        };
+        let cublas = Functions::get()?;
         let (context, stream) = queue.identity();
-        let mut handle = handles.iter().find(|known| known.0 == context).map_or(0, |known| known.1);
-        let (start, bytes) = (scratch.start as Address, (scratch.end - scratch.start) as usize);
-        // SAFETY: the queue's context is current, and the lock gives this thread the handle.
+        let mut handle = handle_of(context).lock().unwrap_or_else(PoisonError::into_inner);
+        let start = scratch.start as Address;
+        let bytes = (scratch.end - scratch.start) as usize;
+        // SAFETY: a handle must be used in its own context and by one thread at a time. `queue`
+        // keeps that context current, and this thread holds the lock.
         unsafe {
-            if handle == 0 {
-                cublas.check("starting cuBLAS", (cublas.create)(&mut handle))?;
-                handles.push((context, handle));
+            if *handle == 0 {
+                let mut created = 0;
+                cublas.check("starting cuBLAS", (cublas.create)(&mut created))?;
+                *handle = created;
             }
-            // In this order, as setting the stream forgets the workspace.
-            cublas.check("giving cuBLAS the stream", (cublas.set_stream)(handle, stream))?;
+            // The order matters, as setting the stream resets the workspace.
+            cublas.check("giving cuBLAS the stream", (cublas.set_stream)(*handle, stream))?;
             cublas.check(
                 "giving cuBLAS its workspace",
-                (cublas.set_workspace)(handle, start, bytes),
+                (cublas.set_workspace)(*handle, start, bytes),
             )?;
         }
-        Ok(Self { library, handle })
+        Ok(Self { cublas, handle })
     }
 
-    /// Queues `c = a b`, or with `add` `c += a b`, for each group. With nothing to multiply, `c` is
-    /// left as it is.
+    /// Queues a GEMM for each group: `c = a b`, or `c += a b` if `add` is set. If any dimension is
+    /// zero, `c` is left as it is.
     ///
     /// # Safety
-    /// The matrices hold `real` in the queue's device, and fit each other. Their sizes and the steps
-    /// between their columns fit an `int`.
+    /// - The matrices are in the memory of the queue's device, with elements of type `real`.
+    /// - Their shapes agree for the product.
+    /// - Their sizes and leading dimensions fit an `int`.
     pub unsafe fn multiply(
         &self,
         real: DType,
@@ -176,17 +188,20 @@ impl Blas {
         if m == 0 || n == 0 || k == 0 {
             return Ok(());
         }
-        let (singles, doubles) = ([1.0, f32::from(add)], [1.0, f64::from(add)]);
+        let singles = [1.0, f32::from(add)];
+        let doubles = [1.0, f64::from(add)];
         let ([dtype, compute], [alpha, beta]) = match real {
             DType::F64 => (DOUBLE, doubles.each_ref().map(|at| std::ptr::from_ref(at).cast())),
             _ => (SINGLE, singles.each_ref().map(|at| std::ptr::from_ref(at).cast())),
         };
-        let cublas = &self.library.as_ref().expect("loaded by `open`").functions;
-        // SAFETY: the caller's promise, and the two factors are read before it returns.
+        let cublas = self.cublas;
+        // SAFETY: `self` holds the lock on the handle. `alpha` and `beta` point to locals of the
+        // compute type, which are read before the call returns. The operands are valid device
+        // matrices whose sizes survive the casts, as this function requires.
         #[rustfmt::skip]
         let status = unsafe {
             (cublas.gemm)(
-                self.handle, a.transposed.into(), b.transposed.into(), m, n, k,
+                *self.handle, a.transposed.into(), b.transposed.into(), m, n, k,
                 alpha,
                 a.address as Address, dtype, a.steps[0] as c_int, a.steps[1] as i64,
                 b.address as Address, dtype, b.steps[0] as c_int, b.steps[1] as i64,

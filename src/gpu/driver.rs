@@ -1,53 +1,59 @@
 //! The CUDA driver, loaded at run time: contexts, modules and launches.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use cudarc::driver::result::{self, DriverError};
-use cudarc::driver::sys::{self, CUdevice_attribute, CUpointer_attribute};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUpointer_attribute, CUresult};
 
 use super::abi::{Field, Kernel, TABLE, THREADS};
+use super::libcuda::{Libcuda, Opened};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, fail};
 use crate::options::Options;
 use crate::tensor::Device;
 
-/// The driver reads an image as 8-byte words.
+/// Aligns the fatbin, which the driver reads as 8-byte words.
 #[repr(align(8))]
 struct Image<Bytes: ?Sized>(Bytes);
 
 static FATBIN: &Image<[u8]> = &Image(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
-/// What the fatbin holds or, if it is empty, why.
+/// A description of what the fatbin holds or, if it is empty, the reason.
 const KERNELS: &str = env!("ROIKIT_KERNELS");
-/// The first CUDA with `cuCtxGetId`. cudarc panics on a missing symbol, so older ones are refused.
+/// The first CUDA with `cuCtxGetId`.
 const OLDEST_MAJOR: c_int = 12;
-/// `CU_STREAM_PER_THREAD`. Handles up to it stand for a stream of whichever context is current.
+/// `CU_STREAM_PER_THREAD`. Handles up to this one are default streams, which belong to whichever
+/// context is current.
 const LAST_DEFAULT_STREAM: usize = 2;
 
-/// Gives a driver's error the name of what was being done.
+/// Converts a driver error into ours, with a description of the action that failed.
 trait During<T> {
-    fn during(self, action: impl std::fmt::Display) -> Result<T>;
+    fn during(self, cuda: &Libcuda, action: impl std::fmt::Display) -> Result<T>;
 }
 
-impl<T> During<T> for Result<T, DriverError> {
-    fn during(self, action: impl std::fmt::Display) -> Result<T> {
-        self.map_err(|error| {
-            let name = error.error_name().map(|name| name.to_string_lossy().into_owned());
-            let name = name.unwrap_or_else(|_| format!("CUDA error {}", error.0 as u32));
-            Error::new(ErrorKind::Device, format!("{action} failed with {name}"))
+impl<T> During<T> for Result<T, CUresult> {
+    fn during(self, cuda: &Libcuda, action: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|status| {
+            Error::new(ErrorKind::Device, format!("{action} failed with {}", cuda.name_of(status)))
         })
     }
 }
 
-/// The result of a driver function that returns it through a pointer.
-fn query<T>(empty: T, call: impl FnOnce(&mut T) -> sys::CUresult) -> Result<T, DriverError> {
+/// cudarc's `DriverError` is avoided, as printing one runs cudarc's loader.
+fn check(status: CUresult) -> Result<(), CUresult> {
+    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(status) }
+}
+
+/// Calls a driver function that has an out-parameter, and returns that.
+fn query<T>(empty: T, call: impl FnOnce(&mut T) -> CUresult) -> Result<T, CUresult> {
     let mut value = empty;
-    call(&mut value).result().map(|()| value)
+    check(call(&mut value)).map(|()| value)
 }
 
 /// Holding one proves that the driver is loaded, initialised and new enough.
 struct Driver {
+    cuda: Libcuda,
     /// Such as "13.0".
     version: String,
     /// Each device's primary context, retained when first needed and never released.
@@ -64,15 +70,10 @@ impl Driver {
         if FATBIN.0.is_empty() {
             fail!(Unsupported, "this build has no GPU kernels, as {KERNELS}");
         }
-        // SAFETY: loading NVIDIA's library runs nothing that has preconditions.
-        if !unsafe { sys::is_culib_present() } {
-            fail!(Device, "the NVIDIA driver's library (libcuda) was not found");
-        }
-        // SAFETY: the library is there, and this works before `cuInit`.
-        let number = query(0, |at| unsafe { sys::cuDriverGetVersion(at) })
-            .during("asking for the NVIDIA driver's version")?;
+        let opened = Opened::new()?;
+        let number = opened.version;
         let version = format!("{}.{}", number / 1000, number % 1000 / 10);
-        // A driver loads no kernels from a later major version of nvcc.
+        // A driver cannot load kernels that a later major version of nvcc compiled.
         let needed = env!("ROIKIT_CUDA_MAJOR").parse().unwrap_or(0).max(OLDEST_MAJOR);
         if number / 1000 < needed {
             fail!(
@@ -81,49 +82,66 @@ impl Driver {
                  or, from CUDA {OLDEST_MAJOR}.0 on, rebuild with ROIKIT_NVCC set to an nvcc as old"
             );
         }
-        result::init().during("starting the NVIDIA driver")?;
-        let devices = result::device::get_count().during("counting CUDA devices")?;
-        Ok(Self { version, primaries: (0..devices).map(|_| OnceLock::new()).collect() })
+        let cuda = Libcuda::new(opened)?;
+        // SAFETY: any thread may call this any number of times, with the flags 0.
+        check(unsafe { (cuda.cuInit)(0) }).during(&cuda, "starting the NVIDIA driver")?;
+        // SAFETY: the driver was just initialised, and `at` is writable.
+        let devices = query(0, |at| unsafe { (cuda.cuDeviceGetCount)(at) })
+            .during(&cuda, "counting CUDA devices")?;
+        Ok(Self { cuda, version, primaries: (0..devices).map(|_| OnceLock::new()).collect() })
+    }
+
+    fn device(&self, ordinal: usize) -> Result<sys::CUdevice, CUresult> {
+        // SAFETY: `at` is writable, and the driver checks the ordinal.
+        query(0, |at| unsafe { (self.cuda.cuDeviceGet)(at, ordinal as c_int) })
     }
 
     /// The context that the caller means: the thread's own if that is on the device, else the
     /// stream's, else the device's primary one, which the CUDA runtime uses.
-    fn context(
-        &self,
-        ordinal: usize,
-        stream: sys::CUstream,
-    ) -> Result<sys::CUcontext, DriverError> {
-        let device = result::device::get(ordinal as c_int)?;
-        if let Some(current) = result::ctx::get_current()?
-            && self.current_device()? == device
-        {
+    fn context(&self, ordinal: usize, stream: sys::CUstream) -> Result<sys::CUcontext, CUresult> {
+        let cuda = &self.cuda;
+        let device = self.device(ordinal)?;
+        // SAFETY: `self` proves that the driver is initialised, and `at` is writable.
+        let current = query(null_mut(), |at| unsafe { (cuda.cuCtxGetCurrent)(at) })?;
+        if !current.is_null() && self.current_device()? == device {
             return Ok(current);
         }
         if stream.addr() > LAST_DEFAULT_STREAM {
-            // SAFETY: `Options::stream` was promised a live stream.
-            return query(null_mut(), |at| unsafe { sys::cuStreamGetCtx(stream, at) });
+            // SAFETY: the handle must be a live stream, which the unsafe `Options::stream`
+            // requires.
+            return query(null_mut(), |at| unsafe { (cuda.cuStreamGetCtx)(stream, at) });
         }
         let primary = &self.primaries[ordinal];
         if primary.get().is_none() {
-            // SAFETY: the driver gave this device. Racing threads retain the same context.
-            let context = unsafe { result::primary_ctx::retain(device) }?;
+            // SAFETY: `device` is valid, as the driver returned it. Threads that race here all
+            // retain the same context.
+            let context =
+                query(null_mut(), |at| unsafe { (cuda.cuDevicePrimaryCtxRetain)(at, device) })?;
             primary.get_or_init(|| context.expose_provenance());
         }
         Ok(std::ptr::with_exposed_provenance_mut(*primary.wait()))
     }
 
-    fn current_device(&self) -> Result<sys::CUdevice, DriverError> {
-        // SAFETY: `self` proves the driver. With no current context it returns an error.
-        query(0, |at| unsafe { sys::cuCtxGetDevice(at) })
+    fn current_device(&self) -> Result<sys::CUdevice, CUresult> {
+        // SAFETY: `self` proves that the driver is initialised, and `at` is writable. Without a
+        // current context the call returns an error.
+        query(0, |at| unsafe { (self.cuda.cuCtxGetDevice)(at) })
     }
+}
+
+/// One kernel for one dtype, loaded into a context.
+struct Function {
+    name: &'static str,
+    dtype: &'static str,
+    /// The address of the `CUfunction`, since a raw pointer could not be shared between threads.
+    handle: usize,
 }
 
 /// The kernels as loaded into one context, and its device's limits.
 struct Module {
-    /// Unlike its handle, a context's id is never given to another.
+    /// Unlike its handle, a context's id is never reused.
     context_id: u64,
-    /// Name, dtype and handle.
-    functions: Vec<(&'static str, &'static str, usize)>,
+    functions: Vec<Function>,
     multiprocessors: usize,
     max_blocks: usize,
 }
@@ -131,52 +149,68 @@ struct Module {
 impl Module {
     /// The module of the current context, which is on `device`.
     fn current(
+        cuda: &Libcuda,
         context: sys::CUcontext,
         device: sys::CUdevice,
-    ) -> Result<&'static Self, DriverError> {
-        static LOADED: Mutex<Vec<&Module>> = Mutex::new(Vec::new());
-        // SAFETY: the context is current, so alive.
-        let context_id = query(0, |at| unsafe { sys::cuCtxGetId(context, at) })?;
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(module) = loaded.iter().find(|module| module.context_id == context_id) {
+    ) -> Result<&'static Self, CUresult> {
+        /// Each context has its own lock, so that loading on one GPU does not hold up calls on another.
+        static SLOTS: Mutex<BTreeMap<u64, &Mutex<Option<&Module>>>> = Mutex::new(BTreeMap::new());
+        // SAFETY: the context must be alive, and it is, as `Queue::open` has made it current.
+        let context_id = query(0, |at| unsafe { (cuda.cuCtxGetId)(context, at) })?;
+        let mut slots = SLOTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let slot = *slots.entry(context_id).or_insert_with(|| Box::leak(Box::default()));
+        drop(slots);
+        let mut loaded = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(module) = *loaded {
             return Ok(module);
         }
-        // SAFETY: the driver gave this device.
-        let limit = |which| unsafe { result::device::get_attribute(device, which) };
+        // SAFETY: `device` is valid, as the driver returned it for the current context.
+        let limit =
+            |which| query(0, |at| unsafe { (cuda.cuDeviceGetAttribute)(at, which, device) });
         let multiprocessors =
             limit(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         let max_blocks = limit(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)? as usize;
-        // SAFETY: the image is nvcc's, and the module lives as long as its context.
-        let handle = unsafe { result::module::load_data(FATBIN.0.as_ptr().cast()) }?;
-        // Asking for a function loads it. All are loaded now, so that no later call allocates.
+        let image = FATBIN.0.as_ptr().cast();
+        // SAFETY: the image is a whole, aligned fatbin from nvcc: `Driver::load` refuses an empty
+        // one.
+        let handle = query(null_mut(), |at| unsafe { (cuda.cuModuleLoadData)(at, image) })?;
+        // The driver loads a function lazily, which allocates. Loading all of them now lets later
+        // calls be captured in a CUDA graph.
         let mut functions = Vec::new();
         for entry in TABLE {
             for &dtype in entry.dtypes {
                 let symbol = CString::new(format!("{}_{dtype}", entry.name)).unwrap_or_default();
-                // SAFETY: the module was just loaded.
-                let function = unsafe { result::module::get_function(handle, symbol) }?;
-                functions.push((entry.name, dtype, function.expose_provenance()));
+                // SAFETY: the module is valid, as it was just loaded and is never unloaded.
+                let function = query(null_mut(), |at| unsafe {
+                    (cuda.cuModuleGetFunction)(at, handle, symbol.as_ptr())
+                })?;
+                functions.push(Function {
+                    name: entry.name,
+                    dtype,
+                    handle: function.expose_provenance(),
+                });
             }
         }
         let module =
             Box::leak(Box::new(Self { context_id, functions, multiprocessors, max_blocks }));
-        loaded.push(module);
+        *loaded = Some(module);
         Ok(module)
     }
 }
 
 /// Restores the thread's context when dropped.
-struct Pushed;
+struct Pushed(&'static Libcuda);
 
 impl Drop for Pushed {
     fn drop(&mut self) {
-        // SAFETY: this undoes the push that made `self`, so it cannot fail.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        // SAFETY: the thread's context stack is not empty, as `self` is made only after a push.
+        unsafe { (self.0.cuCtxPopCurrent_v2)(&mut null_mut()) };
     }
 }
 
 /// A stream that kernels can be queued on. Its context is current for as long as this lives.
 pub(crate) struct Queue {
+    cuda: &'static Libcuda,
     module: &'static Module,
     stream: sys::CUstream,
     _context: Pushed,
@@ -186,6 +220,7 @@ impl Queue {
     /// The stream of `options` on the device with this ordinal.
     pub fn open(ordinal: u32, options: &Options) -> Result<Self> {
         let driver = driver().map_err(|error| error.about(&Device::Cuda(ordinal).to_string()))?;
+        let cuda = &driver.cuda;
         let devices = driver.primaries.len();
         if ordinal as usize >= devices {
             fail!(InvalidArgument, "cuda:{ordinal}: no such device, the driver has {devices}");
@@ -193,24 +228,27 @@ impl Queue {
         let stream = std::ptr::with_exposed_provenance_mut(options.stream);
         let enter = || {
             let context = driver.context(ordinal as usize, stream)?;
-            // SAFETY: the driver gave this context.
-            unsafe { sys::cuCtxPushCurrent_v2(context) }.result()?;
-            let pushed = Pushed;
-            Ok((context, pushed, driver.current_device()?, result::device::get(ordinal as c_int)?))
+            // SAFETY: the context is alive: it is current, owns the live stream, or is retained.
+            check(unsafe { (cuda.cuCtxPushCurrent_v2)(context) })?;
+            let pushed = Pushed(cuda);
+            Ok((context, pushed, driver.current_device()?, driver.device(ordinal as usize)?))
         };
         let (context, pushed, device, expected) =
-            enter().during(format_args!("cuda:{ordinal}: entering its context"))?;
+            enter().during(cuda, format_args!("cuda:{ordinal}: entering its context"))?;
         if device != expected {
             fail!(
                 InvalidArgument,
                 "stream: is on cuda:{device}, expected cuda:{ordinal} where the tensors are"
             );
         }
-        let module = Module::current(context, device).during(format_args!(
-            "cuda:{ordinal}: loading the {KERNELS} with a driver for CUDA {}",
-            driver.version
-        ))?;
-        Ok(Self { module, stream, _context: pushed })
+        let module = Module::current(cuda, context, device).during(
+            cuda,
+            format_args!(
+                "cuda:{ordinal}: loading the {KERNELS} with a driver for CUDA {}",
+                driver.version
+            ),
+        )?;
+        Ok(Self { cuda, module, stream, _context: pushed })
     }
 
     /// The context's id, and the stream's handle.
@@ -222,8 +260,8 @@ impl Queue {
         self.module.multiprocessors
     }
 
-    /// Queues `rows` rows of a block for each task. Where the device allows no grid so wide, each
-    /// block takes several tasks.
+    /// Launches a grid of `tasks` by `rows` blocks. The width is capped at the device's limit, as
+    /// every kernel has a grid-stride loop over its tasks.
     ///
     /// # Safety
     /// The views in `args` are of this device's memory, with the shapes that the kernel expects
@@ -238,59 +276,64 @@ impl Queue {
         if tasks == 0 {
             return Ok(());
         }
-        let (name, dtype) = (kernel.name, dtype.to_string());
+        let name = kernel.name;
+        let dtype = dtype.to_string();
         let mut functions = self.module.functions.iter();
-        let Some(&(.., function)) = functions.find(|entry| (entry.0, entry.1) == (name, &dtype))
-        else {
+        let Some(function) = functions.find(|each| each.name == name && each.dtype == dtype) else {
             fail!(Unsupported, "there is no GPU kernel {name} for {dtype}");
         };
-        // Passed as one buffer with its size, which the driver can then check. The keys are
-        // CU_LAUNCH_PARAM_BUFFER_POINTER, _BUFFER_SIZE and _END.
-        let (mut size, key) = (size_of::<Args>(), std::ptr::without_provenance_mut::<c_void>);
+        // The argument is passed as one buffer with its size, which the driver can then check. The
+        // keys are CU_LAUNCH_PARAM_BUFFER_POINTER, _BUFFER_SIZE and _END.
+        let mut size = size_of::<Args>();
+        let key = std::ptr::without_provenance_mut::<c_void>;
         let mut buffer = [key(1), (&raw mut args).cast(), key(2), (&raw mut size).cast(), key(0)];
-        let function = std::ptr::with_exposed_provenance_mut(function);
-        let (wide, high) = (tasks.min(self.module.max_blocks) as u32, rows as u32);
-        let (threads, stream, buffer) = (THREADS as u32, self.stream, buffer.as_mut_ptr());
-        // SAFETY: the function is of the current context and takes `Args`, which the driver copies
-        // before it returns. The rest is the caller's promise.
-        unsafe {
-            sys::cuLaunchKernel(
+        let function = std::ptr::with_exposed_provenance_mut(function.handle);
+        let grid_x = tasks.min(self.module.max_blocks) as u32;
+        let grid_y = rows as u32;
+        // SAFETY: the function belongs to the context that `self` keeps current. `Kernel<Args>`
+        // proves that it takes `Args`, which the driver copies before it returns. The kernel stays
+        // inside the views in `args`, which this function requires to be valid on the device.
+        check(unsafe {
+            (self.cuda.cuLaunchKernel)(
                 function,
-                wide,
-                high,
+                grid_x,
+                grid_y,
                 1,
-                threads,
+                THREADS as u32,
                 1,
                 1,
                 0,
-                stream,
+                self.stream,
                 null_mut(),
-                buffer,
+                buffer.as_mut_ptr(),
             )
-        }
-        .result()
-        .during(format_args!("launching {name}_{dtype}"))
+        })
+        .during(self.cuda, format_args!("launching {name}_{dtype}"))
     }
 }
 
-/// The GPU whose memory `address` is in, for interfaces that bring bare pointers.
+/// The GPU whose memory `address` is in, for interfaces that pass raw pointers.
 pub(crate) fn device_of(address: *const u8) -> Result<Device> {
-    driver()?;
+    let cuda = &driver()?.cuda;
     let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
     // SAFETY: the driver is initialised, this attribute is an int, and any address is allowed.
     let ordinal = query(0, |at: &mut c_int| unsafe {
-        sys::cuPointerGetAttribute(std::ptr::from_mut(at).cast(), attribute, address.addr() as u64)
+        (cuda.cuPointerGetAttribute)(
+            std::ptr::from_mut(at).cast(),
+            attribute,
+            address.addr() as u64,
+        )
     });
-    if ordinal == Err(DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE)) {
+    if ordinal == Err(CUresult::CUDA_ERROR_INVALID_VALUE) {
         fail!(InvalidArgument, "address {address:p} is unknown to CUDA, expected memory of a GPU");
     }
-    Ok(Device::Cuda(ordinal.during("finding the device")? as u32))
+    Ok(Device::Cuda(ordinal.during(cuda, "finding the device")? as u32))
 }
 
-/// One line on whether GPU calls can work.
+/// A one-line report of whether GPU calls can work and, if not, why.
 pub(crate) fn state() -> String {
     match driver() {
-        Ok(Driver { version, primaries }) => {
+        Ok(Driver { version, primaries, .. }) => {
             let devices = primaries.len();
             format!("available: {devices} device(s), a driver for CUDA {version}, {KERNELS}")
         }

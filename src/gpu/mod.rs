@@ -1,14 +1,16 @@
 //! NVIDIA GPUs: plans for launching the kernels in cuda/. A call only queues work.
 
-mod abi;
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "the driver uses the rest"))]
+pub(crate) mod abi;
 mod blas;
-pub(crate) mod crop;
 pub(crate) mod deform_conv;
-pub(crate) mod deform_pool;
+#[cfg_attr(not(feature = "cuda"), path = "no_driver.rs")]
 mod driver;
 mod engines;
-pub(crate) mod pyramid;
-pub(crate) mod roi_align;
+#[cfg(feature = "cuda")]
+mod libcuda;
+mod scatter;
 
 pub(crate) use driver::{Queue, device_of, state};
-pub(crate) use engines::store_zeros;
+pub(crate) use engines::{GatherKernels, Plan, store_zeros};
+pub(crate) use scatter::ScatterKernels;

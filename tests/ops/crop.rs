@@ -6,7 +6,8 @@ use roikit::ErrorKind::{InvalidArgument, InvalidType};
 use roikit::{CropAndResizeParams, Options, Result, Tensor, TensorMut};
 
 use crate::harness::{
-    Array, Call, Cpu, FLOATS, Layout, Operator, Plan, Rng, checks, operator_tests, targets,
+    Array, Call, Cpu, FLOATS, Layout, Operator, Plan, Rng, checks, operator_tests, plain_target,
+    targets,
 };
 use crate::oracle;
 use crate::roi_align::edges;
@@ -118,7 +119,7 @@ fn random_case(rng: &mut Rng) -> Case {
 operator_tests!(cases, random_case);
 
 #[test]
-fn samples_run_from_corner_to_corner_and_extrapolate_beyond_the_pixels() {
+fn samples_run_from_corner_to_corner_and_extrapolate_beyond_the_pixels_on_cpu_and_gpu() {
     let map = Array::from_fn(F32, &[1, 1, 7, 7], |i| (i % 7) as f64);
     let crop = CropAndResizeParams::new([3, 3]).extrapolation_value(-9.0);
     for (params, [x1, x2], row) in [
@@ -136,7 +137,7 @@ fn samples_run_from_corner_to_corner_and_extrapolate_beyond_the_pixels() {
 }
 
 #[test]
-fn every_target_fills_what_is_outside_and_reads_uint8() {
+fn every_target_fills_what_is_outside_and_reads_uint8_on_cpu_and_gpu() {
     let mut rng = Rng(8);
     for mut case in cases() {
         case.params.extrapolation_value = -7.0;
@@ -151,7 +152,34 @@ fn every_target_fills_what_is_outside_and_reads_uint8() {
 }
 
 #[test]
-fn the_boxes_gradient_matches_finite_differences() {
+fn every_target_reads_images_of_every_integer_type_on_cpu_and_gpu() {
+    let case = Case::scattered([2, 17, 5, 19], 8, CropAndResizeParams::new([3, 4]));
+    let mut rng = Rng(9);
+    for dtype in [I8, I16, I32, I64, U16, U32, U64] {
+        let most = 2f64.powi(8 * dtype.size() as i32 - 1) * 0.99;
+        let range = if matches!(dtype, U16 | U32 | U64) { 0.0..2.0 * most } else { -most..most };
+        let image = Array::from_fn(dtype, &case.shape, |_| rng.real(range.clone()).trunc());
+        for call in case.on(image) {
+            for target in targets() {
+                call.check(&*target, rng.pick(&[Plan::NCHW, Plan::NHWC]));
+            }
+        }
+    }
+}
+
+/// The expected value is TensorFlow's.
+#[test]
+fn the_boxes_gradient_counts_the_last_sample_of_a_clipped_box_as_tensorflow_does_on_cpu_and_gpu() {
+    let boxes = [[0.40951926, 0.71512187, 1.0, 1.0]];
+    let case = Case::new([1, 1, 8, 8], &boxes, CropAndResizeParams::new([4, 4]));
+    let [_, backward] = case.on(Array::from_fn(F32, &case.shape, |i| (i * i) as f64 / 100.0));
+    let backward = backward.with_source(Array::full(F32, &[1, 1, 4, 4], 1.0));
+    let by_boxes = &backward.check(&*plain_target(), Plan::NCHW)[1];
+    approx::assert_abs_diff_eq!(by_boxes.values[2], 471.9, epsilon = 0.05);
+}
+
+#[test]
+fn the_boxes_gradient_matches_finite_differences_on_cpu_and_gpu() {
     let boxes = [[0.13, 0.21, 0.77, 0.93], [0.91, 0.68, 0.07, 0.11], [-0.31, 0.42, 0.63, 1.27]];
     for crop_size in [[3, 4], [1, 3], [1, 1]] {
         let case = Case::new([2, 17, 6, 8], &boxes, CropAndResizeParams::new(crop_size));
@@ -191,7 +219,7 @@ fn bad_boxes_and_indices_are_named() {
         (1, Array::full(F32, &[1, 5], 0.0), InvalidArgument, "boxes: has shape [1, 5]"),
         (2, Array::full(I32, &[2], 0.0), InvalidArgument, "box_indices: has shape [2]"),
         (2, Array::full(F32, &[1], 0.0), InvalidType, "box_indices"),
-        (0, Array::full(I32, &case.shape, 0.0), InvalidType, "image"),
+        (0, Array::full(F64, &case.shape, 0.0), InvalidType, "image"),
     ];
     for (index, array, kind, words) in bad {
         for mut call in Call::both(&case, F32) {
@@ -202,7 +230,7 @@ fn bad_boxes_and_indices_are_named() {
 }
 
 #[test]
-fn empty_inputs_succeed() {
+fn empty_inputs_succeed_on_cpu_and_gpu() {
     let params = CropAndResizeParams::new([2, 2]);
     for shape in [[2, 17, 5, 5], [0, 3, 5, 5]] {
         assert_all_zero(&Case::new(shape, &[], params));
@@ -234,6 +262,17 @@ mod gpu {
         }
         let faults = [(1, 0, f64::NAN), (1, 1, f64::INFINITY), (1, 3, 1e7)];
         gpu_checks::a_bad_row_gives_nan_and_no_gradient(&case, &faults);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn crowded_crops_match_the_oracle() {
+        let boxes = [[0.5, 0.45, 0.45, 0.5]; 40];
+        gpu_checks::check_dense(&Case::new(
+            [1, 20, 70, 80],
+            &boxes,
+            CropAndResizeParams::new([14, 14]),
+        ));
     }
 
     #[test]

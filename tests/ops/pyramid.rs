@@ -14,7 +14,7 @@ pub const SCALES: &[f64] = &[1.0, 0.5, 0.25, 0.125];
 
 #[derive(Clone)]
 pub struct Case {
-    /// That of the first map. The others shrink with their scales.
+    /// The shape of the first map. The others shrink with their scales.
     pub shape: [usize; 4],
     pub rois: Array,
     pub levels: Option<Array>,
@@ -23,7 +23,8 @@ pub struct Case {
 
 impl std::fmt::Debug for Case {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (rois, levels) = (&self.rois.shape, self.levels.as_ref().map(|levels| levels.dtype));
+        let rois = &self.rois.shape;
+        let levels = self.levels.as_ref().map(|levels| levels.dtype);
         write!(f, "first map {:?}, rois {rois:?}, levels {levels:?}, {:?}", self.shape, self.params)
     }
 }
@@ -54,7 +55,8 @@ impl Case {
 
 impl Operator for Case {
     fn inputs(&self, dtype: DType) -> Vec<Array> {
-        let ([images, channels, height, width], scales) = (self.shape, self.params.spatial_scales);
+        let [images, channels, height, width] = self.shape;
+        let scales = self.params.spatial_scales;
         let maps = scales.iter().zip(10..).map(|(scale, seed)| {
             let side = |first: usize| (first as f64 * scale / scales[0]).ceil() as usize;
             Array::random(dtype, &[images, channels, side(height), side(width)], seed)
@@ -96,8 +98,11 @@ impl Operator for Case {
         mut grads: Vec<Option<TensorMut>>,
         options: &Options,
     ) -> Result<()> {
-        let ((maps, &rois, levels), grad_rois) = (self.split(inputs), grads.pop().unwrap());
-        let (maps, levels, params) = (Some(maps), levels.copied(), &self.params);
+        let (maps, &rois, levels) = self.split(inputs);
+        let grad_rois = grads.pop().unwrap();
+        let maps = Some(maps);
+        let levels = levels.copied();
+        let params = &self.params;
         multi_scale_roi_align_backward(
             grad_output,
             maps,
@@ -221,9 +226,10 @@ mod gpu {
     use crate::harness::gpu::Gpu;
     use crate::harness::gpu_checks;
 
-    /// More than one launch takes.
+    /// More maps than one launch takes.
     const ELEVEN: &[f64] = &{
-        let (mut scales, mut map) = ([1.0; 11], 0);
+        let mut scales = [1.0; 11];
+        let mut map = 0;
         while map < scales.len() {
             scales[map] /= (1 << map) as f64;
             map += 1;
@@ -240,6 +246,17 @@ mod gpu {
     fn quick_bits_are_the_same_in_every_layout_and_in_a_graph() {
         let case = Case::scattered([1, 12, 5, 9], 5, pooled(&SCALES[..2]));
         gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
+    }
+
+    /// Half of the boxes crowd on the first map, and half on the same pixels of the second.
+    #[test]
+    #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+    fn each_map_has_its_own_crowded_tiles() {
+        let params = MultiScaleRoiAlignParams::new([12, 12], &[1.0, 0.5]).sampling_ratio(1);
+        let rows = [[0.0, 2.0, 3.0, 5.0, 6.0]; 80];
+        let case =
+            Case { rois: Array::rows(F32, &rows), ..Case::scattered([1, 20, 70, 80], 0, params) };
+        gpu_checks::check_dense(&case.with_levels(F32, 2));
     }
 
     /// The oracle rounds no level to f32, so the CPU decides here.
@@ -268,7 +285,8 @@ mod gpu {
     #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
     fn a_bad_row_or_level_gives_nan_and_no_gradient() {
         for scales in [SCALES, ELEVEN] {
-            let (case, maps) = (Case::scattered([2, 4, 8, 8], 12, pooled(scales)), scales.len());
+            let case = Case::scattered([2, 4, 8, 8], 12, pooled(scales));
+            let maps = scales.len();
             let mut faults = vec![(maps, 0, 2.0), (maps, 3, f64::NAN), (maps, 1, -1e18)];
             gpu_checks::a_bad_row_gives_nan_and_no_gradient(&case, &faults);
             faults.extend([maps as f64, -1.0, 0.5, f64::NAN].map(|level| (maps + 1, 0, level)));

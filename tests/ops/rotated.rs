@@ -5,7 +5,7 @@ use roikit::ErrorKind::InvalidArgument;
 use roikit::{DType, Options, Result, RoiAlignRotatedParams, Tensor, TensorMut};
 
 use crate::harness::{Array, Call, Operator, Plan, Rng, operator_tests, plain_target};
-use crate::oracle::forms;
+use crate::oracle;
 use crate::roi_align::edges;
 use crate::roi_align::refusals::assert_call_refused;
 use crate::roi_align::values::{assert_all_zero, check_everywhere};
@@ -54,11 +54,12 @@ impl Operator for Case {
     }
 
     fn oracle(&self, inputs: &[Array]) -> Array {
-        forms::rotated(&inputs[0], &inputs[1], &self.params)
+        oracle::rotated::forward(&inputs[0], &inputs[1], &self.params)
     }
 
     fn oracle_backward(&self, grad_output: &Array, inputs: &[Array]) -> Vec<Array> {
-        let grad_data = forms::rotated_backward(grad_output, &inputs[0], &inputs[1], &self.params);
+        let grad_data =
+            oracle::rotated::backward(grad_output, &inputs[0], &inputs[1], &self.params);
         vec![grad_data, Array::full(inputs[1].dtype, &inputs[1].shape, 0.0)]
     }
 
@@ -73,7 +74,8 @@ impl Operator for Case {
         grads: Vec<Option<TensorMut>>,
         options: &Options,
     ) -> Result<()> {
-        let ([by_data, by_rois], params) = (grads.try_into().unwrap(), &self.params);
+        let [by_data, by_rois] = grads.try_into().unwrap();
+        let params = &self.params;
         roikit::roi_align_rotated_backward(
             grad_output,
             None,
@@ -125,7 +127,7 @@ fn random_case(rng: &mut Rng) -> Case {
 operator_tests!(cases, random_case);
 
 #[test]
-fn a_positive_angle_turns_the_box_anticlockwise() {
+fn a_positive_angle_turns_the_box_anticlockwise_on_cpu_and_gpu() {
     let map = Array::from_fn(F32, &[1, 1, 6, 6], |i| (i / 6 * 10 + i % 6) as f64);
     let params = RoiAlignRotatedParams::new([2, 2]).aligned(true);
     // Turned, the box's top left bin lies at the bottom left.
@@ -142,7 +144,7 @@ fn a_positive_angle_turns_the_box_anticlockwise() {
 
 /// Visiting the 10^12 samples of each channel would never finish.
 #[test]
-fn a_vast_box_costs_only_its_samples_inside_the_map() {
+fn a_vast_box_costs_only_its_samples_inside_the_map_on_cpu_and_gpu() {
     let stand_in = Case::new([1, 16, 50, 50], &[[0.0; 5]], RoiAlignRotatedParams::new([7, 7]));
     let ones = Array::full(F32, &stand_in.shape, 1.0);
     let [mut forward, mut backward] = Call::both(&stand_in, F32);
@@ -160,7 +162,7 @@ fn a_vast_box_costs_only_its_samples_inside_the_map() {
 }
 
 #[test]
-fn padding_rows_and_empty_inputs_give_zeros() {
+fn padding_rows_and_empty_inputs_give_zeros_on_cpu_and_gpu() {
     let params = RoiAlignRotatedParams::new([2, 2]).aligned(true);
     let rois = [[-1.0, 2.0, 2.0, 4.0, 4.0, 10.0], [0.0, 2.0, 2.0, 0.0, 0.0, 10.0]];
     assert_all_zero(&Case::new([1, 17, 5, 5], &rois, params));

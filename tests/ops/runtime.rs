@@ -22,7 +22,8 @@ fn threads_used(limit: usize) -> usize {
 
 #[test]
 fn the_nearest_thread_limit_wins() {
-    let (ours, theirs) = (("ROIKIT_NUM_THREADS", "3"), ("OMP_NUM_THREADS", "5"));
+    let ours = ("ROIKIT_NUM_THREADS", "3");
+    let theirs = ("OMP_NUM_THREADS", "5");
     isolated(&[&[ours, theirs], &[theirs], &[]], |variant| {
         let default = [3, 5, std::thread::available_parallelism().unwrap().get()][variant];
         assert_eq!(roikit::get_num_threads(), default);
@@ -61,7 +62,7 @@ impl<const GRANTED: usize> Host<GRANTED> {
 impl<const GRANTED: usize> Target for Host<GRANTED> {
     fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
         Cpu::parallel(5).run(inputs, outputs, &|inputs, outputs, options| {
-            // SAFETY: it waits for all its threads.
+            // SAFETY: `Self::parallel` joins all its threads before it returns, as is required.
             body(inputs, outputs, &unsafe { options.parallel(Some(Self::parallel)) })
         })
     }
@@ -75,6 +76,55 @@ fn a_hosts_team_of_any_size_gives_the_same_bits() {
             call.run(host, Plan::NCHW)[0].assert_same_bits(&alone[0], &host);
             assert_eq!(ASKED.swap(0, Relaxed), 5);
         }
+    }
+}
+
+/// A host with a parallel loop, which runs each task on a new thread and counts them.
+#[derive(Debug, Default)]
+struct LoopHost {
+    tasks: AtomicU32,
+}
+
+impl LoopHost {
+    unsafe extern "C" fn parallel_for(
+        context: *mut c_void,
+        count: usize,
+        task: unsafe extern "C" fn(*mut c_void, usize),
+        data: *mut c_void,
+    ) {
+        // SAFETY: `run` gave its own `self` as the context.
+        unsafe { &*context.cast::<Self>() }.tasks.fetch_max(count as u32, Relaxed);
+        let data = data.expose_provenance();
+        std::thread::scope(|scope| {
+            for i in 0..count {
+                // SAFETY: `task` takes the `data` that came with it, on any thread.
+                scope
+                    .spawn(move || unsafe { task(std::ptr::with_exposed_provenance_mut(data), i) });
+            }
+        });
+    }
+}
+
+impl Target for LoopHost {
+    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        Cpu::parallel(5).run(inputs, outputs, &|inputs, outputs, options| {
+            let context = std::ptr::from_ref(self).cast_mut().cast();
+            // SAFETY: `Self::parallel_for` runs every task and joins its threads before it returns,
+            // and its context, `self`, outlives the call.
+            body(inputs, outputs, &unsafe {
+                options.parallel_for(Some(Self::parallel_for), context)
+            })
+        })
+    }
+}
+
+#[test]
+fn a_hosts_parallel_loop_gets_its_context_and_gives_the_same_bits() {
+    for call in Call::both(&case(), DType::F32) {
+        let alone = call.check(&Cpu::parallel(1), Plan::NCHW);
+        let host = LoopHost::default();
+        call.run(&host, Plan::NCHW)[0].assert_same_bits(&alone[0], &host);
+        assert_eq!(host.tasks.into_inner(), 5);
     }
 }
 
@@ -100,6 +150,22 @@ fn the_environment_chooses_the_isa() {
                 let result = call.try_run(&Cpu::default(), Plan::NCHW);
                 assert_refused(result, ErrorKind::InvalidArgument, &["ROIKIT_ISA", "mmx"]);
             }
+        }
+    });
+}
+
+#[test]
+fn neon_is_the_default_on_aarch64_and_refused_elsewhere() {
+    isolated(&[&[], &[("ROIKIT_ISA", "neon")]], |variant| {
+        let case = case();
+        let [call, _] = Call::both(&case, DType::F32);
+        if cfg!(target_arch = "aarch64") {
+            call.check(&Cpu::default(), Plan::NCHW);
+            assert_eq!(last_dispatch().isa, Isa::Neon);
+        } else {
+            let cpu = Cpu { isa: [Some(Isa::Neon), None][variant], ..Cpu::default() };
+            let result = call.try_run(&cpu, Plan::NCHW);
+            assert_refused(result, ErrorKind::Unsupported, &["neon", "this CPU lacks"]);
         }
     });
 }

@@ -19,9 +19,12 @@ fn a_view_must_lie_inside_its_slice() {
 #[test]
 fn nhwc_takes_the_shape_as_it_is_stored() -> roikit::Result<()> {
     // One row of three pixels, each with two channels. The bins' centers are the last two pixels.
-    let (map, rois) = ([1.0f32, 10.0, 2.0, 20.0, 3.0, 30.0], [0.5f32, -0.5, 2.5, 0.5]);
-    let (params, mut pooled) = (roikit::RoiAlignParams::new([1, 2]).sampling_ratio(1), [0.0f32; 4]);
-    let (map, rois) = (Tensor::nhwc(&map, [1, 1, 3, 2])?, Tensor::new(&rois, &[1, 4])?);
+    let map = [1.0f32, 10.0, 2.0, 20.0, 3.0, 30.0];
+    let rois = [0.5f32, -0.5, 2.5, 0.5];
+    let params = roikit::RoiAlignParams::new([1, 2]).sampling_ratio(1);
+    let mut pooled = [0.0f32; 4];
+    let map = Tensor::nhwc(&map, [1, 1, 3, 2])?;
+    let rois = Tensor::new(&rois, &[1, 4])?;
     let output = TensorMut::nhwc(&mut pooled, [1, 1, 2, 2])?;
     roikit::roi_align(map, rois, &params, output, &Default::default())?;
     assert_eq!(pooled, [2.0, 20.0, 3.0, 30.0]);
@@ -31,7 +34,7 @@ fn nhwc_takes_the_shape_as_it_is_stored() -> roikit::Result<()> {
 #[test]
 fn ranks_must_agree_and_sizes_must_not_wrap() {
     let data = [0.0f32; 1];
-    assert_refused(Tensor::new(&data, &[1; 5]), InvalidArgument, &["5 dimensions"]);
+    assert_refused(Tensor::new(&data, &[1; 7]), InvalidArgument, &["7 dimensions"]);
     assert_refused(Tensor::strided(&data, 0, &[1, 1], &[1]), InvalidArgument, &["strides"]);
     let root = 1 << (usize::BITS / 2);
     for result in [

@@ -6,12 +6,13 @@ use std::mem::transmute_copy;
 
 use super::{Lanes, MAX_LANES, Simd, instructions};
 use crate::dtype::{DType, Element, Real};
+use crate::options::Isa;
 
 #[derive(Clone, Copy)]
-pub(in crate::cpu) struct Avx2<R>(PhantomData<R>);
+pub(crate) struct Avx2<R>(PhantomData<R>);
 
 impl<R> Avx2<R> {
-    pub fn detect() -> Option<Self> {
+    fn if_present() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
@@ -79,7 +80,7 @@ impl Lanes for Avx2<f32> {
                     _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide))
                 }
                 DType::U8 => _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(at.cast()))),
-                _ => unreachable!(),
+                _ => _mm256_loadu_ps(at.cast::<[T; 8]>().read_unaligned().map(f32::of).as_ptr()),
             }
         }
     }
@@ -98,7 +99,8 @@ impl Lanes for Avx2<f32> {
 
     #[inline(always)]
     unsafe fn stream<T: Element>(self, at: *mut T, vector: __m256) {
-        // SAFETY: as in `store`, and the caller has aligned `at`.
+        // SAFETY: `self` proves the instructions; each arm writes eight elements of `T`, and `at`
+        // is aligned to that many.
         unsafe {
             match T::DTYPE {
                 DType::F32 => _mm256_stream_ps(at.cast(), vector),
@@ -110,7 +112,12 @@ impl Lanes for Avx2<f32> {
 }
 
 impl Simd for Avx2<f32> {
+    const ISA: Isa = Isa::Avx2;
     const FUSED: bool = true;
+
+    fn detect() -> Option<Self> {
+        Self::if_present()
+    }
 
     #[inline(always)]
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -186,27 +193,32 @@ impl Lanes for Avx2<f64> {
     #[inline(always)]
     unsafe fn load<T: Element>(self, at: *const T) -> __m256d {
         assert!(matches!(T::DTYPE, DType::F64));
-        // SAFETY: `self` proves AVX, and the caller promises the memory.
+        // SAFETY: `self` proves AVX, and four f64 are readable.
         unsafe { _mm256_loadu_pd(at.cast()) }
     }
 
     #[inline(always)]
     unsafe fn store<T: Element>(self, at: *mut T, vector: __m256d) {
         assert!(matches!(T::DTYPE, DType::F64));
-        // SAFETY: as in `load`.
+        // SAFETY: `self` proves AVX, and four f64 are writable.
         unsafe { _mm256_storeu_pd(at.cast(), vector) }
     }
 
     #[inline(always)]
     unsafe fn stream<T: Element>(self, at: *mut T, vector: __m256d) {
         assert!(matches!(T::DTYPE, DType::F64));
-        // SAFETY: as in `load`, and the caller has aligned `at`.
+        // SAFETY: `self` proves AVX, and four f64 are writable and aligned to their size.
         unsafe { _mm256_stream_pd(at.cast(), vector) }
     }
 }
 
 impl Simd for Avx2<f64> {
+    const ISA: Isa = Isa::Avx2;
     const FUSED: bool = true;
+
+    fn detect() -> Option<Self> {
+        Self::if_present()
+    }
 
     #[inline(always)]
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -219,12 +231,12 @@ impl Simd for Avx2<f64> {
         let [a, b, c, d, ..] = *square;
         // SAFETY: `self` proves AVX.
         unsafe {
-            let (ac, bd) =
-                (_mm256_permute2f128_pd::<0x20>(a, c), _mm256_permute2f128_pd::<0x20>(b, d));
+            let ac = _mm256_permute2f128_pd::<0x20>(a, c);
+            let bd = _mm256_permute2f128_pd::<0x20>(b, d);
             square[0] = _mm256_unpacklo_pd(ac, bd);
             square[1] = _mm256_unpackhi_pd(ac, bd);
-            let (ac, bd) =
-                (_mm256_permute2f128_pd::<0x31>(a, c), _mm256_permute2f128_pd::<0x31>(b, d));
+            let ac = _mm256_permute2f128_pd::<0x31>(a, c);
+            let bd = _mm256_permute2f128_pd::<0x31>(b, d);
             square[2] = _mm256_unpacklo_pd(ac, bd);
             square[3] = _mm256_unpackhi_pd(ac, bd);
         }

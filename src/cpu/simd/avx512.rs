@@ -4,20 +4,13 @@ use std::arch::x86_64::*;
 
 use super::avx2::Avx2;
 use super::{Lanes, MAX_LANES, Simd, instructions};
-use crate::dtype::{DType, Element};
+use crate::dtype::{DType, Element, Real};
+use crate::options::Isa;
 
 #[derive(Clone, Copy)]
-pub(in crate::cpu) struct Avx512(Avx2<f32>);
+pub(crate) struct Avx512(Avx2<f32>);
 
 impl Avx512 {
-    pub fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx512f")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl");
-        Avx2::detect().filter(|_| present).map(Self)
-    }
-
     /// Rounds to f16 or bf16.
     #[inline(always)]
     fn halve<T: Element>(self, vector: __m512) -> __m256i {
@@ -77,7 +70,7 @@ impl Lanes for Avx512 {
                     _mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide))
                 }
                 DType::U8 => _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(at.cast()))),
-                _ => unreachable!(),
+                _ => _mm512_loadu_ps(at.cast::<[T; 16]>().read_unaligned().map(f32::of).as_ptr()),
             }
         }
     }
@@ -96,7 +89,8 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     unsafe fn stream<T: Element>(self, at: *mut T, vector: __m512) {
-        // SAFETY: as in `store`, and the caller has aligned `at`.
+        // SAFETY: `self` proves the instructions; each arm writes sixteen elements of `T`, and `at`
+        // is aligned to that many.
         unsafe {
             match T::DTYPE {
                 DType::F32 => _mm512_stream_ps(at.cast(), vector),
@@ -108,7 +102,16 @@ impl Lanes for Avx512 {
 }
 
 impl Simd for Avx512 {
+    const ISA: Isa = Isa::Avx512;
     const FUSED: bool = true;
+
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        Avx2::<f32>::detect().filter(|_| present).map(Self)
+    }
 
     #[inline(always)]
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -150,6 +153,31 @@ impl Simd for Avx512 {
                 square[j + 8] = _mm512_shuffle_f32x4::<0x88>(high01, high23);
                 square[j + 12] = _mm512_shuffle_f32x4::<0xdd>(high01, high23);
             }
+        }
+    }
+
+    /// A transposition that adds after each step, and so has half as many vectors for the next.
+    #[inline(always)]
+    fn sum_each(self, vectors: &[__m512; MAX_LANES]) -> __m512 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe {
+            let mut sums = *vectors;
+            for i in 0..8 {
+                let [a, b] = [sums[2 * i], sums[2 * i + 1]];
+                sums[i] = self.add(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            }
+            for i in 0..4 {
+                let [a, b] = [sums[2 * i], sums[2 * i + 1]];
+                sums[i] =
+                    self.add(_mm512_shuffle_ps::<0x44>(a, b), _mm512_shuffle_ps::<0xee>(a, b));
+            }
+            // Each quarter of vector i now has a partial sum of the four vectors from 4i on.
+            for i in [0, 1, 0] {
+                let [a, b] = [sums[2 * i], sums[2 * i + 1]];
+                let even = _mm512_shuffle_f32x4::<0x88>(a, b);
+                sums[i] = self.add(even, _mm512_shuffle_f32x4::<0xdd>(a, b));
+            }
+            sums[0]
         }
     }
 

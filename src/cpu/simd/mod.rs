@@ -3,25 +3,33 @@
 //! A value of a type that implements [`Simd`] is proof that this CPU has its instructions.
 
 #[cfg(target_arch = "x86_64")]
-pub(super) mod avx2;
+mod avx2;
 #[cfg(target_arch = "x86_64")]
-pub(super) mod avx512;
-pub(super) mod portable;
+mod avx512;
+pub(crate) mod dispatch;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
 
 use crate::dtype::{Element, Real};
+use crate::options::Isa;
 
 /// The most lanes in any vector.
-pub(super) const MAX_LANES: usize = 16;
+pub(crate) const MAX_LANES: usize = 16;
 /// Bytes in a cache line.
-pub(super) const LINE: usize = 64;
-/// The usual packed pixel: eight AVX2 vectors, the most that the kernels keep in registers.
-pub(super) const SLAB_BYTES: usize = 256;
+pub(crate) const LINE: usize = 64;
+/// The usual packed pixel: [`Lanes::SUM_VECTORS`] vectors of AVX2 or of NEON.
+pub(crate) const SLAB_BYTES: usize = 256;
+/// The most channels in any slab.
+pub(crate) const MAX_SLAB: usize = 256;
 
 /// Arithmetic on vectors of `LANES` numbers. Every method must be `#[inline(always)]`.
-pub(super) trait Lanes: Copy {
+pub(crate) trait Lanes: Copy {
     type R: Real;
     type V: Copy;
     const LANES: usize;
+    /// The most vectors of sums that a kernel keeps in registers: 8 or 16.
+    const SUM_VECTORS: usize = 8;
 
     fn splat(self, value: Self::R) -> Self::V;
     fn add(self, a: Self::V, b: Self::V) -> Self::V;
@@ -32,7 +40,7 @@ pub(super) trait Lanes: Copy {
     /// `yes` where `value` is at least `top` or is NaN, and `no` elsewhere.
     fn if_top(self, value: Self::V, top: Self::V, yes: Self::V, no: Self::V) -> Self::V;
 
-    /// Loads and widens. `T` is `R`, or with f32 lanes f16, bf16 or u8.
+    /// Loads and widens. `T` is `R`, or with f32 lanes any other type but f64.
     ///
     /// # Safety
     /// `LANES` elements at `at` are readable. They need no alignment, unless `LANES` is 1.
@@ -44,15 +52,21 @@ pub(super) trait Lanes: Copy {
     /// `LANES` elements at `at` are writable.
     unsafe fn store<T: Element>(self, at: *mut T, vector: Self::V);
 
-    /// As `store`, but past the caches.
+    /// As `store`, but non-temporal: the line is not read into the cache first.
     ///
     /// # Safety
     /// As for `store`; `at` is aligned to `LANES` elements, and [`fence`] comes before any other
     /// use of the memory.
     #[inline(always)]
     unsafe fn stream<T: Element>(self, at: *mut T, vector: Self::V) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the preconditions of `stream` include those of `store`.
         unsafe { self.store(at, vector) }
+    }
+
+    /// [`LANES`](Self::LANES), where the type has no name.
+    #[inline(always)]
+    fn lanes(self) -> usize {
+        Self::LANES
     }
 
     #[inline(always)]
@@ -62,9 +76,15 @@ pub(super) trait Lanes: Copy {
 }
 
 /// An instruction set.
-pub(super) trait Simd: Lanes + Send + Sync + 'static {
+pub(crate) trait Simd: Lanes + Send + Sync + 'static {
+    const ISA: Isa;
     /// Whether `fma` rounds once.
     const FUSED: bool;
+    /// The vectors in each row of the GEMM's register tile: 2 or 4.
+    const GEMM_VECTORS: usize = 2;
+
+    /// A value, if this CPU has the instructions.
+    fn detect() -> Option<Self>;
 
     /// Calls `kernel`, which must be `#[inline(always)]`, with these instructions enabled.
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T;
@@ -77,6 +97,18 @@ pub(super) trait Simd: Lanes + Send + Sync + 'static {
 
     /// Transposes the first `LANES` vectors.
     fn transpose(self, square: &mut [Self::V; MAX_LANES]);
+
+    /// Lane `i` of the result is the sum of the lanes of vector `i`, in one order for every `i`.
+    #[inline(always)]
+    fn sum_each(self, vectors: &[Self::V; MAX_LANES]) -> Self::V {
+        let mut square = *vectors;
+        self.transpose(&mut square);
+        let mut sums = square[0];
+        for &row in &square[1..Self::LANES] {
+            sums = self.add(sums, row);
+        }
+        sums
+    }
 
     #[inline(always)]
     fn widen<T: Element>(self, value: T) -> Self::R {
@@ -91,7 +123,7 @@ pub(super) trait Simd: Lanes + Send + Sync + 'static {
 
 /// One lane with the rounding of `S`, so that scalar kernels give the same bits as vector ones.
 #[derive(Clone, Copy)]
-pub(super) struct Scalar<S>(pub S);
+pub(crate) struct Scalar<S>(pub S);
 
 impl<S: Simd> Lanes for Scalar<S> {
     type R = S::R;
@@ -116,23 +148,27 @@ impl<S: Simd> Lanes for Scalar<S> {
     }
     #[inline(always)]
     fn if_top(self, value: S::R, top: S::R, yes: S::R, no: S::R) -> S::R {
-        if value >= top || value.partial_cmp(&value).is_none() { yes } else { no }
+        std::hint::select_unpredictable(
+            (value >= top) | value.partial_cmp(&value).is_none(),
+            yes,
+            no,
+        )
     }
     #[inline(always)]
     unsafe fn load<T: Element>(self, at: *const T) -> S::R {
-        // SAFETY: the caller's promise.
+        // SAFETY: with one lane, the element is readable and aligned.
         self.0.widen(unsafe { *at })
     }
     #[inline(always)]
     unsafe fn store<T: Element>(self, at: *mut T, value: S::R) {
-        // SAFETY: the caller's promise.
+        // SAFETY: with one lane, the element is writable and aligned.
         unsafe { *at = self.0.narrow(value) }
     }
 }
 
-/// Orders this thread's streamed stores before whatever it does next.
+/// Orders this thread's non-temporal stores before whatever it does next.
 #[inline]
-pub(super) fn fence() {
+pub(crate) fn fence() {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has SSE.
     unsafe {
@@ -142,19 +178,28 @@ pub(super) fn fence() {
 
 /// Asks for the cache line at `at`, which may be any address.
 #[inline(always)]
-pub(super) fn prefetch<T>(at: *const T) {
+pub(crate) fn prefetch<T>(at: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(at.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes no memory, register or flag.
+    unsafe {
+        std::arch::asm!(
+            "prfm pldl2keep, [{}]",
+            in(reg) at.addr(),
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = at;
 }
 
 /// Defines methods that are one instruction each.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! instructions {
     ($($name:ident($($arg:ident: $type:ty),*) = $intrinsic:ident;)*) => {$(
         #[inline(always)]
@@ -164,5 +209,5 @@ macro_rules! instructions {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use instructions;

@@ -5,10 +5,11 @@ use std::marker::PhantomData;
 
 use super::{Lanes, MAX_LANES, Simd};
 use crate::dtype::{Element, Real};
+use crate::options::Isa;
 
 /// `N` lanes of `R`.
-#[derive(Clone, Copy, Default)]
-pub(in crate::cpu) struct Portable<R, const N: usize>(PhantomData<R>);
+#[derive(Clone, Copy)]
+pub(crate) struct Portable<R, const N: usize>(PhantomData<R>);
 
 impl<R: Real, const N: usize> Lanes for Portable<R, N> {
     type R = R;
@@ -37,20 +38,26 @@ impl<R: Real, const N: usize> Lanes for Portable<R, N> {
     }
     #[inline(always)]
     unsafe fn load<T: Element>(self, at: *const T) -> [R; N] {
-        // SAFETY: the caller's promise.
+        // SAFETY: `LANES`, which is `N`, elements are readable, and this read needs no alignment.
         let values = unsafe { at.cast::<[T; N]>().read_unaligned() };
         from_fn(|i| R::of(values[i]))
     }
     #[inline(always)]
     unsafe fn store<T: Element>(self, at: *mut T, vector: [R; N]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `LANES`, which is `N`, elements are writable, and an array is aligned as its
+        // elements.
         unsafe { *at.cast::<[T; N]>() = from_fn(|i| vector[i].round_to()) }
     }
 }
 
 impl<R: Real, const N: usize> Simd for Portable<R, N> {
+    const ISA: Isa = Isa::Portable;
     /// Elsewhere `mul_add` may be a slow call into the maths library.
     const FUSED: bool = cfg!(target_arch = "aarch64");
+
+    fn detect() -> Option<Self> {
+        Some(Self(PhantomData))
+    }
 
     #[inline(always)]
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T {

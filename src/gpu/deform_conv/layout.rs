@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::dtype::DType;
 use crate::error::{Result, fail};
-use crate::geometry::deform_conv::DeformConv;
-use crate::gpu::abi::CONV_SAMPLE_BYTES;
+use crate::geometry::convolution::DeformConv;
+use crate::gpu::abi::{BIAS_SLICES, CONV_SAMPLE_BYTES};
 use crate::options::Options;
 
 /// For a chunk's arrays. Each layer of the usual backbones is then a chunk or a few, whose products
@@ -18,11 +18,6 @@ const BLAS_BYTES: [u128; 2] = [128 << 10, 32 << 20];
 /// Kernels and cuBLAS count in 32 bits, with room to add.
 const MAX_COUNT: u128 = 1 << 30;
 
-/// The type of everything in the workspace, and of the sums.
-pub(super) fn real_for(dtype: DType) -> DType {
-    if dtype == DType::F64 { dtype } else { DType::F32 }
-}
-
 /// Addresses of dense arrays. Those that only the backward pass uses are otherwise empty.
 pub(super) struct Layout {
     /// Images that are packed at once.
@@ -33,6 +28,8 @@ pub(super) struct Layout {
     pub weights: u64,
     pub grad_weights: u64,
     pub grad_bias: u64,
+    /// `[slice][output]` in f64.
+    pub bias_slices: u64,
     /// `[image][y][x][channel]`.
     pub map: u64,
     pub grad_map: u64,
@@ -42,7 +39,6 @@ pub(super) struct Layout {
     pub columns: u64,
     /// `[pixel][output]`: the output, or its gradient.
     pub products: u64,
-    pub ones: u64,
     pub samples: u64,
     /// The sort goes to and fro between these.
     pub keys: [u64; 2],
@@ -87,7 +83,8 @@ impl Layout {
     ) -> Result<Self> {
         let [channels, outputs, taps] =
             [conv.channels, conv.outputs, conv.taps()].map(|n| n as u128);
-        let (column, moved) = (channels * taps, conv.offset_groups as u128 * taps);
+        let column = channels * taps;
+        let moved = conv.offset_groups as u128 * taps;
         for (what, count) in [
             ("weight: channels times taps", column),
             ("weight: outputs", outputs),
@@ -98,15 +95,17 @@ impl Layout {
                 fail!(Unsupported, "{what} come to {count}, expected at most 2^30 on a GPU");
             }
         }
-        let (real, back) = (real_for(dtype).size() as u128, u128::from(backward));
+        let real = dtype.accumulator().size() as u128;
+        let back = u128::from(backward);
         let weights = outputs * conv.group_channels() as u128 * taps * real;
         let map = conv.map_pixels() as u128 * channels * real;
-        let (keys, samples) = (back * moved * 8, moved * CONV_SAMPLE_BYTES as u128);
+        let keys = back * moved * 8;
+        let samples = moved * CONV_SAMPLE_BYTES as u128;
         let each_image = [map, back * map, back * (cells(conv) + 1) * 4];
-        let each_pixel = [column * real, outputs * real, back * real, samples, keys, keys];
+        let each_pixel = [column * real, outputs * real, samples, keys, keys];
 
-        let (budget, area) =
-            (budget as u128, conv.output_size.map(|n| n as u128).iter().product::<u128>());
+        let budget = budget as u128;
+        let area = conv.output_size.map(|n| n as u128).iter().product::<u128>();
         let pixel_bytes = each_pixel.iter().sum::<u128>();
         let image_bytes = area.saturating_mul(pixel_bytes).saturating_add(each_image.iter().sum());
         let images = (budget / image_bytes).max(1).min(conv.images as u128);
@@ -120,27 +119,28 @@ impl Layout {
         };
         let [weights, grad_weights, grad_bias] =
             [weights, back * weights, back * outputs * real].map(&mut take);
+        let bias_slices = take(back * outputs * (BIAS_SLICES * size_of::<f64>()) as u128);
         let [map, grad_map, starts] = each_image.map(|bytes| take(images * bytes));
-        let [columns, products, ones, samples, keys @ ..] =
-            each_pixel.map(|bytes| take(pixels * bytes));
+        let [columns, products, samples, keys @ ..] = each_pixel.map(|bytes| take(pixels * bytes));
         let blas = (end - start).clamp(BLAS_BYTES[0], BLAS_BYTES[1]);
         if end - start + blas > isize::MAX as u128 {
             fail!(Unsupported, "data: needs a workspace that is too large to address");
         }
-        let (images, pixels, blas) =
-            (images as usize, pixels as usize, end as u64..(end + blas) as u64);
+        let images = images as usize;
+        let pixels = pixels as usize;
+        let blas = end as u64..(end + blas) as u64;
         Ok(Self {
             images,
             pixels,
             weights,
             grad_weights,
             grad_bias,
+            bias_slices,
             map,
             grad_map,
             starts,
             columns,
             products,
-            ones,
             samples,
             keys,
             blas,

@@ -1,56 +1,67 @@
 //! Deformable convolution: sampling kernels around cuBLAS's products, a chunk of output pixels at a
 //! time. Every tensor is copied to or from the workspace, so neither strides nor element types
-//! reach the sums. `ops` has checked the tensors and opened the queue on their device.
+//! reach the sums.
 
 mod layout;
 
 use std::ops::Range;
 
-use self::layout::{Layout, cells, real_for};
-use super::abi::{self, DeformConvArgs, Field, Filling, Kernel, Merging, Packing, View, kernels};
+use self::layout::{Layout, cells};
+use super::abi::{
+    self, BiasSums, DeformConvArgs, Field, Filling, Kernel, Merging, Packing, View, kernels,
+};
 use super::blas::{Blas, Matrices};
 use super::driver::Queue;
 use super::engines::{team_blocks, team_lanes};
+use crate::checker::{Backward, Checked, Forward, Output};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::geometry::deform_conv::{DeformConv, DeformConv2dGrads, DeformConv2dInputs};
-use crate::options::Options;
-use crate::tensor::{Tensor, TensorMut};
+use crate::geometry::convolution::DeformConv;
+use crate::geometry::convolution::input::{BIAS, DATA, MASK, OFFSET, WEIGHT};
 
 /// The bytes of workspace that one direction needs for features of `dtype`.
 pub(crate) fn workspace_size(conv: &DeformConv, dtype: DType, backward: bool) -> Result<usize> {
     Layout::size(conv, dtype, backward)
 }
 
-/// One direction of one convolution.
-pub(crate) struct Call<'a> {
+pub(crate) fn forward(conv: &DeformConv, call: &Forward, ordinal: u32) -> Result<()> {
+    Launcher::open(ordinal, conv, call, false)?.forward(call.output())
+}
+
+pub(crate) fn backward(conv: &DeformConv, call: &Backward, ordinal: u32) -> Result<()> {
+    Launcher::open(ordinal, conv, call, true)?.backward(call)
+}
+
+/// Queues one direction of one convolution.
+struct Launcher<'a> {
     conv: &'a DeformConv,
-    inputs: &'a DeformConv2dInputs<'a>,
+    call: &'a Checked<'a>,
     real: DType,
     at: Layout,
     blas: Blas,
     queue: Queue,
 }
 
-impl<'a> Call<'a> {
+impl<'a> Launcher<'a> {
     /// Queues nothing, so that what is missing is found before anything is written.
-    pub fn open(
+    fn open(
         ordinal: u32,
         conv: &'a DeformConv,
-        inputs: &'a DeformConv2dInputs<'a>,
+        call: &'a Checked<'a>,
         backward: bool,
-        options: &Options,
     ) -> Result<Self> {
-        let (queue, dtype) = (Queue::open(ordinal, options)?, inputs.data.dtype());
-        let at = Layout::new(conv, dtype, backward, options)?;
+        let queue = Queue::open(ordinal, call.options())?;
+        let dtype = call.input(DATA).dtype();
+        let at = Layout::new(conv, dtype, backward, call.options())?;
         let blas = Blas::open(&queue, at.blas.clone())?;
-        Ok(Self { conv, inputs, real: real_for(dtype), at, blas, queue })
+        Ok(Self { conv, call, real: dtype.accumulator(), at, blas, queue })
     }
 
-    pub fn forward(&self, output: &TensorMut) -> Result<()> {
-        let (at, output) = (&self.at, View::output(output));
+    fn forward(&self, output: Output) -> Result<()> {
+        let at = &self.at;
+        let output = View::output(output);
         // The bias of every output pixel.
-        let bias = self.inputs.bias.as_ref().map(View::input).map(|bias| View {
+        let bias = self.call.optional(BIAS).map(View::input).map(|bias| View {
             size: output.size,
             stride: [0, bias.stride[0], 0, 0],
             ..bias
@@ -75,22 +86,29 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    pub fn backward(&self, grad_output: &Tensor, grads: &DeformConv2dGrads) -> Result<()> {
-        let (conv, at) = (self.conv, &self.at);
+    fn backward(&self, call: &Backward) -> Result<()> {
+        let conv = self.conv;
+        let at = &self.at;
         let [data, offset, weight, bias, mask] =
-            [&grads.data, &grads.offset, &grads.weight, &grads.bias, &grads.mask]
-                .map(|grad| grad.as_ref().map(View::output));
+            [DATA, OFFSET, WEIGHT, BIAS, MASK].map(|input| call.gradient(input).map(View::output));
         let by_samples = offset.is_some() || mask.is_some();
         let through_columns = by_samples || data.is_some();
         if through_columns {
             self.pack_weights()?;
         }
         if weight.is_some() {
-            self.fill(at.grad_weights, self.inputs.weight.len(), 0.0)?;
+            self.fill(at.grad_weights, self.call.input(WEIGHT).len(), 0.0)?;
         }
+        let bias_slices = abi::BIAS_SLICES * conv.outputs;
+        let bias_sums = BiasSums {
+            chunk: at.products,
+            slices: at.bias_slices,
+            grad_bias: at.grad_bias,
+            pixels: 0,
+            outputs: conv.outputs as i64,
+        };
         if bias.is_some() {
-            self.fill(at.grad_bias, conv.outputs, 0.0)?;
-            self.fill(at.ones, at.pixels, 1.0)?;
+            self.fill(at.bias_slices, bias_slices * size_of::<f64>() / self.real.size(), 0.0)?;
         }
         for images in self.batches() {
             let map_pixels = self.map_pixels(&images);
@@ -105,20 +123,16 @@ impl<'a> Call<'a> {
                     (offset.unwrap_or_default(), mask.unwrap_or_default());
                 args.keys = data.map_or(0, |_| at.keys[0]);
                 let (columns, products) = self.matrices(&pixels);
-                self.copy(kernels::pack_pixels, View::input(grad_output), &pixels, at.products)?;
+                self.copy(
+                    kernels::pack_pixels,
+                    View::input(call.grad_output()),
+                    &pixels,
+                    at.products,
+                )?;
                 if bias.is_some() {
-                    let ones = Matrices {
-                        address: at.ones,
-                        size: [pixels.len(), 1],
-                        steps: [pixels.len(), 0],
-                        transposed: false,
-                    };
-                    let sums = Matrices {
-                        address: at.grad_bias,
-                        size: [conv.group_outputs(), 1],
-                        ..products
-                    };
-                    self.multiply([products, ones, sums], true)?;
+                    let chunk = BiasSums { pixels: pixels.len() as i64, ..bias_sums };
+                    let blocks = team_blocks(bias_slices, 1);
+                    self.launch(kernels::deform_conv_add_bias_slices, blocks, chunk)?;
                 }
                 if through_columns || weight.is_some() {
                     self.for_samples(kernels::deform_conv_locate, 1, args)?;
@@ -144,6 +158,10 @@ impl<'a> Call<'a> {
                 self.copy(kernels::unpack_pixels, data, &map_pixels, at.grad_map)?;
             }
         }
+        if bias.is_some() {
+            let blocks = team_blocks(conv.outputs, 1);
+            self.launch(kernels::deform_conv_join_bias_slices, blocks, bias_sums)?;
+        }
         let sums = [
             (weight, conv.outputs * conv.taps(), at.grad_weights),
             (bias, conv.outputs, at.grad_bias),
@@ -158,14 +176,17 @@ impl<'a> Call<'a> {
     /// Offsets can point anywhere, so samples are sorted by where they fall, and each pixel of the
     /// map then collects its own.
     fn add_to_grad_map(&self, args: DeformConvArgs) -> Result<()> {
-        let (count, [mut from, mut to], mut run) = (self.samples(&args), self.at.keys, 1);
+        let count = self.samples(&args);
+        let [mut from, mut to] = self.at.keys;
+        let mut run = 1;
         while run < count {
             let merging = Merging { from, to, count: count as i64, run: run as i64 };
             self.launch(kernels::merge_keys, team_blocks(count, 1), merging)?;
             (from, to, run) = (to, from, run * abi::MERGE_WAYS);
         }
         let args = DeformConvArgs { keys: from, map: self.at.grad_map, ..args };
-        let (conv, images) = (self.conv, args.images as usize);
+        let conv = self.conv;
+        let images = args.images as usize;
         let cells = images * cells(conv) as usize;
         self.launch(kernels::deform_conv_index_cells, team_blocks(cells + 1, 1), args)?;
         let pixels = images * conv.offset_groups * conv.map_pixels();
@@ -185,11 +206,12 @@ impl<'a> Call<'a> {
         &self,
         images: &Range<usize>,
     ) -> impl Iterator<Item = (Range<usize>, DeformConvArgs)> {
-        let (conv, at) = (self.conv, &self.at);
+        let conv = self.conv;
+        let at = &self.at;
         let moved_channels = conv.moved_by(0).len();
         let args = DeformConvArgs {
-            offset: View::input(&self.inputs.offset),
-            mask: self.inputs.mask.as_ref().map(View::input).unwrap_or_default(),
+            offset: View::input(self.call.input(OFFSET)),
+            mask: self.call.optional(MASK).map(View::input).unwrap_or_default(),
             map: at.map,
             columns: at.columns,
             samples: at.samples,
@@ -204,15 +226,16 @@ impl<'a> Call<'a> {
             offset_groups: conv.offset_groups as i32,
             taps: conv.taps() as i32,
             kernel_width: conv.kernel[1] as i32,
-            stride: conv.params.stride.map(|step| step as i32),
-            padding: conv.params.padding.map(|step| step as i32),
-            dilation: conv.params.dilation.map(|step| step as i32),
+            stride: conv.stride.map(|step| step as i32),
+            padding: conv.padding.map(|step| step as i32),
+            dilation: conv.dilation.map(|step| step as i32),
             lanes: team_lanes(moved_channels, abi::TEAM_DEPTH),
             ..DeformConvArgs::default()
         };
         let all = images.start * conv.output_pixels()..images.end * conv.output_pixels();
         cut(all, at.pixels).map(move |chunk| {
-            let (first, pixels) = (chunk.start as i64, chunk.len() as i32);
+            let first = chunk.start as i64;
+            let pixels = chunk.len() as i32;
             (chunk, DeformConvArgs { first, pixels, ..args })
         })
     }
@@ -249,13 +272,13 @@ impl<'a> Call<'a> {
     }
 
     fn pack_weights(&self) -> Result<()> {
-        let (weight, taps) =
-            (View::input(&self.inputs.weight), 0..self.conv.outputs * self.conv.taps());
+        let weight = View::input(self.call.input(WEIGHT));
+        let taps = 0..self.conv.outputs * self.conv.taps();
         self.copy(kernels::pack_pixels, weight, &taps, self.at.weights)
     }
 
     fn pack_map(&self, images: &Range<usize>) -> Result<()> {
-        let data = View::input(&self.inputs.data);
+        let data = View::input(self.call.input(DATA));
         self.copy(kernels::pack_pixels, data, &self.map_pixels(images), self.at.map)
     }
 

@@ -9,7 +9,7 @@ use crate::harness::{Array, Body, Buffer, Call, Operator, Plan, Target, assert_r
 
 /// More tiles than a narrow grid has blocks, in both directions of a copy.
 #[test]
-#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn quick_tiles_are_packed_and_unpacked() {
     for call in Call::both(&Case::new([1, 2, 17, 19], 2, [1, 1]), F32) {
         call.check(&Gpu::Bare, Plan::NCHW);
@@ -17,7 +17,7 @@ fn quick_tiles_are_packed_and_unpacked() {
 }
 
 #[test]
-#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn any_context_or_stream_serves_and_a_call_can_be_captured() {
     for call in Call::both(&Case::new([2, 4, 5, 6], 4, [3, 3]).grouped(2, 2), F16) {
         Gpu::ALL.iter().for_each(|gpu| drop(call.check(gpu, Plan::NCHW.adding(true))));
@@ -25,7 +25,7 @@ fn any_context_or_stream_serves_and_a_call_can_be_captured() {
 }
 
 #[test]
-#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn bits_are_the_same_in_every_layout() {
     for call in Call::both(&Case::new([2, 140, 4, 5], 3, [2, 2]), F32) {
         let [first, second] = [Plan::NCHW, Plan::NHWC].map(|plan| call.check(&Gpu::Bare, plan));
@@ -35,9 +35,10 @@ fn bits_are_the_same_in_every_layout() {
 
 /// The sort's worst case. The map's gradient keeps its small values beside one that is vast.
 #[test]
-#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn samples_may_crowd_into_one_cell() {
-    let (case, side) = (Case::new([2, 3, 20, 20], 2, [1, 1]), 20);
+    let case = Case::new([2, 3, 20, 20], 2, [1, 1]);
+    let side = 20;
     let mut inputs = case.inputs(F32);
     let place = |i: usize| if (i / (side * side)).is_multiple_of(2) { i / side } else { i } % side;
     inputs[1] = Array::from_fn(F32, &inputs[1].shape, |i| 7.25 - place(i) as f64);
@@ -72,7 +73,7 @@ impl Target for Short {
 }
 
 #[test]
-#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn a_missing_or_short_workspace_is_refused() {
     for call in Call::both(&Case::new([1, 2, 4, 4], 2, [3, 3]), F32) {
         let needed =

@@ -1,5 +1,6 @@
 //! Deformable convolution's entry in the shared tester.
 
+mod costs;
 mod gpu;
 mod oracle;
 mod refusals;
@@ -22,7 +23,7 @@ pub struct Case {
     pub params: DeformConv2dParams,
     pub bias: bool,
     pub mask: bool,
-    /// Of offset, weight, bias and mask, where they differ from that of the data.
+    /// The dtypes of offset, weight, bias and mask, where they differ from that of the data.
     pub dtypes: [Option<DType>; 4],
 }
 
@@ -30,7 +31,9 @@ impl Case {
     /// With a bias and a mask, and the padding that keeps the map's size.
     pub fn new(shape: [usize; 4], outputs: usize, kernel: [usize; 2]) -> Self {
         let params = DeformConv2dParams::default().padding(kernel.map(|side| side / 2));
-        let (groups, offset_groups, dtypes) = (1, 1, [None; 4]);
+        let groups = 1;
+        let offset_groups = 1;
+        let dtypes = [None; 4];
         Self {
             shape,
             outputs,
@@ -73,11 +76,16 @@ impl Case {
 impl Operator for Case {
     fn inputs(&self, dtype: DType) -> Vec<Array> {
         let [images, channels, map @ ..] = self.shape;
-        let DeformConv2dParams { stride, padding, dilation, .. } = self.params;
+        let DeformConv2dParams { stride, padding, dilation, extra_padding, .. } = self.params;
         let [rows, columns] = [0, 1].map(|i| {
-            (map[i] + 2 * padding[i] - dilation[i] * (self.kernel[i] - 1) - 1) / stride[i] + 1
+            ((map[i] + 2 * padding[i]).wrapping_add_signed(extra_padding[i])
+                - dilation[i] * (self.kernel[i] - 1)
+                - 1)
+                / stride[i]
+                + 1
         });
-        let ([height, width], mut rng) = (self.kernel, Rng(7));
+        let [height, width] = self.kernel;
+        let mut rng = Rng(7);
         let taps = self.offset_groups * height * width;
         let longest = map[0].max(map[1]) as f64;
         // Whole offsets put samples exactly on pixels and on the border tests.
@@ -104,7 +112,7 @@ impl Operator for Case {
     /// A call that does not fit together is refused before its workspace is looked at.
     fn workspace(&self, inputs: &[Array], backward: bool) -> usize {
         let nowhere = std::ptr::dangling::<f64>().cast();
-        // SAFETY: no element is read.
+        // SAFETY: the pointer is never dereferenced, as the workspace query reads only shapes.
         let view = |a: &Array| unsafe {
             Tensor::from_raw(nowhere, a.dtype, Device::Cuda(0), &a.shape, None)
         };
@@ -134,7 +142,8 @@ impl Operator for Case {
         options: &Options,
     ) -> Result<()> {
         let (data, offset, weight, bias, mask) = self.split(grads);
-        let (bias, mask) = (bias.flatten(), mask.flatten());
+        let bias = bias.flatten();
+        let mask = mask.flatten();
         let grads = DeformConv2dGrads { data, offset, weight, bias, mask };
         let inputs = self.views(inputs);
         roikit::deform_conv2d_backward(grad_output, &inputs, &self.params, grads, options)
@@ -155,6 +164,10 @@ fn cases() -> Vec<Case> {
         Case::new([1, 65, 3, 3], 9, [2, 2]).spaced([1, 3], [1, 1], [2, 1]),
         Case::new([1, 2, 2, 3], 515, [1, 1]),
         Case::new([5, 34, 1, 1], 4, [1, 2]).grouped(2, 1),
+        // Narrow groups, with more channels or taps than are sampled at a time.
+        Case::new([1, 80, 3, 4], 80, [2, 5]).grouped(80, 5),
+        Case::new([1, 69, 2, 3], 46, [1, 2]).grouped(23, 3),
+        Case::new([1, 6, 3, 4], 21, [2, 1]).grouped(3, 6),
     ]
 }
 
@@ -164,7 +177,8 @@ fn linear_cases() -> Vec<Case> {
 }
 
 fn random_case(rng: &mut Rng) -> Case {
-    let (groups, offset_groups) = (rng.pick(&[1, 1, 2, 3]), rng.pick(&[1, 1, 2, 3]));
+    let groups = rng.pick(&[1, 1, 2, 3]);
+    let offset_groups = rng.pick(&[1, 1, 2, 3]);
     let unit = if groups == offset_groups { groups } else { groups * offset_groups };
     let channels = unit * rng.pick(&[1, 2, 3, 7, 8, 9, 17]);
     let outputs = groups * rng.pick(&[1, 2, 5, 16, 19]);
@@ -183,19 +197,19 @@ fn random_case(rng: &mut Rng) -> Case {
 
 // The strategies of the pooling engines do not apply here.
 operator_tests!(@each cases;
-    every_target_and_layout_matches_the_oracle
+    every_target_and_layout_matches_the_oracle_on_cpu_and_gpu
     nothing_is_touched_beyond_either_end_of_a_tensor
-    broadcast_inputs_match_the_oracle
-    skipping_one_gradient_leaves_the_others_right
+    broadcast_inputs_match_the_oracle_on_cpu_and_gpu
+    skipping_one_gradient_leaves_the_others_right_on_cpu_and_gpu
     bits_are_the_same_on_1_2_and_7_threads
-    halves_are_the_f32_result_rounded_once
+    halves_are_the_f32_result_rounded_once_on_cpu_and_gpu
 );
 operator_tests!(@each linear_cases;
-    backward_is_the_adjoint_of_forward
-    a_non_finite_value_reaches_what_it_touches_and_no_more
+    backward_is_the_adjoint_of_forward_on_cpu_and_gpu
+    a_non_finite_value_reaches_what_it_touches_and_no_more_on_cpu_and_gpu
 );
 
 #[test]
-fn random_cases_match_the_oracle() {
-    checks::random_cases_match_the_oracle(random_case);
+fn random_cases_match_the_oracle_on_cpu_and_gpu() {
+    checks::random_cases_match_the_oracle_on_cpu_and_gpu(random_case);
 }

@@ -60,15 +60,19 @@ impl Conv<'_> {
 
     fn each_sample(&self, mut visit: impl FnMut(Sample)) {
         let [images, outputs, rows, columns] = self.output_shape();
-        let ([_, each, kernel_rows, kernel_columns], channels) =
-            (self.weight.dims(), self.data.shape[1]);
-        let (taps, area, r) =
-            (kernel_rows * kernel_columns, rows * columns, rounding(self.data.dtype));
+        let [_, each, kernel_rows, kernel_columns] = self.weight.dims();
+        let channels = self.data.shape[1];
+        let taps = kernel_rows * kernel_columns;
+        let area = rows * columns;
+        let r = rounding(self.data.dtype);
         let offset_groups = self.offset.shape[1] / (2 * taps);
         let DeformConv2dParams { stride, padding, dilation, .. } = self.params;
         for index in 0..images * channels * taps * area {
-            let (plane, tap, pixel) = (index / area / taps, index / area % taps, index % area);
-            let (image, channel) = (plane / channels, plane % channels);
+            let plane = index / area / taps;
+            let tap = index / area % taps;
+            let pixel = index % area;
+            let image = plane / channels;
+            let channel = plane % channels;
             let moved = (image * offset_groups + channel * offset_groups / channels) * taps + tap;
             let offsets = [0, 1].map(|axis| (2 * moved + axis) * area + pixel);
             let place = [pixel / columns, pixel % columns];
@@ -77,12 +81,14 @@ impl Conv<'_> {
                 let unpadded = place[axis] * stride[axis] + within[axis] * dilation[axis];
                 r(r(unpadded as f64 - padding[axis] as f64) + r(self.offset.values[offsets[axis]]))
             });
-            let (group, made) = (channel / each, outputs * each / channels);
+            let group = channel / each;
+            let made = outputs * each / channels;
             let products = (group * made..(group + 1) * made).map(|output| {
                 let weight = (output * each + channel % each) * taps + tap;
                 ((image * outputs + output) * area + pixel, weight)
             });
-            let (pixels, mask) = (self.around(plane, point), moved * area + pixel);
+            let pixels = self.around(plane, point);
+            let mask = moved * area + pixel;
             visit(Sample { pixels, offsets, mask, products: products.collect() });
         }
     }
@@ -118,7 +124,9 @@ impl Conv<'_> {
             }
         }
         self.each_sample(|sample| {
-            let (value, factor, mut grad) = (self.value(&sample), self.mask(&sample), 0.0);
+            let value = self.value(&sample);
+            let factor = self.mask(&sample);
+            let mut grad = 0.0;
             for &(from, through) in &sample.products {
                 grad += grad_output.values[from] * self.weight.values[through];
                 weight.values[through] += grad_output.values[from] * factor * value;

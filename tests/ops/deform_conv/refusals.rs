@@ -79,6 +79,7 @@ fn parameters_must_be_in_range() {
         (default.stride([1, 0]), "stride"),
         (default.dilation([0, 1]), "dilation"),
         (default.padding([usize::MAX, 0]), "padding"),
+        (default.extra_padding([0, -1]), "extra_padding"),
     ] {
         let shape = roikit::deform_conv2d_output_shape([1, 4, 9, 9], [2, 4, 3, 3], &params);
         assert_refused(shape, InvalidArgument, &[name]);
@@ -87,12 +88,15 @@ fn parameters_must_be_in_range() {
 
 #[test]
 fn the_gradient_of_a_mask_needs_a_mask_but_that_of_a_bias_needs_no_bias() {
-    let (values, params, options) = ([0.0f32, 0.0, 3.0], Default::default(), Options::default());
+    let values = [0.0f32, 0.0, 3.0];
+    let params = Default::default();
+    let options = Options::default();
     let one = Tensor::new(&values[2..], &[1; 4]).unwrap();
     let offset = Tensor::new(&values[..2], &[1, 2, 1, 1]).unwrap();
     let inputs = DeformConv2dInputs { data: one, offset, weight: one, bias: None, mask: None };
     let backward = |grads| roikit::deform_conv2d_backward(one, &inputs, &params, grads, &options);
-    let (mut grad_mask, mut grad_bias) = ([0.0f32], [0.0f32]);
+    let mut grad_mask = [0.0f32];
+    let mut grad_bias = [0.0f32];
     let mask = TensorMut::new(&mut grad_mask, &[1; 4]).ok();
     let refused = backward(DeformConv2dGrads { mask, ..Default::default() });
     assert_refused(refused, InvalidArgument, &["grad_mask"]);

@@ -6,10 +6,10 @@ use roikit::{DeformConv2dGrads, DeformConv2dInputs, Options, Tensor, TensorMut};
 
 use super::Case;
 use crate::harness::process::{isolated, watch_allocations};
-use crate::harness::{Array, Call, Cpu, FLOATS, Operator, Plan, targets};
+use crate::harness::{Array, Call, Cpu, FLOATS, Operator, Plan, plain_target, targets};
 
 #[test]
-fn identity_weights_under_a_mask_of_one_half_give_half_the_input_exactly() {
+fn identity_weights_under_a_mask_of_one_half_give_half_the_input_exactly_on_cpu_and_gpu() {
     let case = Case { bias: false, ..Case::new([2, 18, 5, 7], 18, [3, 3]).grouped(1, 2) };
     for dtype in FLOATS {
         let mut inputs = case.inputs(dtype);
@@ -25,7 +25,7 @@ fn identity_weights_under_a_mask_of_one_half_give_half_the_input_exactly() {
 }
 
 #[test]
-fn each_gradient_alone_has_the_bits_that_it_has_among_the_others() {
+fn each_gradient_alone_has_the_bits_that_it_has_among_the_others_on_cpu_and_gpu() {
     let case = Case::new([2, 20, 7, 9], 6, [3, 3]).grouped(2, 2);
     let [_, backward] = Call::both(&case, F32);
     for target in targets().iter().step_by(5) {
@@ -75,7 +75,7 @@ impl Operator for Alone {
 }
 
 #[test]
-fn vast_and_infinite_offsets_sample_zeros() {
+fn vast_and_infinite_offsets_sample_zeros_on_cpu_and_gpu() {
     let case = Case::new([1, 9, 6, 7], 4, [3, 3]);
     let far = [f64::INFINITY, f64::NEG_INFINITY, 3e38, -3e38, 2f64.powi(31), -(2f64.powi(63))];
     for dtype in [F32, F64] {
@@ -90,10 +90,12 @@ fn vast_and_infinite_offsets_sample_zeros() {
 }
 
 #[test]
-fn a_nan_offset_spoils_its_own_pixel_and_adds_nothing_to_the_map() {
+fn a_nan_offset_spoils_its_own_pixel_and_adds_nothing_to_the_map_on_cpu_and_gpu() {
     let case = Case::new([1, 9, 6, 7], 4, [3, 3]);
     // The y offset of tap 1 at pixel 17.
-    let (area, pixel, index) = (42, 17, 2 * 42 + 17);
+    let area = 42;
+    let pixel = 17;
+    let index = 2 * 42 + 17;
     let mut inputs = case.inputs(F32);
     inputs[1].values[index] = f64::INFINITY;
     let [mut forward, mut backward] = Call::both_from(&case, inputs);
@@ -112,7 +114,7 @@ fn a_nan_offset_spoils_its_own_pixel_and_adds_nothing_to_the_map() {
 }
 
 #[test]
-fn other_inputs_may_be_wider_than_the_data() {
+fn other_inputs_may_be_wider_than_the_data_on_cpu_and_gpu() {
     let case = Case { dtypes: [Some(F64); 4], ..Case::new([2, 5, 4, 6], 3, [2, 3]) };
     for call in Call::both(&case, F32) {
         for target in targets() {
@@ -124,7 +126,7 @@ fn other_inputs_may_be_wider_than_the_data() {
 }
 
 #[test]
-fn empty_tensors_succeed() {
+fn empty_tensors_succeed_on_cpu_and_gpu() {
     for case in [
         Case::new([0, 4, 5, 5], 3, [3, 3]),
         Case::new([2, 0, 5, 5], 3, [3, 3]),
@@ -145,6 +147,8 @@ fn larger_calls_match_the_oracle_on_any_number_of_threads() {
     for case in [
         Case::new([2, 64, 15, 21], 24, [3, 3]).grouped(1, 2),
         Case::new([1, 40, 9, 14], 270, [3, 3]),
+        Case::new([1, 20, 64, 67], 20, [2, 2]).grouped(20, 2),
+        Case::new([2, 140, 12, 13], 4, [3, 4]).grouped(2, 1),
     ] {
         for call in Call::both(&case, F32) {
             let alone = call.check(&Cpu { threads: 1, ..Cpu::default() }, Plan::NCHW);
@@ -157,22 +161,45 @@ fn larger_calls_match_the_oracle_on_any_number_of_threads() {
     }
 }
 
+/// One image is a single tile, which takes another path than the batch does.
+#[test]
+fn an_image_has_the_same_output_alone_as_in_a_batch() {
+    let batch = Case::new([4, 40, 5, 7], 37, [3, 3]);
+    let [together, _] = Call::both(&batch, F32);
+    let first_image = |array: &Array| {
+        let shape = [&[1], &array.shape[1..]].concat();
+        Array::from_fn(F32, &shape, |i| array.values[i])
+    };
+    let mut inputs = together.inputs.clone();
+    for per_image in [0, 1, 4] {
+        inputs[per_image] = first_image(&inputs[per_image]);
+    }
+    let single = Case { shape: [1, 40, 5, 7], ..batch };
+    let [alone, _] = Call::both_from(&single, inputs);
+    let expected = first_image(&together.run(&Cpu::default(), Plan::NCHW)[0]);
+    alone.run(&Cpu::default(), Plan::NCHW)[0].assert_same_bits(&expected, &single);
+}
+
 /// A copy of this map would take 77 MB.
 #[test]
 fn scratch_stays_under_64_mb_a_thread() {
     isolated(&[&[]], |_| {
-        let (side, ones) = (1100, [1.0f32]);
+        let side = 1100;
+        let ones = [1.0f32];
         let all = |shape: &[usize]| Tensor::strided(&ones, 0, shape, &[0; 4]).unwrap();
-        let (data, offset, weight) =
-            (all(&[1, 1, side, side]), all(&[1, 2, side, side]), all(&[1; 4]));
+        let data = all(&[1, 1, side, side]);
+        let offset = all(&[1, 2, side, side]);
+        let weight = all(&[1; 4]);
         let inputs = DeformConv2dInputs { data, offset, weight, bias: None, mask: None };
-        let (mut grad, mut sum) = (vec![f32::NAN; side * side], [f32::NAN]);
+        let mut grad = vec![f32::NAN; side * side];
+        let mut sum = [f32::NAN];
         let grads = DeformConv2dGrads {
             data: TensorMut::new(&mut grad, data.shape()).ok(),
             weight: TensorMut::new(&mut sum, &[1; 4]).ok(),
             ..DeformConv2dGrads::default()
         };
-        let (params, options) = (Default::default(), Options::default().num_threads(1));
+        let params = Default::default();
+        let options = Options::default().num_threads(1);
         let (result, peak) = watch_allocations(isize::MAX, || {
             roikit::deform_conv2d_backward(data, &inputs, &params, grads, &options)
         });
@@ -182,4 +209,15 @@ fn scratch_stays_under_64_mb_a_thread() {
         assert_eq!(sum[0], (side - 1).pow(2) as f32);
         assert!(grad.iter().enumerate().all(|(i, &g)| g == f32::from(i >= side && i % side > 0)));
     });
+}
+
+#[test]
+fn padding_may_differ_between_the_two_ends_of_an_axis_on_cpu_and_gpu() {
+    let even = Case::new([2, 5, 6, 7], 3, [3, 3]);
+    for (extra, size) in [([2, -1], [8, 6]), ([-1, 3], [5, 10])] {
+        let case = Case { params: even.params.extra_padding(extra), ..even };
+        let [forward, backward] = Call::both(&case, roikit::DType::F32);
+        assert_eq!(forward.check(&*plain_target(), Plan::NCHW)[0].shape[2..], size);
+        backward.check(&*plain_target(), Plan::NHWC);
+    }
 }

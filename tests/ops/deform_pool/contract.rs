@@ -36,7 +36,7 @@ fn assert_all_zero(case: &Case) {
 
 /// On the map `10 y + x`, the box spans 0.5 to 4.5 and the first bin samples at 0.5 and 1.5.
 #[test]
-fn an_offset_is_x_then_y_in_units_of_the_box() {
+fn an_offset_is_x_then_y_in_units_of_the_box_on_cpu_and_gpu() {
     let case = one_box([1, 1, 8, 8], [0.0, 0.6, 1.4, 3.5, 4.4]);
     let map = Array::from_fn(F32, &case.shape, |i| (10 * (i / 8) + i % 8) as f64);
     let offset = Array::from_fn(F32, &[1, 2, 2, 2], |i| [1.0, 0., 0., 0., 0., 2.0, 0., 0.][i]);
@@ -48,7 +48,7 @@ fn an_offset_is_x_then_y_in_units_of_the_box() {
 }
 
 #[test]
-fn samples_off_the_map_are_left_out_of_the_average() {
+fn samples_off_the_map_are_left_out_of_the_average_on_cpu_and_gpu() {
     let case = one_box([1, 1, 2, 2], [0.0, -1.0, -1.0, 6.0, 6.0]);
     let map = Array::full(F32, &case.shape, 3.0);
     let [forward, _] = Call::both_from(&case, vec![map, case.rois.clone()]);
@@ -56,7 +56,7 @@ fn samples_off_the_map_are_left_out_of_the_average() {
 }
 
 #[test]
-fn a_non_finite_or_vast_offset_empties_its_own_bin() {
+fn a_non_finite_or_vast_offset_empties_its_own_bin_on_cpu_and_gpu() {
     for value in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 3e38, -1e12] {
         // The second class's x in the first bin, and the first class's y in the last.
         let offset = |i| if i == 8 || i == 7 { value } else { 0.1 };
@@ -69,7 +69,7 @@ fn a_non_finite_or_vast_offset_empties_its_own_bin() {
 }
 
 #[test]
-fn a_nan_gradient_reaches_the_offsets_of_its_bin_alone() {
+fn a_nan_gradient_reaches_the_offsets_of_its_bin_alone_on_cpu_and_gpu() {
     let case = Case { offset: Some(Array::full(F32, &[1, 4, 2, 2], 0.1)), ..valid() };
     let [_, backward] = Call::both(&case, F32);
     let grad_output = Array::from_fn(F32, &[1, 4, 2, 2], |i| if i == 13 { f64::NAN } else { 1.0 });
@@ -81,14 +81,14 @@ fn a_nan_gradient_reaches_the_offsets_of_its_bin_alone() {
 }
 
 #[test]
-fn padding_rows_give_zeros_and_no_gradient() {
+fn padding_rows_give_zeros_and_no_gradient_on_cpu_and_gpu() {
     for corner in [2.0, f64::NAN] {
         assert_all_zero(&one_box([1, 4, 7, 8], [-1.0, 0.0, 0.0, corner, 4.0]).moved(2, 1, F32));
     }
 }
 
 #[test]
-fn empty_inputs_succeed() {
+fn empty_inputs_succeed_on_cpu_and_gpu() {
     for shape in [[1, 0, 7, 8], [1, 4, 0, 8], [1, 4, 7, 0]] {
         assert_all_zero(&Case { shape, ..valid() });
     }
@@ -98,7 +98,7 @@ fn empty_inputs_succeed() {
 }
 
 #[test]
-fn boxes_may_be_vast_or_have_no_image_column() {
+fn boxes_may_be_vast_or_have_no_image_column_on_cpu_and_gpu() {
     for roi in [[-8e6, -8e6, 8e6, 8e6], [0.0, 0.0, 1e6, 1e6], [1.0, 2.0, 5.0, 4.0]] {
         let offset = Some(Array::full(F32, &[1, 2, 2, 2], 0.0));
         let case = Case { rois: Array::rows(F64, &[roi]), offset, ..valid() };
@@ -176,12 +176,15 @@ fn parameters_out_of_range_are_refused() {
 
 #[test]
 fn the_offsets_gradient_needs_the_map_and_the_offsets() -> roikit::Result<()> {
-    let (values, shape) = ([0.0f32; 8], [1, 2, 2, 2]);
-    let (cube, rois) = (Tensor::new(&values, &shape)?, Tensor::new(&values[..5], &[1, 5])?);
+    let values = [0.0f32; 8];
+    let shape = [1, 2, 2, 2];
+    let cube = Tensor::new(&values, &shape)?;
+    let rois = Tensor::new(&values[..5], &[1, 5])?;
     for (data, offset, name) in [(None, Some(cube), "data"), (Some(cube), None, "offset")] {
         let mut grad = [0.0f32; 8];
         let grad = Some(TensorMut::new(&mut grad, &shape)?);
-        let (params, options) = (&params(), &Options::default());
+        let params = &params();
+        let options = &Options::default();
         let result = roikit::deform_psroi_pool_backward(
             cube, data, rois, offset, params, None, None, grad, options,
         );

@@ -1,6 +1,6 @@
 //! What differs on a GPU.
 
-use roikit::DType::F32;
+use roikit::DType::{F32, F64};
 use roikit::DeformPsroiPoolParams;
 
 use super::Case;
@@ -12,7 +12,7 @@ fn params() -> DeformPsroiPoolParams {
 }
 
 #[test]
-#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn a_bad_row_gives_nan_and_no_gradient() {
     let rows = [[0.0, 1.0, 1.0, 4.0, 4.0], [0.0, 2.0, 0.0, 6.0, 5.0]];
     let case =
@@ -22,17 +22,30 @@ fn a_bad_row_gives_nan_and_no_gradient() {
 }
 
 #[test]
-#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn bits_are_the_same_in_every_layout_and_in_a_graph() {
     let case = Case::scattered([2, 80, 9, 11], 6, params()).moved(2, 1, F32);
     gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
 }
 
 #[test]
-#[ignore = "needs a GPU, or the stand-in of `make test-cuda`"]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn bins_may_have_more_taps_than_the_table_holds() {
-    let params = DeformPsroiPoolParams::new([1, 64]).sample_per_part(20).trans_std(0.1);
-    let rois = Array::rows(F32, &[[0.0, 0.0, 0.0, 5.0, 44.0]]);
-    let case = Case { shape: [1, 2, 40, 6], rois, offset: None, params }.moved(1, 0, F32);
-    Call::both(&case, F32).iter().for_each(|call| drop(call.check(&Gpu::Bare, Plan::NCHW)));
+    // A block takes fewer bins as their samples grow, and in the end has no table.
+    for (samples, dtype) in [(6, F32), (20, F32), (20, F64), (256, F64)] {
+        let params = DeformPsroiPoolParams::new([1, 64]).sample_per_part(samples).trans_std(0.1);
+        let rois = Array::rows(F32, &[[0.0, 0.0, 0.0, 5.0, 44.0]]);
+        let case = Case { shape: [1, 1, 40, 6], rois, offset: None, params }.moved(1, 0, F32);
+        Call::both(&case, dtype).iter().for_each(|call| drop(call.check(&Gpu::Bare, Plan::NCHW)));
+    }
+}
+
+/// A class of 6 channels is not whole vectors, though the 12 of the map are.
+#[test]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+fn classes_may_have_any_number_of_channels() {
+    for (channels, classes) in [(12, 2), (21, 21), (264, 2)] {
+        let case = Case::scattered([1, channels, 9, 11], 4, params()).moved(classes, 0, F32);
+        gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
+    }
 }

@@ -123,7 +123,8 @@ fn cases() -> Vec<Case> {
 }
 
 fn random_case(rng: &mut Rng) -> Case {
-    let (group_size, classes) = (rng.pick(&[1, 1, 2, 3]), rng.pick(&[1, 1, 2, 3]));
+    let group_size = rng.pick(&[1, 1, 2, 3]);
+    let classes = rng.pick(&[1, 1, 2, 3]);
     let each = if group_size * classes > 2 { &[1, 2, 9][..] } else { &[1, 3, 8, 15, 16, 17, 65] };
     let params = DeformPsroiPoolParams::new([rng.int(1..6), rng.int(1..6)])
         .spatial_scale(rng.pick(&[1.0, 0.25, 0.1, 3.0]))

@@ -4,9 +4,10 @@
 use std::cell::{Cell, RefCell};
 use std::ptr::{null, null_mut};
 
+use arbitrary::Unstructured;
 use roikit::{DType, Result};
 
-use super::choices::Choices;
+use super::draw::Draw;
 use crate::harness::guard::{Edge, Fenced};
 use crate::harness::{Body, Buffer, Plan, Target, last_error};
 
@@ -62,18 +63,18 @@ struct Described {
 }
 
 impl Described {
-    fn new(fenced: &Fenced, choices: &mut Choices) -> Self {
+    fn new(fenced: &Fenced, source: &mut Unstructured) -> Self {
         let Buffer { dtype, shape, strides, first, .. } = &*fenced.buffer;
         let shape: Vec<_> = shape.iter().map(|&len| len as i64).collect();
         let mut strides: Vec<_> = strides.iter().map(|&stride| stride as i64).collect();
         let dense = (0..shape.len()).all(|i| strides[i] == shape[i + 1..].iter().product());
         // The stride of a lone element means nothing.
-        let lone = choices.pick(&[1, 0, -7, i64::MAX, i64::MIN]);
+        let lone = source.pick(&[1, 0, -7, i64::MAX, i64::MIN]);
         (0..shape.len()).filter(|&i| shape[i] == 1).for_each(|i| strides[i] = lone);
-        let byte_offset = choices.pick(&[0, 1, 64]);
+        let byte_offset = source.pick(&[0, 1, 64]);
         let data = fenced.storage().wrapping_add(first * dtype.size()).wrapping_sub(byte_offset);
         let tensor = Descriptor {
-            data: if shape.contains(&0) && choices.flip() { null_mut() } else { data },
+            data: if shape.contains(&0) && source.flip() { null_mut() } else { data },
             device: [1, 0],
             ndim: shape.len() as i32,
             code: match dtype {
@@ -85,35 +86,35 @@ impl Described {
             bits: 8 * dtype.size() as u8,
             lanes: 1,
             shape: null(),
-            strides: if dense && choices.flip() { null() } else { strides.as_ptr() },
+            strides: if dense && source.flip() { null() } else { strides.as_ptr() },
             byte_offset: byte_offset as u64,
         };
         Self { tensor: Descriptor { shape: shape.as_ptr(), ..tensor }, shape, strides }
     }
 
     /// Makes the description one that must be refused.
-    fn spoil(&mut self, is_output: bool, choices: &mut Choices) {
+    fn spoil(&mut self, is_output: bool, source: &mut Unstructured) {
         let Self { tensor, shape, strides } = self;
         let filled = !shape.contains(&0);
         let long = shape.iter().position(|&len| len > 1).filter(|_| filled);
-        match (choices.int(0..10), long) {
-            (0, _) => tensor.ndim = choices.pick(&[-1, 5, i32::MAX, i32::MIN]),
-            (1, _) => tensor.code = choices.pick(&[3, 5, 6, 255]),
-            (2, _) => tensor.bits = choices.pick(&[0, 1, 24, 128]),
-            (3, _) => tensor.device[0] = choices.pick(&[0, -1, 4, 7]),
+        match (source.int(0..10), long) {
+            (0, _) => tensor.ndim = source.pick(&[-1, 7, i32::MAX, i32::MIN]),
+            (1, _) => tensor.code = source.pick(&[3, 5, 6, 255]),
+            (2, _) => tensor.bits = source.pick(&[0, 1, 24, 128]),
+            (3, _) => tensor.device[0] = source.pick(&[0, -1, 4, 7]),
             (4, _) => tensor.shape = null(),
             (5, _) if filled => tensor.data = null_mut(),
             (6, _) if filled && tensor.bits > 8 => tensor.byte_offset += 1,
             (7, Some(axis)) => {
                 let steps = [i64::MIN, i64::MAX, 1 << 61, 0];
-                strides[axis] = choices.pick(&steps[..3 + usize::from(is_output)]);
+                strides[axis] = source.pick(&steps[..3 + usize::from(is_output)]);
                 tensor.strides = strides.as_ptr();
             }
             (8, Some(axis)) => {
-                shape[axis] = choices.pick(&[-1, i64::MIN, i64::MAX]);
+                shape[axis] = source.pick(&[-1, i64::MIN, i64::MAX]);
                 tensor.shape = shape.as_ptr();
             }
-            _ => tensor.lanes = choices.pick(&[0, 2, u16::MAX]),
+            _ => tensor.lanes = source.pick(&[0, 2, u16::MAX]),
         }
     }
 }
@@ -142,56 +143,63 @@ pub struct ThroughC<'a> {
 
 impl std::fmt::Debug for ThroughC<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (status, message) = (self.status.get(), self.message.borrow());
+        let status = self.status.get();
+        let message = self.message.borrow();
         write!(f, "C with the twist {:?}: status {status}, {message:?}", self.twist)
     }
 }
 
 impl Target for ThroughC<'_> {
     fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], _: Body) -> Result<()> {
-        let (choices, sources) = (&mut Choices(self.bytes), inputs.len());
-        let edge = choices.pick(&[Edge::End, Edge::Start]);
+        let source = &mut Unstructured::new(self.bytes);
+        let input_count = inputs.len();
+        let edge = source.pick(&[Edge::End, Edge::Start]);
         let fenced = [Fenced::all(inputs, edge, false), Fenced::all(outputs, edge, true)];
-        let mut all: Vec<_> = fenced.iter().flatten().map(|f| Described::new(f, choices)).collect();
+        let mut all: Vec<_> = fenced.iter().flatten().map(|f| Described::new(f, source)).collect();
         let sized = |words: Vec<u64>| [vec![8 + 8 * words.len() as u64], words].concat();
         let mut params = sized(self.operator.words());
-        let mut options = sized(vec![0, 0, 0, choices.int(0..4) as u64, 0]);
+        let mut options = sized(vec![0, 0, 0, source.int(0..4) as u64, 0]);
         let mut reqs = vec![i32::from(self.plan.accumulate); 8];
         let skipped = self.plan.skip.filter(|_| self.is_backward);
 
-        let victim = choices.int(0..all.len());
-        let (output, shape) = (victim.checked_sub(sources), all[victim].shape.clone());
+        let victim = source.int(0..all.len());
+        let output = victim.checked_sub(input_count);
+        let shape = all[victim].shape.clone();
         let in_use = output.is_none() || output != skipped;
         let both_filled = !shape.contains(&0) && !all[0].shape.contains(&0);
-        match (self.twist, choices.int(0..8), output) {
+        match (self.twist, source.int(0..8), output) {
             (Twist::None, ..) => {}
             (Twist::Vast, ..) => {
-                let (old, new) = (choices.pick(&shape), 1 << choices.int(20..63));
+                let old = source.pick(&shape);
+                let new = 1 << source.int(20..63);
                 for empty in all.iter_mut().filter(|each| old > 0 && each.shape.contains(&0)) {
                     empty.shape.iter_mut().filter(|len| **len == old).for_each(|len| *len = new);
                     empty.tensor.shape = empty.shape.as_ptr();
                 }
             }
-            (_, 0, Some(output)) if in_use => reqs[output] = choices.pick(&[-1, 3]),
+            (_, 0, Some(output)) if in_use => reqs[output] = source.pick(&[-1, 3]),
             (_, 1, Some(_)) if in_use && both_filled => {
                 let Descriptor { data, byte_offset, .. } = all[0].tensor;
                 (all[victim].tensor.data, all[victim].tensor.byte_offset) = (data, byte_offset);
             }
-            (_, 2, _) => options[4] = choices.pick(&[-1, i64::MIN]) as u64,
-            (_, 4.., _) if in_use => all[victim].spoil(output.is_some(), choices),
-            _ => params[0] = choices.pick(&[0, 7, 1 << 20, u64::MAX]),
+            (_, 2, _) => options[4] = source.pick(&[-1, i64::MIN]) as u64,
+            (_, 4.., _) if in_use => all[victim].spoil(output.is_some(), source),
+            // Without parameters, the options are the only struct that has a size.
+            _ if params.len() == 1 => options[0] = source.pick(&[0, 7, 1 << 20, u64::MAX]),
+            _ => params[0] = source.pick(&[0, 7, 1 << 20, u64::MAX]),
         }
 
         let mut inputs: Vec<T> = all.iter().map(|each| &raw const each.tensor).collect();
-        let mut outputs = inputs.split_off(sources);
+        let mut outputs = inputs.split_off(input_count);
         match skipped {
-            Some(output) if choices.flip() => outputs[output] = null(),
+            Some(output) if source.flip() => outputs[output] = null(),
             Some(output) => reqs[output] = SKIP,
             None => {}
         }
         let grad_output = if self.is_backward { inputs.remove(0) } else { null() };
         [&mut inputs, &mut outputs].into_iter().for_each(|list| list.resize(8, null()));
-        let (params, options) = (params.as_ptr(), options.as_ptr());
+        let params = params.as_ptr();
+        let options = options.as_ptr();
         let arguments = Arguments { grad_output, inputs, params, outputs, reqs, options };
         // SAFETY: each tensor lies in its mapping, unless it is empty or has a fault.
         self.status.set(unsafe { self.operator.call(arguments) });

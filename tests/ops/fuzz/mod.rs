@@ -6,20 +6,21 @@
 //! strategy. Either both refuse it and write nothing, or both agree with the oracle.
 
 mod c;
-mod choices;
+mod draw;
 mod operators;
 mod signatures;
 
+use arbitrary::Unstructured;
 use roikit::DType::{self, *};
 use roikit::ErrorKind;
 use roikit::testing::Tuning;
 
 use self::c::{ThroughC, Twist};
-use self::choices::Choices;
+use self::draw::Draw;
 use self::operators::Fuzzed;
 use crate::harness::guard::{Edge, Guarded};
-use crate::harness::{Array, Call, Cpu, FLOATS, Layout, Plan, Rng};
-use crate::{crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
+use crate::harness::{Array, Call, Cpu, FLOATS, Layout, Plan, Rng, random_case_count};
+use crate::{attention, crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
@@ -30,30 +31,35 @@ pub enum Outcome {
 }
 
 pub fn check(bytes: &[u8]) -> Outcome {
-    let choices = &mut Choices(bytes);
-    match choices.int(0..8) {
-        0..3 => check_operator::<roi_align::Case>(choices),
-        3 => check_operator::<pyramid::Case>(choices),
-        4 => check_operator::<crop::Case>(choices),
-        5 => check_operator::<rotated::Case>(choices),
-        6 => check_operator::<deform_pool::Case>(choices),
-        _ => check_operator::<deform_conv::Case>(choices),
+    let source = &mut Unstructured::new(bytes);
+    match source.int(0..9) {
+        0..3 => check_operator::<roi_align::Case>(source),
+        3 => check_operator::<pyramid::Case>(source),
+        4 => check_operator::<crop::Case>(source),
+        5 => check_operator::<rotated::Case>(source),
+        6 => check_operator::<deform_pool::Case>(source),
+        7 => check_operator::<deform_conv::Case>(source),
+        _ => check_operator::<attention::Case>(source),
     }
 }
 
-fn check_operator<C: Fuzzed>(choices: &mut Choices) -> Outcome {
-    let (valid, dtype) = (C::draw(choices), choices.pick(&[F32, F32, F64, F16, BF16]));
+fn check_operator<C: Fuzzed>(source: &mut Unstructured) -> Outcome {
+    let valid = C::draw(source);
+    let dtype = source.pick(&[F32, F32, F64, F16, BF16]);
     let mut inputs = valid.inputs(dtype);
-    inputs[0] = inputs[0].cast(C::first_dtype(dtype, choices));
-    let mut plan = Plan::write(choices.layout(), choices.layout()).adding(choices.flip());
-    let (cpu, edge) = (draw_cpu(choices), choices.pick(&[Edge::End, Edge::Start]));
-    let (is_backward, skip) = (choices.flip(), choices.int(0..12));
+    inputs[0] = inputs[0].cast(C::first_dtype(dtype, source));
+    let mut plan = Plan::write(source.layout(), source.layout()).adding(source.flip());
+    let cpu = draw_cpu(source);
+    let edge = source.pick(&[Edge::End, Edge::Start]);
+    let is_backward = source.flip();
+    let skip = source.int(0..12);
     // Until the oracle may run, these give the outputs their shapes.
     let mut calls = Call::both_from(&valid, inputs.clone());
 
-    let (mut case, changes) = (valid.clone(), choices.pick(&[0, 0, 1, 1, 1, 2, 3, 5]));
+    let mut case = valid.clone();
+    let changes = source.pick(&[0, 0, 1, 1, 1, 2, 3, 5]);
     for _ in 0..changes {
-        change(&mut case, &mut inputs, choices);
+        change(&mut case, &mut inputs, source);
     }
     let mut has_oracle = true;
     if changes > 0 {
@@ -69,19 +75,22 @@ fn check_operator<C: Fuzzed>(choices: &mut Choices) -> Outcome {
     }
     let mut call = calls.into_iter().nth(is_backward.into()).unwrap();
     plan.skip = Some(skip).filter(|&skip| is_backward && skip < call.expected.len());
-    // A repeated gradient would reach the maxima that hang on a rounding.
-    if has_oracle && (case.is_linear() || !is_backward) && choices.one_in(8) {
-        let axis = choices.int(0..4);
+    // A repeated gradient would reach the maxima that are near ties.
+    if has_oracle && (case.is_linear() || !is_backward) && source.one_in(8) {
+        let axis = source.int(0..call.inputs[0].shape.len());
         (call, plan.input) =
             (call.with_source(call.inputs[0].repeated(axis)), Layout::Broadcast(axis));
     }
 
-    let twist = choices.pick(&[Twist::None, Twist::None, Twist::Fault, Twist::Vast]);
+    let twist = source.pick(&[Twist::None, Twist::None, Twist::Fault, Twist::Vast]);
+    let bytes = source.peek_bytes(source.len()).unwrap();
     let in_c = |twist| {
-        let (status, message, bytes) = (Default::default(), Default::default(), choices.0);
+        let status = Default::default();
+        let message = Default::default();
         let target = ThroughC { operator: &case, is_backward, plan, twist, bytes, status, message };
         let outputs = call.run(&target, plan);
-        let (status, context) = (target.status.get(), (&call, &target, plan));
+        let status = target.status.get();
+        let context = (&call, &target, plan);
         assert!(matches!(status, c::OK | c::INVALID_ARGUMENT | c::INVALID_TYPE), "{context:?}");
         if status != c::OK {
             call.assert_untouched(&outputs, plan, &context);
@@ -118,35 +127,35 @@ fn check_operator<C: Fuzzed>(choices: &mut Choices) -> Outcome {
     Outcome::Matched
 }
 
-fn draw_cpu(choices: &mut Choices) -> Cpu {
-    let cpu = choices.pick(&Cpu::all());
-    let scratch_limit = choices.flip().then(|| 64 * choices.size(1000));
-    let tuning = Tuning { scratch_limit, always_stream: choices.flip(), ..cpu.tuning };
-    Cpu { threads: choices.size(5), tuning, ..cpu }
+fn draw_cpu(source: &mut Unstructured) -> Cpu {
+    let cpu = source.pick(&Cpu::all());
+    let scratch_limit = source.flip().then(|| 64 * source.size(1000));
+    let tuning = Tuning { scratch_limit, always_stream: source.flip(), ..cpu.tuning };
+    Cpu { threads: source.size(5), tuning, ..cpu }
 }
 
-fn change<C: Fuzzed>(case: &mut C, inputs: &mut [Array], choices: &mut Choices) {
+fn change<C: Fuzzed>(case: &mut C, inputs: &mut [Array], source: &mut Unstructured) {
     const DTYPES: [DType; 12] = [F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64];
-    let (coordinates, any) =
-        (C::coordinates(inputs.len(), case.maps()), choices.int(0..inputs.len()));
-    match choices.int(0..10) {
+    let coordinates = C::coordinates(inputs.len(), case.maps());
+    let any = source.int(0..inputs.len());
+    match source.int(0..10) {
         0..6 => {
-            let Array { dtype, values, .. } = &mut inputs[choices.int(coordinates)];
+            let Array { dtype, values, .. } = &mut inputs[source.int(coordinates)];
             if !values.is_empty() {
-                let index = choices.int(0..values.len());
-                values[index] = choices.wild_value(*dtype, values[index]);
+                let index = source.int(0..values.len());
+                values[index] = source.wild_value(*dtype, values[index]);
             }
         }
         6 => {
-            let array = &mut inputs[choices.int(coordinates)];
-            *array = array.cast(choices.pick(&FLOATS));
+            let array = &mut inputs[source.int(coordinates)];
+            *array = array.cast(source.pick(&FLOATS));
         }
-        7 => case.go_wild(choices),
-        8 => inputs[any] = inputs[any].cast(choices.pick(&DTYPES)),
+        7 => case.go_wild(source),
+        8 => inputs[any] = inputs[any].cast(source.pick(&DTYPES)),
         _ => {
             let Array { dtype, mut shape, values } = inputs[any].clone();
-            let axis = choices.int(0..shape.len());
-            match choices.int(0..6) {
+            let axis = source.int(0..shape.len());
+            match source.int(0..6) {
                 0 if shape.len() > 1 => drop(shape.remove(axis)),
                 1 if shape.len() < 4 => shape.insert(axis, 1),
                 2 => shape[axis] = 0,
@@ -159,8 +168,9 @@ fn change<C: Fuzzed>(case: &mut C, inputs: &mut [Array], choices: &mut Choices) 
     }
 }
 
-/// A search finds outputs whose few elements have all cancelled. So the bound is a share of the
-/// largest result or of one `term` of a sum, whichever is more. Overflow counts as the type's most.
+/// A fuzzer finds outputs in which every element suffers catastrophic cancellation. So the bound is
+/// relative to the largest result or to one `term` of a sum, whichever is larger. Values that
+/// overflow are clamped to the type's range.
 fn assert_agrees(
     got: &Array,
     expected: &Array,
@@ -181,10 +191,9 @@ fn assert_agrees(
     got.assert_within(&expected, tolerance * expected.largest().max(term), context);
 }
 
-/// `PROPTEST_CASES` lengthens the run.
 #[test]
 fn seeded_bytes_give_refusals_and_right_answers() {
-    let count = std::env::var("PROPTEST_CASES").map_or(1500, |count| count.parse().unwrap());
+    let count = random_case_count(1500);
     let outcomes: Vec<_> = (0..count)
         .map(|seed| {
             let mut rng = Rng(seed);

@@ -4,7 +4,7 @@ use std::ptr::null;
 
 use super::c::{Arguments, InC, P, T};
 use crate::harness::Operator;
-use crate::{crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
+use crate::{attention, crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
 
 #[rustfmt::skip]
 unsafe extern "C" {
@@ -26,8 +26,12 @@ unsafe extern "C" {
     fn roikit_deform_conv2d_backward(
         _: T, _: T, _: T, _: T, _: T, _: T, _: P,
         _: T, _: i32, _: T, _: i32, _: T, _: i32, _: T, _: i32, _: T, _: i32, _: P) -> i32;
+    fn roikit_multi_scale_deformable_attention(_: T, _: T, _: T, _: T, _: T, _: i32, _: P) -> i32;
+    fn roikit_multi_scale_deformable_attention_backward(
+        _: T, _: T, _: T, _: T, _: T, _: T, _: i32, _: T, _: i32, _: T, _: i32, _: P) -> i32;
 }
 
+/// Two consecutive `int32_t` fields as one little-endian word.
 fn halves(low: i32, high: i32) -> u64 {
     u64::from(low as u32) | u64::from(high as u32) << 32
 }
@@ -37,19 +41,20 @@ impl InC for roi_align::Case {
         let params = &self.params;
         let [rows, columns] = params.pooled_size.map(|side| side as u64);
         let flags = halves(params.aligned.into(), params.position_sensitive.into());
-        let form = halves(params.mode as i32, params.rois_gradient.into());
+        let behaviour = halves(params.mode as i32, params.rois_gradient.into());
         vec![
             rows,
             columns,
             params.spatial_scale.to_bits(),
             params.sampling_ratio as u64,
             flags,
-            form,
+            behaviour,
         ]
     }
 
     unsafe fn call(&self, arguments: Arguments) -> i32 {
-        // SAFETY: the caller's promise.
+        // SAFETY: `call_on_boxes` requires what `InC::call` does, and these are the operator's own
+        // functions.
         unsafe { call_on_boxes(arguments, roikit_roi_align, roikit_roi_align_backward) }
     }
 }
@@ -57,17 +62,28 @@ impl InC for roi_align::Case {
 /// Upright and rotated boxes have the same signatures.
 ///
 /// # Safety
-/// As for [`InC::call`].
+/// The arguments follow the header, or are wrong in a way that it promises to refuse.
 unsafe fn call_on_boxes(
-    Arguments { grad_output, inputs: i, params, outputs: o, reqs: r, options }: Arguments,
+    Arguments { grad_output, inputs, params, outputs, reqs, options }: Arguments,
     forward: unsafe extern "C" fn(T, T, P, T, i32, P) -> i32,
     backward: unsafe extern "C" fn(T, T, T, P, T, i32, T, i32, P) -> i32,
 ) -> i32 {
-    // SAFETY: the caller's promise.
+    // SAFETY: the arguments follow the header, as this function requires, and are passed in its
+    // order. Each list is padded with nulls, so an absent tensor is null.
     unsafe {
         match grad_output.is_null() {
-            true => forward(i[0], i[1], params, o[0], r[0], options),
-            false => backward(grad_output, i[0], i[1], params, o[0], r[0], o[1], r[1], options),
+            true => forward(inputs[0], inputs[1], params, outputs[0], reqs[0], options),
+            false => backward(
+                grad_output,
+                inputs[0],
+                inputs[1],
+                params,
+                outputs[0],
+                reqs[0],
+                outputs[1],
+                reqs[1],
+                options,
+            ),
         }
     }
 }
@@ -81,8 +97,10 @@ impl InC for rotated::Case {
     }
 
     unsafe fn call(&self, arguments: Arguments) -> i32 {
-        let (forward, backward) = (roikit_roi_align_rotated, roikit_roi_align_rotated_backward);
-        // SAFETY: the caller's promise.
+        let forward = roikit_roi_align_rotated;
+        let backward = roikit_roi_align_rotated_backward;
+        // SAFETY: `call_on_boxes` requires what `InC::call` does, and these are the operator's own
+        // functions.
         unsafe { call_on_boxes(arguments, forward, backward) }
     }
 }
@@ -90,22 +108,45 @@ impl InC for rotated::Case {
 impl InC for pyramid::Case {
     fn words(&self) -> Vec<u64> {
         let params = &self.params;
-        let (scales, [rows, columns]) = (params.spatial_scales.as_ptr(), params.pooled_size);
+        let scales = params.spatial_scales.as_ptr();
+        let [rows, columns] = params.pooled_size;
         let sizes = [scales.expose_provenance(), self.maps(), rows, columns, params.sampling_ratio];
         let last = halves(params.canonical_level as i32, params.aligned.into());
         [&sizes.map(|size| size as u64)[..], &[params.canonical_scale.to_bits(), last]].concat()
     }
 
     unsafe fn call(&self, arguments: Arguments) -> i32 {
-        let Arguments { grad_output: g, inputs: i, params: p, outputs: o, reqs: r, options } =
-            arguments;
-        let (n, maps, grads, reqs) = (self.maps(), i.as_ptr(), o.as_ptr(), r.as_ptr());
+        let Arguments { grad_output, inputs, params, outputs, reqs, options } = arguments;
+        let n = self.maps();
+        let maps = inputs.as_ptr();
+        let grads = outputs.as_ptr();
+        let map_reqs = reqs.as_ptr();
         let backward = roikit_multi_scale_roi_align_backward;
-        // SAFETY: the caller's promise.
+        // SAFETY: the arguments follow the header, as `InC::call` requires. The lists behind
+        // `maps`, `grads` and `map_reqs` outlive the call, and have an entry for each map.
         unsafe {
-            match g.is_null() {
-                true => roikit_multi_scale_roi_align(maps, i[n], i[n + 1], p, o[0], r[0], options),
-                false => backward(g, maps, i[n], i[n + 1], p, grads, reqs, o[n], r[n], options),
+            match grad_output.is_null() {
+                true => roikit_multi_scale_roi_align(
+                    maps,
+                    inputs[n],
+                    inputs[n + 1],
+                    params,
+                    outputs[0],
+                    reqs[0],
+                    options,
+                ),
+                false => backward(
+                    grad_output,
+                    maps,
+                    inputs[n],
+                    inputs[n + 1],
+                    params,
+                    grads,
+                    map_reqs,
+                    outputs[n],
+                    reqs[n],
+                    options,
+                ),
             }
         }
     }
@@ -118,14 +159,27 @@ impl InC for crop::Case {
     }
 
     unsafe fn call(&self, arguments: Arguments) -> i32 {
-        let Arguments { grad_output: g, inputs: i, params: p, outputs: o, reqs: r, options } =
-            arguments;
+        let Arguments { grad_output, inputs, params, outputs, reqs, options } = arguments;
         let backward = roikit_crop_and_resize_backward;
-        // SAFETY: the caller's promise.
+        // SAFETY: the arguments follow the header, as `InC::call` requires, and the tester's order
+        // of image, boxes and indices is that of the C functions.
         unsafe {
-            match g.is_null() {
-                true => roikit_crop_and_resize(i[0], i[1], i[2], p, o[0], r[0], options),
-                false => backward(g, i[0], i[1], i[2], p, o[0], r[0], o[1], r[1], options),
+            match grad_output.is_null() {
+                true => roikit_crop_and_resize(
+                    inputs[0], inputs[1], inputs[2], params, outputs[0], reqs[0], options,
+                ),
+                false => backward(
+                    grad_output,
+                    inputs[0],
+                    inputs[1],
+                    inputs[2],
+                    params,
+                    outputs[0],
+                    reqs[0],
+                    outputs[1],
+                    reqs[1],
+                    options,
+                ),
             }
         }
     }
@@ -142,16 +196,29 @@ impl InC for deform_pool::Case {
     }
 
     unsafe fn call(&self, arguments: Arguments) -> i32 {
-        let Arguments { grad_output: g, inputs: i, params: p, outputs: o, reqs: r, options } =
-            arguments;
+        let Arguments { grad_output, inputs, params, outputs, reqs, options } = arguments;
         let backward = roikit_deform_psroi_pool_backward;
-        // SAFETY: the caller's promise.
+        // SAFETY: the arguments follow the header, as `InC::call` requires. Absent offsets are
+        // null, which the C functions allow.
         unsafe {
-            match g.is_null() {
-                true => roikit_deform_psroi_pool(i[0], i[1], i[2], p, o[0], r[0], options),
-                false => {
-                    backward(g, i[0], i[1], i[2], p, o[0], r[0], o[1], r[1], o[2], r[2], options)
-                }
+            match grad_output.is_null() {
+                true => roikit_deform_psroi_pool(
+                    inputs[0], inputs[1], inputs[2], params, outputs[0], reqs[0], options,
+                ),
+                false => backward(
+                    grad_output,
+                    inputs[0],
+                    inputs[1],
+                    inputs[2],
+                    params,
+                    outputs[0],
+                    reqs[0],
+                    outputs[1],
+                    reqs[1],
+                    outputs[2],
+                    reqs[2],
+                    options,
+                ),
             }
         }
     }
@@ -164,26 +231,73 @@ impl InC for deform_conv::Case {
     }
 
     unsafe fn call(&self, arguments: Arguments) -> i32 {
-        let Arguments {
-            grad_output: g,
-            inputs: mut i,
-            params: p,
-            outputs: mut o,
-            reqs: mut r,
-            options,
-        } = arguments;
+        let Arguments { grad_output, mut inputs, params, mut outputs, mut reqs, options } =
+            arguments;
         if !self.bias {
-            i.insert(3, null());
-            o.insert(3, null());
-            r.insert(3, 0);
+            inputs.insert(3, null());
+            outputs.insert(3, null());
+            reqs.insert(3, 0);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the arguments follow the header, as `InC::call` requires. A null stands in for an
+        // absent bias, so the mask keeps its position.
         unsafe {
-            match g.is_null() {
-                true => roikit_deform_conv2d(i[0], i[1], i[2], i[3], i[4], p, o[0], r[0], options),
+            match grad_output.is_null() {
+                true => roikit_deform_conv2d(
+                    inputs[0], inputs[1], inputs[2], inputs[3], inputs[4], params, outputs[0],
+                    reqs[0], options,
+                ),
                 false => roikit_deform_conv2d_backward(
-                    g, i[0], i[1], i[2], i[3], i[4], p, o[0], r[0], o[1], r[1], o[2], r[2], o[3],
-                    r[3], o[4], r[4], options,
+                    grad_output,
+                    inputs[0],
+                    inputs[1],
+                    inputs[2],
+                    inputs[3],
+                    inputs[4],
+                    params,
+                    outputs[0],
+                    reqs[0],
+                    outputs[1],
+                    reqs[1],
+                    outputs[2],
+                    reqs[2],
+                    outputs[3],
+                    reqs[3],
+                    outputs[4],
+                    reqs[4],
+                    options,
+                ),
+            }
+        }
+    }
+}
+
+impl InC for attention::Case {
+    fn words(&self) -> Vec<u64> {
+        Vec::new()
+    }
+
+    unsafe fn call(&self, arguments: Arguments) -> i32 {
+        let Arguments { grad_output, inputs, outputs, reqs, options, .. } = arguments;
+        let [value, locations, weights, shapes, ..] = inputs[..] else { panic!("four inputs") };
+        // SAFETY: the arguments follow the header, as `InC::call` requires, and are put in its order.
+        unsafe {
+            match grad_output.is_null() {
+                true => roikit_multi_scale_deformable_attention(
+                    value, shapes, locations, weights, outputs[0], reqs[0], options,
+                ),
+                false => roikit_multi_scale_deformable_attention_backward(
+                    grad_output,
+                    value,
+                    shapes,
+                    locations,
+                    weights,
+                    outputs[0],
+                    reqs[0],
+                    outputs[1],
+                    reqs[1],
+                    outputs[2],
+                    reqs[2],
+                    options,
                 ),
             }
         }

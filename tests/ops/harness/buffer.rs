@@ -65,10 +65,14 @@ impl Layout {
         let mut first = MARGIN + usize::from(gaps);
         let mut step = if self == Self::Sparse { 3 } else { 1 };
         let stored = |&axis: &usize| axis < shape.len() && self != Self::Broadcast(axis);
-        for (depth, axis) in innermost_first.into_iter().filter(stored).enumerate() {
+        // Axes past the fourth lie just inside it.
+        let axes = innermost_first
+            .into_iter()
+            .flat_map(|axis| (axis..if axis == 3 { shape.len() } else { axis + 1 }).rev());
+        for (depth, axis) in axes.filter(stored).enumerate() {
             let mut flipped = depth > 0 && matches!(self, Self::FlippedNchw | Self::FlippedNhwc);
             if let Self::Any { gaps, flipped: flips, .. } = self {
-                (step, flipped) = (step + gaps[depth], flips[depth]);
+                (step, flipped) = (step + gaps[depth % 4], flips[depth % 4]);
             }
             strides[axis] = step as isize;
             if flipped || self == Self::Reversed {
@@ -85,7 +89,7 @@ impl Layout {
     }
 }
 
-/// One cache line, so that dense layouts start aligned and reach the streaming stores.
+/// One cache line, so that dense layouts start aligned and reach the non-temporal stores.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Line([u8; 64]);
@@ -102,7 +106,8 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn new(array: &Array, layout: Layout) -> Self {
-        let (dtype, size) = (array.dtype, array.dtype.size());
+        let dtype = array.dtype;
+        let size = array.dtype.size();
         let (strides, first, len) = layout.arrange(&array.shape);
         let lines = vec![Line([CANARY; 64]); (len * size).div_ceil(64)];
         let mut buffer = Self { dtype, shape: array.shape.clone(), strides, first, lines };
@@ -129,7 +134,8 @@ impl Buffer {
 
     /// The bytes of the storage from the lowest element to the highest.
     pub fn span(&self) -> Range<usize> {
-        let (mut low, mut high) = (self.first, self.first + 1);
+        let mut low = self.first;
+        let mut high = self.first + 1;
         for (&len, &stride) in self.shape.iter().zip(&self.strides) {
             let reach = len.saturating_sub(1) * stride.unsigned_abs();
             (low, high) = if stride < 0 { (low - reach, high) } else { (low, high + reach) };
@@ -154,7 +160,7 @@ impl Buffer {
     }
 
     /// # Safety
-    /// As for [`input`](Self::input), and nothing else uses the storage.
+    /// For `'a`, `storage` is `bytes_mut()` or a copy of it on `device`, and nothing else uses it.
     pub unsafe fn output<'a>(&self, storage: *mut u8, device: Device) -> Result<TensorMut<'a>> {
         let first = storage.wrapping_add(self.first * self.dtype.size());
         // SAFETY: `arrange` keeps every element inside the storage.
@@ -163,7 +169,9 @@ impl Buffer {
 
     /// The elements. Panics if a byte outside them has changed.
     pub fn into_array(mut self, context: &dyn std::fmt::Debug) -> Array {
-        let (dtype, size, places) = (self.dtype, self.dtype.size(), self.places());
+        let dtype = self.dtype;
+        let size = self.dtype.size();
+        let places = self.places();
         let bytes = self.bytes_mut();
         let take = |at: usize| {
             let mut bits = [0; 8];

@@ -1,13 +1,13 @@
 //! What must hold for every operator. `operator_tests!` makes a test of each function.
 
 use approx::assert_abs_diff_eq;
-use proptest::prelude::any;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
 use roikit::DType;
 use roikit::testing::{Strategy, last_dispatch};
 
 use super::guard::{Edge, Guarded};
-use super::{Array, Call, Cpu, FLOATS, Layout, Operator, Plan, Rng, plain_target, targets};
+use super::{
+    Array, Call, Cpu, FLOATS, Layout, Operator, Plan, Rng, plain_target, random_case_count, targets,
+};
 
 const DENSE: [Plan; 2] = [Plan::NCHW, Plan::NHWC];
 
@@ -21,8 +21,9 @@ fn random_plan(rng: &mut Rng) -> Plan {
 
 /// Each case runs in both dense layouts. The full product with the other layouts is too large,
 /// so each target and dtype walks through them as it goes from case to case.
-pub fn every_target_and_layout_matches_the_oracle(cases: &[impl Operator]) {
-    let (targets, layouts) = (targets(), Layout::DISTINCT);
+pub fn every_target_and_layout_matches_the_oracle_on_cpu_and_gpu(cases: &[impl Operator]) {
+    let targets = targets();
+    let layouts = Layout::DISTINCT;
     assert!(cases.len() >= layouts.len(), "too few cases to reach every layout");
     for (index, case) in cases.iter().enumerate() {
         for (shift, call) in
@@ -56,7 +57,7 @@ pub fn every_strategy_runs_on_every_isa_and_dtype(cases: &[impl Operator]) {
                 let ran = calls.iter().any(|both| {
                     DENSE.into_iter().any(|plan| {
                         both[direction].check(&cpu, plan);
-                        cpu.was_obeyed()
+                        cpu.was_obeyed(dtype)
                     })
                 });
                 assert!(ran, "no case ran as {cpu:?} in {dtype}, direction {direction}");
@@ -67,7 +68,8 @@ pub fn every_strategy_runs_on_every_isa_and_dtype(cases: &[impl Operator]) {
 
 /// Canaries miss a stray read whose lanes are thrown away. Next to a guard page it faults.
 pub fn nothing_is_touched_beyond_either_end_of_a_tensor(cases: &[impl Operator]) {
-    let (mut rng, cpus) = (Rng(9), Cpu::all());
+    let mut rng = Rng(9);
+    let cpus = Cpu::all();
     for call in calls(cases, &[DType::F32, DType::F64, DType::F16]) {
         // One of the three ways to split the work, for each instruction set and strategy.
         for splits in cpus.chunks(3).filter(|splits| call.suits(&splits[0])) {
@@ -79,10 +81,10 @@ pub fn nothing_is_touched_beyond_either_end_of_a_tensor(cases: &[impl Operator])
     }
 }
 
-pub fn broadcast_inputs_match_the_oracle(cases: &[impl Operator]) {
+pub fn broadcast_inputs_match_the_oracle_on_cpu_and_gpu(cases: &[impl Operator]) {
     let mut rng = Rng(2);
     for call in calls(cases, &[DType::F32]) {
-        for axis in 0..4 {
+        for axis in 0..call.inputs[0].shape.len() {
             let call = call.with_source(call.inputs[0].repeated(axis));
             for target in targets().iter().skip(axis % targets().len()).step_by(4) {
                 call.check(
@@ -94,7 +96,7 @@ pub fn broadcast_inputs_match_the_oracle(cases: &[impl Operator]) {
     }
 }
 
-pub fn skipping_one_gradient_leaves_the_others_right(cases: &[impl Operator]) {
+pub fn skipping_one_gradient_leaves_the_others_right_on_cpu_and_gpu(cases: &[impl Operator]) {
     for call in calls(cases, &[DType::F32]).filter(|call| call.is_backward) {
         for (turn, target) in targets().iter().enumerate() {
             call.check(&**target, Plan { skip: Some(turn % call.expected.len()), ..Plan::NCHW });
@@ -102,12 +104,13 @@ pub fn skipping_one_gradient_leaves_the_others_right(cases: &[impl Operator]) {
     }
 }
 
-/// <forward(x), g> = <x, backward(g)>, which owes nothing to the oracle.
-pub fn backward_is_the_adjoint_of_forward(cases: &[impl Operator]) {
+/// <forward(x), g> = <x, backward(g)>, which does not depend on the oracle.
+pub fn backward_is_the_adjoint_of_forward_on_cpu_and_gpu(cases: &[impl Operator]) {
     for (case, dtype) in cases.iter().flat_map(|case| [(case, DType::F32), (case, DType::F64)]) {
         let [forward, backward] = Call::both(case, dtype);
         for (target, plan) in targets().iter().zip(DENSE.into_iter().cycle()) {
-            let (output, grad_output) = (&forward.run(&**target, plan)[0], &backward.inputs[0]);
+            let output = &forward.run(&**target, plan)[0];
+            let grad_output = &backward.inputs[0];
             let grads = backward.run(&**target, plan);
             let maps = grads.iter().zip(&forward.inputs).take(case.maps());
             let pulled: f64 = maps.map(|(grad, map)| grad.dot(map)).sum();
@@ -119,7 +122,8 @@ pub fn backward_is_the_adjoint_of_forward(cases: &[impl Operator]) {
 }
 
 pub fn bits_are_the_same_on_1_2_and_7_threads(cases: &[impl Operator]) {
-    let (mut rng, mut most) = (Rng(3), 0);
+    let mut rng = Rng(3);
+    let mut most = 0;
     for call in calls(cases, &[DType::F32]) {
         for cpu in Cpu::all().into_iter().filter(|cpu| call.suits(cpu)) {
             let plan = rng.pick(&DENSE).adding(rng.flip());
@@ -137,9 +141,10 @@ pub fn bits_are_the_same_on_1_2_and_7_threads(cases: &[impl Operator]) {
     assert_eq!(most, 7, "no case ran on all the threads");
 }
 
-/// Forward, the engine's choice depends on where the tensors happen to lie.
+/// Forward, the engine's choice depends on the tensors' addresses, so it must not change the bits.
 pub fn forward_bits_are_the_same_under_every_strategy(cases: &[impl Operator]) {
-    let (mut rng, cpus) = (Rng(10), Cpu::all());
+    let mut rng = Rng(10);
+    let cpus = Cpu::all();
     for call in calls(cases, &[DType::F32]).filter(|call| !call.is_backward) {
         for cpus in cpus.chunk_by(|a, b| a.isa == b.isa) {
             let first = call.run(&cpus[0], Plan::NCHW);
@@ -151,7 +156,7 @@ pub fn forward_bits_are_the_same_under_every_strategy(cases: &[impl Operator]) {
     }
 }
 
-pub fn halves_are_the_f32_result_rounded_once(cases: &[impl Operator]) {
+pub fn halves_are_the_f32_result_rounded_once_on_cpu_and_gpu(cases: &[impl Operator]) {
     let mut rng = Rng(4);
     for call in calls(cases, &[DType::F16, DType::BF16]) {
         let widen =
@@ -166,10 +171,14 @@ pub fn halves_are_the_f32_result_rounded_once(cases: &[impl Operator]) {
     }
 }
 
-/// A poisoned pixel or gradient must spoil each result that gives it weight, and may spoil only
-/// those with a sample next to it, where the oracle multiplies it by zero.
-pub fn a_non_finite_value_reaches_what_it_touches_and_no_more(cases: &[impl Operator]) {
-    let (mut rng, mut reached) = (Rng(5), false);
+/// A NaN or an infinity in a pixel or a gradient must reach each result that gives it weight. It
+/// may also reach those with a sample next to it, where the oracle multiplies it by zero, but no
+/// others.
+pub fn a_non_finite_value_reaches_what_it_touches_and_no_more_on_cpu_and_gpu(
+    cases: &[impl Operator],
+) {
+    let mut rng = Rng(5);
+    let mut reached = false;
     for call in calls(cases, &[DType::F32]).filter(|c| c.is_backward || c.operator.is_linear()) {
         let Array { dtype, shape, values } = &call.inputs[0];
         let poisoned = |i: usize| i.is_multiple_of(97);
@@ -186,7 +195,8 @@ pub fn a_non_finite_value_reaches_what_it_touches_and_no_more(cases: &[impl Oper
         reached |= weights.values.iter().any(|&weight| weight != 0.0);
         for target in targets().into_iter().filter(|target| call.suits(&**target)) {
             let plan = rng.pick(&DENSE);
-            let (output, context) = (&call.run(&*target, plan)[0], (&call, &target, plan));
+            let output = &call.run(&*target, plan)[0];
+            let context = (&call, &target, plan);
             output.assert_each(weights, &context, |got, weight| weight == 0.0 || !got.is_finite());
             let contained = |got: f64, want: f64| got.is_finite() || !want.is_finite();
             output.assert_each(&call.expected[0], &context, contained);
@@ -195,10 +205,12 @@ pub fn a_non_finite_value_reaches_what_it_touches_and_no_more(cases: &[impl Oper
     assert!(reached, "no case samples a poisoned value");
 }
 
-/// The gradient by input `index`, which is f64 and clear of kinks, against the forward call.
+/// Checks the gradient of input `index` by central differences. That input must be f64, and away
+/// from points where the output is not differentiable.
 pub fn gradient_matches_finite_differences(case: &impl Operator, index: usize) {
     const STEP: f64 = 1e-6;
-    let ([forward, backward], target) = (Call::both(case, DType::F64), plain_target());
+    let [forward, backward] = Call::both(case, DType::F64);
+    let target = plain_target();
     let grad = &backward.check(&*target, Plan::NCHW)[index];
     assert!(grad.dot(grad) > 0.0);
     for (i, &slope) in grad.values.iter().enumerate() {
@@ -211,17 +223,9 @@ pub fn gradient_matches_finite_differences(case: &impl Operator, index: usize) {
     }
 }
 
-/// `PROPTEST_CASES` lengthens the run.
-pub fn random_cases_match_the_oracle<O: Operator>(draw: fn(&mut Rng) -> O) {
-    let config = Config {
-        rng_seed: RngSeed::Fixed(6),
-        failure_persistence: None,
-        // The input is a seed, and a smaller seed is no simpler.
-        max_shrink_iters: 0,
-        ..Config::default()
-    };
+pub fn random_cases_match_the_oracle_on_cpu_and_gpu<O: Operator>(draw: fn(&mut Rng) -> O) {
     let targets = targets();
-    let outcome = TestRunner::new(config).run(&any::<u64>(), |seed| {
+    for seed in 0..random_case_count(256) {
         let mut rng = Rng(seed);
         let case = draw(&mut rng);
         for call in Call::both(&case, rng.pick(&FLOATS)) {
@@ -229,7 +233,5 @@ pub fn random_cases_match_the_oracle<O: Operator>(draw: fn(&mut Rng) -> O) {
                 call.check(&*targets[rng.int(0..targets.len())], random_plan(&mut rng));
             }
         }
-        Ok(())
-    });
-    outcome.unwrap();
+    }
 }

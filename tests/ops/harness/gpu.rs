@@ -1,4 +1,4 @@
-//! A CUDA device as a target, through the real driver or the stand-in of tests/cuda.
+//! A CUDA device as a target, through the real driver or the stand-in in tests/cuda/stand_in.
 
 use std::ptr::null_mut;
 use std::sync::OnceLock;
@@ -31,7 +31,7 @@ pub struct Current;
 impl Current {
     pub fn primary(ordinal: i32) -> Self {
         result::init().unwrap();
-        // SAFETY: the driver gave this device.
+        // SAFETY: the device is valid, as `device::get` returns it.
         Self::push(
             unsafe { result::primary_ctx::retain(result::device::get(ordinal).unwrap()) }.unwrap(),
         )
@@ -51,7 +51,7 @@ impl Current {
     }
 
     fn push(context: CUcontext) -> Self {
-        // SAFETY: no context is ever destroyed.
+        // SAFETY: the context is alive, as the tests never destroy one.
         unsafe { sys::cuCtxPushCurrent_v2(context) }.result().unwrap();
         Self
     }
@@ -59,7 +59,7 @@ impl Current {
 
 impl Drop for Current {
     fn drop(&mut self) {
-        // SAFETY: undoes one push.
+        // SAFETY: the thread's context stack is not empty, as each `Current` stands for one push.
         unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
     }
 }
@@ -69,7 +69,7 @@ pub struct Memory(u64);
 
 impl Memory {
     pub fn new(bytes: usize) -> Self {
-        // SAFETY: each test writes what it reads.
+        // SAFETY: the memory is uninitialised, and each test writes it before reading it.
         Self(unsafe { result::malloc_sync(bytes) }.unwrap())
     }
 
@@ -94,7 +94,8 @@ impl Memory {
 
     /// Waits for `stream`, and for no other.
     pub fn read<T>(&self, first: usize, values: &mut [T], stream: CUstream) {
-        // SAFETY: as for `write`.
+        // SAFETY: the driver checks the range, and `values` stays borrowed until the copy has
+        // ended.
         unsafe {
             result::memcpy_dtoh_async(values, self.0 + (first * size_of::<T>()) as u64, stream)
                 .unwrap();
@@ -105,7 +106,8 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // SAFETY: from `new`. After a fault this fails, and the test has failed already.
+        // SAFETY: `new` allocated the address, and only this frees it. The error after a device
+        // fault is ignored, as the test has failed already.
         let _ = unsafe { result::free_sync(self.0) };
     }
 }
@@ -120,8 +122,8 @@ fn through_graph(
     call: impl FnOnce() -> Result<()>,
     check: impl FnOnce(),
 ) -> Result<()> {
-    let (mode, mut runnable) =
-        (sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, null_mut());
+    let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    let mut runnable = null_mut();
     // SAFETY: the stream is alive, and its context is current.
     unsafe {
         result::stream::begin_capture(stream, mode).unwrap();
@@ -173,12 +175,14 @@ impl Target for Gpu {
         outputs: &mut [Buffer],
         body: Body,
     ) -> Result<()> {
-        let (home, device) = (self.home(), Device::Cuda(0));
+        let home = self.home();
+        let device = Device::Cuda(0);
         let stream = self.stream();
         let upload = |buffers: &mut [Buffer]| -> Vec<_> {
             buffers.iter_mut().map(|buffer| Memory::of(buffer.bytes_mut(), stream)).collect()
         };
-        let (from, to) = (upload(inputs), upload(outputs));
+        let from = upload(inputs);
+        let to = upload(outputs);
         // All NaN, and at the address that wastes the most on alignment.
         let lent = Memory::of(&vec![0xff_u8; 1 + workspace], stream);
         let start = lent.address::<u8>().wrapping_add(1).cast();
@@ -203,7 +207,8 @@ impl Target for Gpu {
             )
         };
         let untouched = || {
-            let (mut now, mut then) = (outputs[0].clone(), outputs[0].clone());
+            let mut now = outputs[0].clone();
+            let mut then = outputs[0].clone();
             to[0].read(0, now.bytes_mut(), stream);
             assert!(now.bytes_mut() == then.bytes_mut(), "work escaped the capture");
         };

@@ -21,7 +21,7 @@ pub fn bits_are_the_same_in_every_layout_and_in_a_graph(case: &impl Operator) {
     }
 }
 
-/// Each (input, column, value) in turn spoils row 1, which must be one that is sampled.
+/// Each (input, column, value) in turn invalidates row 1, which must be one that is sampled.
 pub fn a_bad_row_gives_nan_and_no_gradient(case: &impl Operator, faults: &[(usize, usize, f64)]) {
     let [forward, backward] = Call::both(case, F32);
     let mut silenced = backward.inputs[0].clone();
@@ -41,8 +41,8 @@ pub fn a_bad_row_gives_nan_and_no_gradient(case: &impl Operator, faults: &[(usiz
             rows.values[columns + column] = value;
         }
         for plan in [Plan::NCHW, Plan::NHWC] {
-            let (mut output, wanted) =
-                (calls[0].run(&Gpu::Bare, plan).remove(0), &forward.expected[0]);
+            let mut output = calls[0].run(&Gpu::Bare, plan).remove(0);
+            let wanted = &forward.expected[0];
             let bad = &mut output.values[row.clone()];
             assert!(bad.iter().all(|value| value.is_nan()), "{value} gave {bad:?}");
             bad.copy_from_slice(&wanted.values[row.clone()]);

@@ -71,8 +71,8 @@ impl Drop for Fenced<'_> {
                 self.copy.copy_to(self.buffer.bytes_mut()[span.clone()].as_mut_ptr(), span.len());
             }
             let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-            let (inner, room) =
-                (self.mapping.cast::<u8>().add(page), self.mapping.len() - 2 * page);
+            let inner = self.mapping.cast::<u8>().add(page);
+            let room = self.mapping.len() - 2 * page;
             let (before, rest) = std::slice::from_raw_parts(inner, room)
                 .split_at(self.copy.offset_from_unsigned(inner));
             let untouched = before.iter().chain(&rest[span.len()..]).all(|&byte| byte == CANARY);
@@ -95,7 +95,8 @@ impl Target for Guarded {
         let to = Fenced::all(outputs, self.edge, true);
         // SAFETY: each copy holds all the elements of its buffer until `body` returns.
         let inputs = from.iter().map(|f| unsafe { f.buffer.input(f.storage(), Device::Cpu) });
-        // SAFETY: as above, and nothing else uses it.
+        // SAFETY: each copy holds all the elements of its buffer until `body` returns, and only
+        // this view refers to it.
         let outputs = to.iter().map(|f| unsafe { f.buffer.output(f.storage(), Device::Cpu) });
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         body(&inputs, outputs.collect::<Result<_>>()?, &self.cpu.options())

@@ -19,6 +19,11 @@ use std::ffi::{CStr, c_char};
 
 use roikit::{ErrorKind, Result};
 
+/// How many seeded cases a random test draws: `ROIKIT_TEST_CASES` if that is set, or else `default`.
+pub fn random_case_count(default: u64) -> u64 {
+    std::env::var("ROIKIT_TEST_CASES").map_or(default, |count| count.parse().unwrap())
+}
+
 /// The call must have failed in this way, with each of `words` in its message.
 #[track_caller]
 pub fn assert_refused<T>(result: Result<T>, kind: ErrorKind, words: &[&str]) {
@@ -43,21 +48,21 @@ pub fn last_error() -> String {
 macro_rules! operator_tests {
     ($cases:path, $random:path) => {
         $crate::harness::operator_tests!(@each $cases;
-            every_target_and_layout_matches_the_oracle
+            every_target_and_layout_matches_the_oracle_on_cpu_and_gpu
             every_strategy_runs_on_every_isa_and_dtype
             nothing_is_touched_beyond_either_end_of_a_tensor
-            broadcast_inputs_match_the_oracle
-            skipping_one_gradient_leaves_the_others_right
-            backward_is_the_adjoint_of_forward
+            broadcast_inputs_match_the_oracle_on_cpu_and_gpu
+            skipping_one_gradient_leaves_the_others_right_on_cpu_and_gpu
+            backward_is_the_adjoint_of_forward_on_cpu_and_gpu
             bits_are_the_same_on_1_2_and_7_threads
             forward_bits_are_the_same_under_every_strategy
-            halves_are_the_f32_result_rounded_once
-            a_non_finite_value_reaches_what_it_touches_and_no_more
+            halves_are_the_f32_result_rounded_once_on_cpu_and_gpu
+            a_non_finite_value_reaches_what_it_touches_and_no_more_on_cpu_and_gpu
         );
 
         #[test]
-        fn random_cases_match_the_oracle() {
-            $crate::harness::checks::random_cases_match_the_oracle($random);
+        fn random_cases_match_the_oracle_on_cpu_and_gpu() {
+            $crate::harness::checks::random_cases_match_the_oracle_on_cpu_and_gpu($random);
         }
     };
     (@each $cases:path; $($check:ident)*) => {$(

@@ -23,7 +23,8 @@ pub fn isolated(environments: &[&[(&str, &str)]], body: impl FnOnce(usize)) {
         command.envs(environment.iter().copied()).env(VARIANT, index.to_string());
         let child = command.args([&test, "--exact", "--nocapture"]).output().unwrap();
         let log = [child.stdout, child.stderr].concat();
-        let (log, status) = (String::from_utf8_lossy(&log), child.status);
+        let log = String::from_utf8_lossy(&log);
+        let status = child.status;
         assert!(status.success() && log.contains(FINISHED), "{environment:?}: {status}\n{log}");
     }
 }
@@ -44,12 +45,12 @@ static ALLOCATOR: Watcher = Watcher;
 // SAFETY: every block comes from `System` and goes back to it; null reports a failure.
 unsafe impl GlobalAlloc for Watcher {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: `GlobalAlloc::alloc` is only given a layout of non-zero size, as `System` needs.
         if admit(layout) { unsafe { System.alloc(layout) } } else { std::ptr::null_mut() }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: `alloc_zeroed` is only given a layout of non-zero size, as `System` needs.
         if admit(layout) { unsafe { System.alloc_zeroed(layout) } } else { std::ptr::null_mut() }
     }
 
@@ -57,7 +58,7 @@ unsafe impl GlobalAlloc for Watcher {
         if WATCHING.load(Relaxed) {
             HELD.fetch_sub(layout.size() as isize, Relaxed);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the block came from this allocator with this layout, and so from `System`.
         unsafe { System.dealloc(block, layout) }
     }
 }

@@ -3,13 +3,13 @@
 use std::fmt::Debug;
 
 use roikit::testing::{Strategy, Tuning, last_dispatch};
-use roikit::{Device, Isa, Options, Result, Tensor, TensorMut};
+use roikit::{DType, Device, Isa, Options, Result, Tensor, TensorMut};
 
 use super::Buffer;
 use super::gpu::Gpu;
 
 /// One direction of an operator, from its inputs to its outputs.
-pub type Body<'a> = &'a dyn Fn(&[Tensor], Vec<TensorMut>, &Options) -> Result<()>;
+pub type Body<'a> = &'a (dyn Fn(&[Tensor], Vec<TensorMut>, &Options) -> Result<()> + Sync);
 
 /// A device, and one way of running on it.
 pub trait Target: Debug {
@@ -71,8 +71,13 @@ impl Cpu {
                 {
                     // Rows are never split to fit: they would only give way to another strategy.
                     let scratch_limit = scratch_limit.filter(|_| strategy != Some(Strategy::Rows));
-                    let tuning =
-                        Tuning { strategy, always_parallel: true, scratch_limit, always_stream };
+                    let tuning = Tuning {
+                        strategy,
+                        always_parallel: true,
+                        scratch_limit,
+                        always_stream,
+                        ..Tuning::default()
+                    };
                     all.push(Self { isa: Some(isa), threads, tuning });
                 }
             }
@@ -91,9 +96,13 @@ impl Cpu {
     }
 
     /// Whether this thread's latest call ran with the ISA and the strategy asked for.
-    pub fn was_obeyed(&self) -> bool {
+    pub fn was_obeyed(&self, dtype: DType) -> bool {
         let dispatch = last_dispatch();
-        self.isa.is_none_or(|isa| isa == dispatch.isa)
+        let expected = match (self.isa, dtype) {
+            (Some(Isa::Avx512), DType::F64) => Some(Isa::Avx2),
+            (isa, _) => isa,
+        };
+        expected.is_none_or(|isa| isa == dispatch.isa)
             && self.tuning.strategy.is_none_or(|strategy| dispatch.used(strategy))
     }
 }
@@ -111,7 +120,7 @@ impl Target for Cpu {
         });
         let outputs = outputs.iter_mut().map(|buffer| {
             let storage = buffer.bytes_mut().as_mut_ptr();
-            // SAFETY: as above, and the borrow is exclusive.
+            // SAFETY: the buffer's own storage, borrowed exclusively until `body` returns.
             unsafe { buffer.output(storage, Device::Cpu) }
         });
         let inputs = inputs.collect::<Result<Vec<_>>>()?;

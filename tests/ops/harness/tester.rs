@@ -16,17 +16,18 @@ pub trait Operator: Debug + Sync {
         1
     }
 
-    /// False for a maximum, which need not be spoilt by a value that it reads.
+    /// False for a maximum, whose result can be finite although it reads a non-finite value.
     fn is_linear(&self) -> bool {
         true
     }
 
-    /// False unless rows and columns of bins share their taps, as vectorising along x needs.
+    /// Whether the weights are separable, with taps that each row and each column of bins shares.
+    /// Vectorising along x needs that.
     fn has_taps(&self) -> bool {
         true
     }
 
-    /// The outputs whose gradient hangs on a rounding. They are given none.
+    /// The outputs whose argmax is a near tie, which rounding decides. Their gradient is set to 0.
     fn undecided(&self, _inputs: &[Array]) -> Vec<usize> {
         Vec::new()
     }
@@ -127,7 +128,7 @@ impl<'a> Call<'a> {
         self.with_inputs([&[source], &self.inputs[1..]].concat())
     }
 
-    /// Whether a target differs, for this operator, from the others that it suits.
+    /// False for a target that forces a strategy on an operator that has none, and so adds nothing.
     pub fn suits(&self, target: &dyn Target) -> bool {
         self.operator.has_strategies() || !target.forces_strategy()
     }
@@ -192,7 +193,8 @@ impl<'a> Call<'a> {
 
     /// Makes the call and compares each output with the oracle's.
     pub fn check(&self, target: &dyn Target, plan: Plan) -> Vec<Array> {
-        let (outputs, expected) = (self.run(target, plan), self.expected_under(plan));
+        let outputs = self.run(target, plan);
+        let expected = self.expected_under(plan);
         for i in (0..outputs.len()).filter(|&i| plan.skip != Some(i)) {
             outputs[i].assert_close(&expected[i], &(self, target, plan));
         }

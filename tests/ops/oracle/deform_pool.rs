@@ -16,7 +16,7 @@ struct Term {
 
 /// A bin along one axis.
 struct Side {
-    /// Of the whole box.
+    /// The length of the whole box along this axis.
     length: f64,
     /// Both neighbours of each sample on the map, as (pixel, weight, the weight's derivative).
     neighbours: Vec<(usize, f64, f64)>,
@@ -56,21 +56,27 @@ fn output_shape(inputs: &[Array], params: &DeformPsroiPoolParams) -> [usize; 4] 
 
 /// `inputs` are the map, the boxes and, if anything moves, the offsets.
 fn terms(inputs: &[Array], params: &DeformPsroiPoolParams, mut visit: impl FnMut(Term)) {
-    let (data, rois, offset) = (&inputs[0], &inputs[1], inputs.get(2));
-    let ([_, channels, height, width], r) = (data.dims(), rounding(data.dtype));
+    let data = &inputs[0];
+    let rois = &inputs[1];
+    let offset = inputs.get(2);
+    let [_, channels, height, width] = data.dims();
+    let r = rounding(data.dtype);
     let [count, outputs, rows, columns] = output_shape(inputs, params);
     let [_, pairs, part_rows, part_columns] = offset.map_or([count, 2, 1, 1], Array::dims);
-    let (classes, groups, bins) = (pairs / 2, params.group_size, rows * columns);
+    let classes = pairs / 2;
+    let groups = params.group_size;
+    let bins = rows * columns;
     let part = |bin, bins, parts| r(r(bin as f64 / bins as f64) * parts as f64) as usize;
     for (roi, values) in rois.values.chunks(rois.shape[1]).enumerate() {
         let (image, corners) = values.split_at(values.len() - 4);
-        let (image, [x1, y1, x2, y2]) =
-            (image.first().unwrap_or(&0.0), corners.try_into().unwrap());
+        let image = image.first().unwrap_or(&0.0);
+        let [x1, y1, x2, y2] = corners.try_into().unwrap();
         if *image < 0.0 {
             continue;
         }
         for (class, bin) in (0..classes * bins).map(|i| (i / bins, i % bins)) {
-            let (row, column) = (bin / columns, bin % columns);
+            let row = bin / columns;
+            let column = bin % columns;
             let [by_x, by_y] = [0, 1].map(|axis| {
                 let plane = (roi * classes + class) * 2 + axis;
                 (plane * part_rows + part(row, rows, part_rows)) * part_columns

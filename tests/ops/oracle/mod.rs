@@ -3,10 +3,12 @@
 //! Sums are in f64. Positions are computed as the peers compute them, so that both sides of a test
 //! agree on which samples fall inside the map.
 
+pub mod box_gradient;
 pub mod crop;
 pub mod deform_pool;
-pub mod forms;
+pub mod max;
 pub mod pyramid;
+pub mod rotated;
 
 use roikit::{DType, RoiAlignMode, RoiAlignParams};
 
@@ -22,10 +24,14 @@ fn bilinear(y: f64, x: f64, height: usize, width: usize) -> Option<[(usize, f64)
     if height * width == 0 || y < -1.0 || y > height as f64 || x < -1.0 || x > width as f64 {
         return None;
     }
-    let (y, x) = (y.clamp(0.0, (height - 1) as f64), x.clamp(0.0, (width - 1) as f64));
-    let (top, left) = (y as usize, x as usize);
-    let (bottom, right) = ((top + 1).min(height - 1), (left + 1).min(width - 1));
-    let (dy, dx) = (y.fract(), x.fract());
+    let y = y.clamp(0.0, (height - 1) as f64);
+    let x = x.clamp(0.0, (width - 1) as f64);
+    let top = y as usize;
+    let left = x as usize;
+    let bottom = (top + 1).min(height - 1);
+    let right = (left + 1).min(width - 1);
+    let dy = y.fract();
+    let dx = x.fract();
     Some([
         (top * width + left, (1.0 - dy) * (1.0 - dx)),
         (top * width + right, (1.0 - dy) * dx),
@@ -99,7 +105,8 @@ fn bins<const N: usize>(
 ) -> Vec<Bin> {
     let [_, channels, height, width] = data.dims();
     let [_, outputs, rows, columns] = roi_align_shape(data, rois, params);
-    let (count, mut all) = (rows * columns, Vec::new());
+    let count = rows * columns;
+    let mut all = Vec::new();
     for (roi, image, coordinates) in boxes(rois) {
         let [ys, xs] = axes(coordinates);
         for bin in 0..count {
@@ -117,7 +124,8 @@ fn bins<const N: usize>(
 }
 
 fn roi_align_bins(data: &Array, rois: &Array, params: &RoiAlignParams) -> Vec<Bin> {
-    let ([rows, columns], r) = (params.pooled_size, rounding(data.dtype));
+    let [rows, columns] = params.pooled_size;
+    let r = rounding(data.dtype);
     bins(data, rois, params, |[x1, y1, x2, y2]| {
         [
             roi_align_samples([y1, y2], rows, params, r),
@@ -152,10 +160,11 @@ fn means_backward(grad_output: &Array, data: &Array, bins: &[Bin]) -> Array {
 }
 
 pub fn roi_align(data: &Array, rois: &Array, params: &RoiAlignParams) -> Array {
-    let (bins, shape) = (roi_align_bins(data, rois, params), roi_align_shape(data, rois, params));
+    let bins = roi_align_bins(data, rois, params);
+    let shape = roi_align_shape(data, rois, params);
     match params.mode {
         RoiAlignMode::Avg => means(data, &bins, shape),
-        mode => forms::maxima(data, &bins, mode, shape),
+        mode => max::maxima(data, &bins, mode, shape),
     }
 }
 
@@ -168,6 +177,6 @@ pub fn roi_align_backward(
     let bins = roi_align_bins(data, rois, params);
     match params.mode {
         RoiAlignMode::Avg => means_backward(grad_output, data, &bins),
-        mode => forms::maxima_backward(grad_output, data, &bins, mode),
+        mode => max::maxima_backward(grad_output, data, &bins, mode),
     }
 }

@@ -1,11 +1,11 @@
-//! The gradient by the boxes.
+//! The gradient with respect to the boxes.
 
 use roikit::DType::F64;
-use roikit::RoiAlignParams;
+use roikit::{RoiAlignParams, Tensor, TensorMut};
 
 use super::Case;
 use super::values::assert_all_zero;
-use crate::harness::{Rng, checks, operator_tests};
+use crate::harness::{Cpu, Rng, checks, operator_tests};
 
 fn pooled(size: [usize; 2]) -> RoiAlignParams {
     RoiAlignParams::new(size).rois_gradient(true)
@@ -33,7 +33,7 @@ fn random_case(rng: &mut Rng) -> Case {
 operator_tests!(cases, random_case);
 
 #[test]
-fn it_matches_finite_differences() {
+fn it_matches_finite_differences_on_cpu_and_gpu() {
     // Inside, over the border, narrower than a pixel, and inverted.
     let rois = [
         [0.63, 1.17, 9.21, 7.39],
@@ -51,11 +51,39 @@ fn it_matches_finite_differences() {
 }
 
 #[test]
-fn padding_rows_and_empty_maps_give_zeros() {
+fn padding_rows_and_empty_maps_give_zeros_on_cpu_and_gpu() {
     assert_all_zero(&Case::new([1, 17, 5, 5], &[[-1.0, 0.0, 0.0, 4.0, 4.0]], pooled([2, 2])));
     assert_all_zero(&Case::new::<5>([2, 3, 5, 5], &[], pooled([2, 2])));
     for shape in [[1, 0, 5, 5], [1, 3, 0, 5]] {
         assert_all_zero(&Case::new(shape, &[[0.0, 0.0, 4.0, 4.0]], pooled([2, 2])));
+    }
+}
+
+/// As in a 16-bit image of low contrast. Adding a constant to a map does not change this gradient.
+#[test]
+fn a_faint_texture_on_a_bright_map_keeps_its_accuracy() {
+    let shape = [1, 19, 16, 16];
+    let mut rng = Rng(1);
+    let texture: Vec<f32> = (0..19 * 256).map(|_| rng.int(0..4) as f32).collect();
+    let incoming: Vec<f32> = (0..19 * 49).map(|_| rng.int(1..1000) as f32 / 777.0).collect();
+    for cpu in Cpu::all() {
+        let [dark, bright] = [0.0, 30_000.0].map(|level| {
+            let map: Vec<f32> = texture.iter().map(|value| value + level).collect();
+            let mut gradient = [f32::NAN; 4];
+            roikit::roi_align_backward(
+                Tensor::new(&incoming, &[1, 19, 7, 7]).unwrap(),
+                Tensor::new(&map, &shape).ok(),
+                Tensor::new(&[1.3f32, 2.1, 13.7, 11.9], &[1, 4]).unwrap(),
+                &pooled([7, 7]),
+                None,
+                TensorMut::new(&mut gradient, &[1, 4]).ok(),
+                &cpu.options(),
+            )
+            .unwrap();
+            gradient
+        });
+        assert!(dark.iter().all(|&value| value != 0.0));
+        assert_eq!(dark, bright, "{cpu:?}");
     }
 }
 

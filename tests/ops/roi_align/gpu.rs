@@ -10,7 +10,7 @@ use super::Case;
 use crate::harness::gpu::{Current, Gpu, Memory, new_stream};
 use crate::harness::{Array, Call, Layout, Operator, Plan, assert_refused, last_error};
 
-fn check_both(case: &Case, plans: &[Plan]) {
+pub(super) fn check_both(case: &Case, plans: &[Plan]) {
     for call in Call::both(case, F32) {
         for &plan in plans {
             call.check(&Gpu::OwnContext, plan);
@@ -33,7 +33,8 @@ fn empty_call(device: Device, options: &Options) -> Result<()> {
 
 #[test]
 fn a_gpu_call_works_or_says_what_is_missing() {
-    let (state, result) = (roikit::gpu_state(), empty_call(Device::Cuda(0), &Options::default()));
+    let state = roikit::gpu_state();
+    let result = empty_call(Device::Cuda(0), &Options::default());
     match result {
         Ok(()) => assert!(state.starts_with("available"), "{state}"),
         Err(error) => {
@@ -45,7 +46,7 @@ fn a_gpu_call_works_or_says_what_is_missing() {
     }
 }
 
-/// Declares the `_cuda` twins of Caffe2's signature for one type, and a check of them.
+/// Declares the `_cuda` functions with Caffe2's signature for one type, and a check of them.
 macro_rules! caffe2_twins {
     ($check:ident, $type:ty, $forward:ident, $backward:ident) => {
         unsafe extern "C" {
@@ -86,7 +87,8 @@ macro_rules! caffe2_twins {
         fn $check(case: &Case) {
             let dtype = <$type as roikit::Element>::DTYPE;
             let [forward, backward] = Call::both(case, dtype);
-            let (_context, stream) = (Current::primary(0), new_stream());
+            let _context = Current::primary(0);
+            let stream = new_stream();
             let values =
                 |array: &Array| array.values.iter().map(|&v| v as $type).collect::<Vec<_>>();
             let upload = |array: &Array| Memory::of(&values(array), stream);
@@ -97,11 +99,15 @@ macro_rules! caffe2_twins {
             };
             let [_, c, h, w] = case.shape.map(|size| size as c_int);
             let [down, across] = case.params.pooled_size.map(|size| size as c_int);
-            let (count, columns) = (case.rois.shape[0] as c_int, case.rois.shape[1] as c_int);
-            let (pooled, rois) = (upload(&backward.inputs[0]), upload(&case.rois));
+            let count = case.rois.shape[0] as c_int;
+            let columns = case.rois.shape[1] as c_int;
+            let pooled = upload(&backward.inputs[0]);
+            let rois = upload(&case.rois);
             let map = upload(&Array::full(dtype, &case.shape, 1.0));
-            let (n, at) = (forward.expected[0].values.len() as i64, stream.cast());
-            let (top, boxes) = (pooled.address(), rois.address());
+            let n = forward.expected[0].values.len() as i64;
+            let at = stream.cast();
+            let top = pooled.address();
+            let boxes = rois.address();
 
             // SAFETY: the buffers have the sizes that are given.
             let status = unsafe {
@@ -126,7 +132,8 @@ macro_rules! caffe2_twins {
             let added = Array::from_fn(F64, &case.shape, |i| backward.expected[0].values[i] + 1.0);
             download(&map, &added).assert_close(&added, case);
 
-            // SAFETY: as above; a pointer to host memory is refused before it is followed.
+            // SAFETY: the device buffers have the sizes that are given, and a pointer to host
+            // memory is refused before it is dereferenced.
             let call = |data| unsafe {
                 $forward(n, data, 0.5, c, h, w, down, across, 2, boxes, columns, top, 2, at)
             };
@@ -163,16 +170,6 @@ fn quick_every_way_of_calling_gives_the_same_bits() {
     }
 }
 
-/// More boxes than a chunk, more bins on a tile than a batch, and more slabs than splits.
-#[test]
-#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
-fn quick_many_boxes_and_none_match_the_oracle() {
-    let params = RoiAlignParams::new([2, 3]);
-    check_both(&Case::scattered([2, 3, 9, 17], 600, params), &[Plan::NCHW]);
-    check_both(&Case::scattered([1, 132, 5, 5], 20, params), &[Plan::NCHW, Plan::NHWC]);
-    check_both(&Case::new::<5>([2, 3, 20, 20], &[], params), &[Plan::NCHW]);
-}
-
 /// Image 1 has no box, and the last box names the last image of the buffer.
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
@@ -189,23 +186,17 @@ fn quick_the_caffe2_twins_find_the_images_in_the_boxes() {
 
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
-fn taps_that_overflow_the_table_give_the_same_bits() {
-    let params = RoiAlignParams::new([8, 8]);
-    let whole = [[0.0, -3.0, -2.0, 150.0, 141.0]];
-    check_both(&Case::new([1, 4, 140, 150], &whole, params), &[Plan::NCHW, Plan::NHWC]);
-    // A row of 8 such bins has 127 taps each in the table. Their top row is the same bins.
-    let run = |pooled, bottom| {
-        let case =
-            Case::new([1, 4, 140, 150], &[[0.0, 0.0, 149.0, bottom]], RoiAlignParams::new(pooled));
-        Call::both(&case, F32)[0].check(&Gpu::Bare, Plan::NHWC).remove(0).values
-    };
-    assert_eq!(run([8, 8], 136.0)[..8], run([1, 8], 17.0)[..8]);
+fn the_caffe2_twins_take_many_channels_and_crowded_boxes() {
+    let params = RoiAlignParams::new([7, 7]).spatial_scale(0.5).sampling_ratio(2);
+    check_twins(&super::gpu_engines::crowded(params));
 }
 
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn a_bad_row_gives_nan_and_no_gradient() {
-    let (nan, inf, good) = (f64::NAN, f64::INFINITY, [0.0, 1.0, 1.0, 4.0, 4.0]);
+    let nan = f64::NAN;
+    let inf = f64::INFINITY;
+    let good = [0.0, 1.0, 1.0, 4.0, 4.0];
     let with = |column: usize, value| {
         let mut row = good;
         row[column] = value;
@@ -214,7 +205,8 @@ fn a_bad_row_gives_nan_and_no_gradient() {
     let images = [1.0, 0.5, -0.5, nan, inf, -inf, 2f64.powi(32)].map(|image| with(0, image));
     let bad = [&images[..], &[with(1, nan), with(2, inf), with(3, 1e18), with(4, -2e7)]].concat();
     // Padding is not looked at, and stands in for the bad rows before the oracle.
-    let (padding, plain) = ([-1.0, nan, nan, nan, nan], [-1.0, 0.0, 0.0, 0.0, 0.0]);
+    let padding = [-1.0, nan, nan, nan, nan];
+    let plain = [-1.0, 0.0, 0.0, 0.0, 0.0];
     let rows = [&bad[..], &[padding, good]].concat();
     let harmless = [vec![plain; bad.len() + 1], vec![good]].concat();
     let case = Case::new([1, 4, 6, 6], &harmless, RoiAlignParams::new([2, 2]));
@@ -263,18 +255,24 @@ fn offsets_may_pass_2_to_the_31_elements() -> Result<()> {
     let rows = [[0.0, 1.0, 1.0, 3.0, 3.0], [1.0, 0.3, 0.6, 4.5, 5.0]];
     let case = Case::new([2, 1, 6, 6], &rows, RoiAlignParams::new([3, 3]));
     let [forward, backward] = Call::both(&case, F16);
-    let (_context, stream, device) = (Current::primary(0), null_mut(), Device::Cuda(0));
-    let (far, options) = ((1 << 31) + 5, Options::default());
-    let (vast, boxes) = (Memory::new((far + 36) * 2), Memory::of(&case.rois.values, stream));
+    let _context = Current::primary(0);
+    let stream = null_mut();
+    let device = Device::Cuda(0);
+    let far = (1 << 31) + 5;
+    let options = Options::default();
+    let vast = Memory::new((far + 36) * 2);
+    let boxes = Memory::of(&case.rois.values, stream);
     let halves = |array: &Array| array.values.iter().map(|&v| f16::from_f64(v)).collect::<Vec<_>>();
     // Each tensor in turn has its second half far away.
     for (call, input_is_far) in
         [(&forward, true), (&forward, false), (&backward, true), (&backward, false)]
     {
-        let (source, wanted) = (&call.inputs[0], &call.expected[0]);
+        let source = &call.inputs[0];
+        let wanted = &call.expected[0];
         let near = Memory::new(2 * 72);
         let place = |array: &Array, is_far| {
-            let (each, side) = (array.values.len() / 2, array.shape[3] as isize);
+            let each = array.values.len() / 2;
+            let side = array.shape[3] as isize;
             let (memory, step) = if is_far { (&vast, far) } else { (&near, each) };
             (memory, each, step, [step as isize, 0, side, 1])
         };
@@ -326,4 +324,36 @@ fn a_missing_device_and_a_stream_of_another_device_are_refused() {
         0 => result.unwrap(),
         _ => assert_refused(result, ErrorKind::InvalidArgument, &["stream", "cuda:0"]),
     }
+}
+
+/// The tap table holds offsets within a plane in 32 bits, which these rows are too far apart for.
+#[test]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+fn the_rows_of_a_plane_may_be_2_to_the_31_elements_apart() -> Result<()> {
+    let case = Case::new([1, 1, 2, 6], &[[0.0, 0.3, 0.2, 4.5, 1.0]], RoiAlignParams::new([2, 3]));
+    let [forward, _] = Call::both(&case, F16);
+    let wanted = &forward.expected[0];
+    let _context = Current::primary(0);
+    let stream = null_mut();
+    let device = Device::Cuda(0);
+    let far = (1 << 31) + 5;
+    let map = Memory::new((far + 6) * 2);
+    let pixels: Vec<_> = forward.inputs[0].values.iter().map(|&v| f16::from_f64(v)).collect();
+    pixels.chunks(6).enumerate().for_each(|(y, row)| map.write(y * far, row, stream));
+    let boxes = Memory::of(&case.rois.values, stream);
+    let mut got = [f16::NAN; 6];
+    let pooled = Memory::of(&got, stream);
+    let strides = [0, 0, far as isize, 1];
+    // SAFETY: each view lies in its own allocation, and the read below waits for the work.
+    let (data, rois, output) = unsafe {
+        (
+            Tensor::from_raw(map.address(), F16, device, &case.shape, Some(&strides))?,
+            Tensor::from_raw(boxes.address(), F64, device, &[1, 5], None)?,
+            TensorMut::from_raw(pooled.address(), F16, device, &wanted.shape, None)?,
+        )
+    };
+    case.forward(&[data, rois], output, &Options::default())?;
+    pooled.read(0, &mut got, stream);
+    Array::from_fn(F16, &wanted.shape, |i| got[i].to_f64()).assert_close(wanted, &case);
+    Ok(())
 }

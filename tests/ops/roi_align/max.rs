@@ -4,8 +4,11 @@ use roikit::DType::F32;
 use roikit::RoiAlignMode::{self, Max, OnnxMax};
 use roikit::{ErrorKind, Options, RoiAlignParams, Tensor, TensorMut};
 
+use roikit::testing::{Strategy, Tuning};
+
 use super::Case;
 use super::values::{assert_all_zero, assert_begins, check_everywhere};
+use crate::harness::Cpu;
 use crate::harness::{
     Array, Call, Operator, Plan, Rng, assert_refused, operator_tests, plain_target, targets,
 };
@@ -36,7 +39,7 @@ fn random_case(rng: &mut Rng) -> Case {
 operator_tests!(cases, random_case);
 
 #[test]
-fn max_takes_a_sample_and_onnx_max_a_weighted_corner() {
+fn max_takes_a_sample_and_onnx_max_a_weighted_corner_on_cpu_and_gpu() {
     let results =
         [(1.0, Max, 3.25), (1.0, OnnxMax, 2.25), (-1.0, Max, -1.75), (-1.0, OnnxMax, -0.0625)];
     for (sign, mode, result) in results {
@@ -47,7 +50,7 @@ fn max_takes_a_sample_and_onnx_max_a_weighted_corner() {
 }
 
 #[test]
-fn the_first_of_equal_samples_takes_the_whole_gradient() {
+fn the_first_of_equal_samples_takes_the_whole_gradient_on_cpu_and_gpu() {
     for mode in MODES {
         // The samples are on the pixels of rows and columns 1 and 3.
         let params = RoiAlignParams::new([1, 1]).sampling_ratio(2).mode(mode);
@@ -63,7 +66,7 @@ fn the_first_of_equal_samples_takes_the_whole_gradient() {
 }
 
 #[test]
-fn a_non_finite_pixel_reaches_its_own_bins_alone() {
+fn a_non_finite_pixel_reaches_its_own_bins_alone_on_cpu_and_gpu() {
     for case in cases() {
         for poison in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY] {
             let mut inputs = case.inputs(F32);
@@ -79,7 +82,7 @@ fn a_non_finite_pixel_reaches_its_own_bins_alone() {
 }
 
 #[test]
-fn bins_without_samples_are_zero() {
+fn bins_without_samples_are_zero_on_cpu_and_gpu() {
     for mode in MODES {
         let params = RoiAlignParams::new([2, 2]).aligned(true).mode(mode);
         let rois =
@@ -93,7 +96,7 @@ fn bins_without_samples_are_zero() {
 
 /// Visiting the 10^12 samples of each channel would never finish.
 #[test]
-fn a_vast_box_costs_only_its_samples_inside_the_map() {
+fn a_vast_box_costs_only_its_samples_inside_the_map_on_cpu_and_gpu() {
     let params = RoiAlignParams::new([7, 7]).mode(Max);
     let stand_in = Case::new([1, 16, 50, 50], &[[0.0; 4]], params);
     let ones = Array::full(F32, &stand_in.shape, 1.0);
@@ -110,10 +113,31 @@ fn a_vast_box_costs_only_its_samples_inside_the_map() {
 }
 
 #[test]
+fn a_box_too_large_to_pack_does_not_change_the_strategy_for_the_others() {
+    let mut rois: Vec<_> = (0..40).map(f64::from).map(|at| [at, at, at + 5.0, at + 4.0]).collect();
+    // Dense samples, which are packed a row of bins at a time; and sparse ones, which never are.
+    rois.push([1.0, 1.0, 46.0, 46.0]);
+    for ratio in [0, 1] {
+        let params = RoiAlignParams::new([if ratio == 0 { 7 } else { 2 }; 2])
+            .sampling_ratio(ratio)
+            .mode(Max);
+        let case = Case::new([1, 64, 48, 48], &rois, params);
+        let [_, backward] = Call::both(&case, F32);
+        let tuning = Tuning { strategy: Some(Strategy::Packed), ..Tuning::default() };
+        let roomy = backward.check(&Cpu { tuning, ..Cpu::default() }, Plan::NCHW);
+        let tuning = Tuning { scratch_limit: Some(200 << 10), ..tuning };
+        let cpu = Cpu { tuning, ..Cpu::default() };
+        backward.run(&cpu, Plan::NCHW)[0].assert_same_bits(&roomy[0], &ratio);
+        assert!(cpu.was_obeyed(F32));
+    }
+}
+
+#[test]
 fn backward_needs_the_data_and_has_no_gradient_for_boxes() -> roikit::Result<()> {
-    let (grad_output, rois) =
-        (Tensor::new(&[1f32], &[1, 1, 1, 1])?, Tensor::new(&[0f32; 4], &[1, 4])?);
-    let (max, options) = (RoiAlignParams::new([1, 1]).mode(Max), Options::default());
+    let grad_output = Tensor::new(&[1f32], &[1, 1, 1, 1])?;
+    let rois = Tensor::new(&[0f32; 4], &[1, 4])?;
+    let max = RoiAlignParams::new([1, 1]).mode(Max);
+    let options = Options::default();
     for (params, word) in [(max, "data: is missing"), (max.rois_gradient(true), "rois_gradient")] {
         let mut grad = [0f32];
         let grad = Some(TensorMut::new(&mut grad, &[1, 1, 1, 1])?);
@@ -124,6 +148,23 @@ fn backward_needs_the_data_and_has_no_gradient_for_boxes() -> roikit::Result<()>
     Ok(())
 }
 
+/// The products underflow to -0, which ties with the +0 of the samples that are off the map.
+#[test]
+fn a_maximum_of_zeros_is_positive_under_every_strategy() {
+    let map = [-f32::from_bits(1); 16 * 64];
+    let rois = Tensor::new(&[-3.3f32, -3.3, 2.3, 2.3], &[1, 4]).unwrap();
+    for mode in [Max, OnnxMax] {
+        for cpu in Cpu::all() {
+            let params = RoiAlignParams::new([1, 1]).mode(mode);
+            let mut pooled = [f32::NAN; 16];
+            let output = TensorMut::new(&mut pooled, &[1, 16, 1, 1]).unwrap();
+            let map = Tensor::new(&map, &[1, 16, 8, 8]).unwrap();
+            roikit::roi_align(map, rois, &params, output, &cpu.options()).unwrap();
+            assert_eq!(pooled.map(f32::to_bits), [0; 16], "{cpu:?}");
+        }
+    }
+}
+
 mod gpu {
     use super::*;
     use crate::harness::gpu_checks;
@@ -131,7 +172,7 @@ mod gpu {
     #[test]
     #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
     fn quick_bits_are_the_same_in_every_layout_and_in_a_graph() {
-        let case = Case::scattered([1, 12, 5, 9], 5, RoiAlignParams::new([2, 3]).mode(Max));
+        let case = Case::scattered([1, 36, 5, 9], 9, RoiAlignParams::new([4, 5]).mode(Max));
         gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
     }
 

@@ -1,7 +1,9 @@
 //! ROIAlign's entry in the shared tester.
 
 mod box_gradient;
+mod bytes;
 mod gpu;
+mod gpu_engines;
 mod max;
 pub mod refusals;
 mod sizes;
@@ -62,7 +64,8 @@ impl Case {
 
 /// The two edges of a box along an axis of the map.
 pub fn edges(rng: &mut Rng, side: f64, kind: usize) -> [f64; 2] {
-    let (start, near) = (rng.real(0.0..side), rng.real(-3.0..side + 3.0));
+    let start = rng.real(0.0..side);
+    let near = rng.real(-3.0..side + 3.0);
     match kind {
         0 | 1 => [start, rng.real(start..side)],
         2 => [rng.real(-side..0.0), rng.real(side..2.0 * side)],
@@ -86,10 +89,11 @@ impl Operator for Case {
     }
 
     fn oracle_backward(&self, grad_output: &Array, inputs: &[Array]) -> Vec<Array> {
-        let (data, rois) = (&inputs[0], &inputs[1]);
+        let data = &inputs[0];
+        let rois = &inputs[1];
         let grad_data = oracle::roi_align_backward(grad_output, data, rois, &self.params);
         let grad_rois = match self.params.rois_gradient {
-            true => oracle::forms::rois_gradient(grad_output, data, rois, &self.params),
+            true => oracle::box_gradient::rois_gradient(grad_output, data, rois, &self.params),
             false => Array::full(rois.dtype, &rois.shape, 0.0),
         };
         vec![grad_data, grad_rois]
@@ -104,7 +108,7 @@ impl Operator for Case {
     }
 
     fn undecided(&self, inputs: &[Array]) -> Vec<usize> {
-        oracle::forms::near_ties(&inputs[0], &inputs[1], &self.params)
+        oracle::max::near_ties(&inputs[0], &inputs[1], &self.params)
     }
 
     fn forward(&self, inputs: &[Tensor], output: TensorMut, options: &Options) -> Result<()> {
@@ -119,7 +123,9 @@ impl Operator for Case {
         options: &Options,
     ) -> Result<()> {
         let [grad_data, grad_rois] = grads.try_into().unwrap();
-        let (data, rois, params) = (Some(inputs[0]), inputs[1], &self.params);
+        let data = Some(inputs[0]);
+        let rois = inputs[1];
+        let params = &self.params;
         roikit::roi_align_backward(grad_output, data, rois, params, grad_data, grad_rois, options)
     }
 }
@@ -167,7 +173,7 @@ fn random_case(rng: &mut Rng) -> Case {
     if rng.int(0..5) == 0 { case.without_image_column() } else { case }
 }
 
-/// For the forms whose oracle is slow.
+/// For the maxima and the boxes' gradient, whose oracles are slow.
 fn small_random_case(rng: &mut Rng) -> Case {
     let Case { shape: [images, channels, height, width], params, .. } = random_case(rng);
     let mut params = params.sampling_ratio(params.sampling_ratio.min(3));

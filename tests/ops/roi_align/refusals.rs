@@ -116,7 +116,8 @@ fn parameters_out_of_range_are_refused() {
 
 #[test]
 fn a_tensor_of_the_wrong_shape_or_dtype_is_named() {
-    let (wrong_shape, right_shape) = ("[1, 3, 2, 3]", "[1, 3, 2, 2]");
+    let wrong_shape = "[1, 3, 2, 3]";
+    let right_shape = "[1, 3, 2, 2]";
     let case = valid();
     let [forward, backward] = Call::both(&case, F32);
     let zeros = |dtype, shape: &[usize]| Array::full(dtype, shape, 0.0);
@@ -156,7 +157,8 @@ fn a_tensor_of_the_wrong_shape_or_dtype_is_named() {
 fn forward_in_arena(starts: [usize; 3], devices: [Device; 3]) -> Result<()> {
     let mut arena = [0.0f32; 32];
     arena[..4].fill(1.0);
-    let (before, base) = (arena, arena.as_mut_ptr());
+    let before = arena;
+    let base = arena.as_mut_ptr();
     let [data, rois, output] = starts.map(|start| base.wrapping_add(start).cast::<u8>());
     // SAFETY: all three lie in the arena. A call refuses views that overlap, or that are not all
     // on one device, before it follows any pointer.
@@ -198,7 +200,7 @@ fn an_isa_is_used_if_the_cpu_has_it_and_refused_if_not() {
         for call in Call::both(&valid(), F32) {
             if isa.is_available() {
                 call.check(&cpu, Plan::NCHW);
-                assert!(cpu.was_obeyed());
+                assert!(cpu.was_obeyed(F32));
             } else {
                 assert_refused(call.try_run(&cpu, Plan::NCHW), Unsupported, &[isa.name()]);
             }

@@ -2,6 +2,7 @@
 
 use half::slice::HalfBitsSliceExt;
 use roikit::DType::{F16, F32};
+use roikit::testing::{Strategy, last_dispatch};
 use roikit::{Result, RoiAlignParams, Tensor, TensorMut, f16};
 
 use super::Case;
@@ -66,14 +67,16 @@ fn untouched_halves(len: usize) -> Vec<u16> {
 fn a_map_may_reach_past_2_to_the_31_elements() -> Result<()> {
     let case = Case::new([2, 17, 6, 6], &[[1.0, 0.3, 0.6, 4.5, 5.0]], RoiAlignParams::new([3, 3]));
     let [forward, backward] = Call::both(&case, F16);
-    let (image, far) = (17 * 36, (1 << 31) + 5);
+    let image = 17 * 36;
+    let far = (1 << 31) + 5;
     let strides = [far as isize, 36, 6, 1];
     let rois = Tensor::new(&case.rois.values, &[1, 5])?;
     let mut bits = untouched_halves(far + image);
     let map = bits.reinterpret_cast_mut::<f16>();
     for cpu in Cpu::all() {
         map[far..].copy_from_slice(&halves(&forward.inputs[0].values[image..]));
-        let (pooled, shape) = (halves(&backward.inputs[0].values), [1, 17, 3, 3]);
+        let pooled = halves(&backward.inputs[0].values);
+        let shape = [1, 17, 3, 3];
         let data = Tensor::strided(map, 0, &case.shape, &strides)?;
         let mut output = pooled.clone();
         case.forward(&[data, rois], TensorMut::new(&mut output, &shape)?, &cpu.options())?;
@@ -92,20 +95,95 @@ fn a_map_may_reach_past_2_to_the_31_elements() -> Result<()> {
 fn scratch_stays_under_64_mb_a_thread() {
     isolated(&[&[]], |_| {
         // The map takes 92 MB, and every box spans all of it.
-        let (shape, cpu) = ([1, 16, 1200, 1200], Cpu::parallel(1).options());
+        let shape = [1, 16, 1200, 1200];
+        let cpu = Cpu::parallel(1).options();
         let params = RoiAlignParams::new([7, 7]);
         let rows = [0.0f32, 0.0, 1200.0, 1200.0].repeat(2);
-        let (mut map, mut pooled) = (vec![1.0f32; 16 * 1200 * 1200], vec![0.0f32; 2 * 16 * 49]);
+        let mut map = vec![1.0f32; 16 * 1200 * 1200];
+        let mut pooled = vec![0.0f32; 2 * 16 * 49];
         let (result, peak) = watch_allocations(isize::MAX, || {
             let rois = Tensor::new(&rows, &[2, 4])?;
             let output = TensorMut::new(&mut pooled, &[2, 16, 7, 7])?;
             roikit::roi_align(Tensor::new(&map, &shape)?, rois, &params, output, &cpu)?;
-            let (from, to) =
-                (Tensor::new(&pooled, &[2, 16, 7, 7])?, TensorMut::new(&mut map, &shape)?);
+            let from = Tensor::new(&pooled, &[2, 16, 7, 7])?;
+            let to = TensorMut::new(&mut map, &shape)?;
             roikit::roi_align_backward(from, None, rois, &params, Some(to), None, &cpu)
         });
         result.unwrap();
         assert!((1..=64 << 20).contains(&peak), "{peak} bytes");
         assert!(pooled.iter().all(|value| (value - 1.0).abs() < 1e-4));
     });
+}
+
+/// The tables of all these boxes would take hundreds of MB.
+#[test]
+fn scratch_is_bounded_whichever_boxes_are_long() {
+    isolated(&[&[]], |_| {
+        let wide = |count, width| vec![[0.0f32, 0.0, width, 1.0]; count];
+        // Small boxes at even steps, where the estimate takes its sample.
+        let mut sample_is_small = wide(2400, 3999.0);
+        sample_is_small.iter_mut().step_by(300).for_each(|small| small[2] = 14.0);
+        // Many bins along one side, and many samples along the other.
+        let mut one_is_long = wide(8000, 300.0);
+        one_is_long[5][2] = 4200.0;
+        for (shape, rows, bins) in [
+            ([1, 32, 1, 4000], sample_is_small, [7, 7]),
+            ([1, 1, 2, 4200], one_is_long, [256, 1]),
+            ([1, 1, 1, 100_000], wide(100, 99_999.0), [16, 1]),
+            ([1, 1, 100_000, 1], vec![[0.0, 0.0, 1.0, 99_999.0]; 64], [1, 1]),
+        ] {
+            let cpu = Cpu::parallel(1).options();
+            let params = RoiAlignParams::new(bins).rois_gradient(true);
+            let pooled_shape = [rows.len(), shape[1], bins[0], bins[1]];
+            let map = vec![1.0f32; shape.iter().product()];
+            let mut pooled = vec![0.0f32; pooled_shape.iter().product()];
+            let mut grad_rois = vec![f32::NAN; 4 * rows.len()];
+            let (result, peak) = watch_allocations(isize::MAX, || {
+                let map = Tensor::new(&map, &shape)?;
+                let rois = Tensor::new(rows.as_flattened(), &[rows.len(), 4])?;
+                let output = TensorMut::new(&mut pooled, &pooled_shape)?;
+                roikit::roi_align(map, rois, &params, output, &cpu)?;
+                let from = Tensor::new(&pooled, &pooled_shape)?;
+                let to = TensorMut::new(&mut grad_rois, &[rows.len(), 4])?;
+                roikit::roi_align_backward(from, Some(map), rois, &params, None, Some(to), &cpu)
+            });
+            result.unwrap();
+            assert!((1..=32 << 20).contains(&peak), "{peak} bytes for {shape:?}");
+            assert!(pooled.iter().all(|value| (value - 1.0).abs() < 1e-4));
+            assert!(grad_rois.iter().all(|&value| value == 0.0));
+        }
+    });
+}
+
+/// The taps of these boxes are several times what may be stored at once. The direct strategy would
+/// read the channels one at a time.
+#[test]
+fn the_gradient_of_many_boxes_is_taken_in_rounds_with_vectors() -> Result<()> {
+    const DISTINCT: usize = 47;
+    let params = RoiAlignParams::new([7, 7]).sampling_ratio(4).rois_gradient(true);
+    let shape = [1, 32, 40, 40];
+    let map: Vec<f32> = (0..shape.iter().product()).map(|i: usize| (i as f32).sin()).collect();
+    let gradient_of = |count: usize| -> Result<Vec<[f32; 4]>> {
+        let corner = |roi: usize| (roi % DISTINCT) as f32 * 0.37;
+        let rows: Vec<_> = (0..count).map(corner).map(|at| [at, 2.3, at + 19.1, 30.0]).collect();
+        let ones = vec![1.0f32; count * shape[1] * 7 * 7];
+        let mut gradient = vec![[f32::NAN; 4]; count];
+        roikit::roi_align_backward(
+            Tensor::new(&ones, &[count, shape[1], 7, 7])?,
+            Some(Tensor::new(&map, &shape)?),
+            Tensor::new(rows.as_flattened(), &[count, 4])?,
+            &params,
+            None,
+            Some(TensorMut::new(gradient.as_flattened_mut(), &[count, 4])?),
+            &Cpu::parallel(2).options(),
+        )?;
+        assert!(!last_dispatch().used(Strategy::Direct));
+        Ok(gradient)
+    };
+    let once = gradient_of(DISTINCT)?;
+    assert_ne!(once[0], once[1]);
+    for (roi, row) in gradient_of(6000)?.iter().enumerate() {
+        assert_eq!(row, &once[roi % DISTINCT], "box {roi}");
+    }
+    Ok(())
 }

@@ -1,10 +1,12 @@
 //! Results known without the oracle, and inputs that other implementations get wrong.
 
 use roikit::DType::{BF16, F16, F32, F64};
-use roikit::{Device, Options, RoiAlignParams, Tensor, TensorMut};
+use roikit::{Options, RoiAlignParams, Tensor, TensorMut};
 
 use super::Case;
-use crate::harness::{Array, Call, Cpu, FLOATS, Operator, Plan, plain_target, targets};
+use crate::harness::{
+    Array, Buffer, Call, Cpu, FLOATS, Layout, Operator, Plan, plain_target, targets,
+};
 
 /// Both the oracle and every target must begin their output with `first`.
 #[track_caller]
@@ -42,15 +44,16 @@ pub fn assert_all_zero(case: &impl Operator) {
 }
 
 #[test]
-fn aligned_shifts_by_half_a_pixel() {
+fn aligned_shifts_by_half_a_pixel_on_cpu_and_gpu() {
     let map = Array::from_fn(F32, &[1, 1, 6, 6], |i| (i / 6 * 10 + i % 6) as f64);
-    let (roi, pooled) = ([1.0, 1.0, 3.0, 3.0], || RoiAlignParams::new([4, 4]));
+    let roi = [1.0, 1.0, 3.0, 3.0];
+    let pooled = || RoiAlignParams::new([4, 4]);
     assert_begins(&map, roi, pooled().aligned(true), &[8.25, 8.75, 9.25, 9.75]);
     assert_begins(&map, roi, pooled(), &[13.75, 14.25, 14.75, 15.25]);
 }
 
 #[test]
-fn aligned_bins_are_centred_on_pixels_and_clamp_at_the_border() {
+fn aligned_bins_are_centred_on_pixels_and_clamp_at_the_border_on_cpu_and_gpu() {
     let map = Array::from_fn(F32, &[1, 1, 7, 7], |i| (i % 7) as f64);
     let params = || RoiAlignParams::new([3, 3]).aligned(true);
     assert_begins(&map, [0.0, 0.0, 3.0, 3.0], params(), &[0.0, 1.0, 2.0].repeat(3));
@@ -58,7 +61,7 @@ fn aligned_bins_are_centred_on_pixels_and_clamp_at_the_border() {
 }
 
 #[test]
-fn one_bin_is_the_mean_of_its_samples() {
+fn one_bin_is_the_mean_of_its_samples_on_cpu_and_gpu() {
     for sign in [1.0, -1.0] {
         let map = Array::from_fn(F32, &[1, 1, 2, 2], |i| sign * (i + 1) as f64);
         let params = RoiAlignParams::new([1, 1]).sampling_ratio(2);
@@ -67,10 +70,11 @@ fn one_bin_is_the_mean_of_its_samples() {
 }
 
 #[test]
-fn empty_and_inverted_boxes_widen_unless_aligned() {
+fn empty_and_inverted_boxes_widen_unless_aligned_on_cpu_and_gpu() {
     let map = Array::from_fn(F32, &[1, 1, 7, 7], |i| (i % 7) as f64);
     let pooled = || RoiAlignParams::new([1, 2]);
-    let (empty, inverted) = ([2.0; 4], [5.0, 5.0, 1.0, 1.0]);
+    let empty = [2.0; 4];
+    let inverted = [5.0, 5.0, 1.0, 1.0];
     assert_begins(&map, empty, pooled(), &[2.25, 2.75]);
     assert_begins(&map, inverted, pooled(), &[5.25, 5.75]);
     assert_begins(&map, empty, pooled().aligned(true).sampling_ratio(2), &[1.5, 1.5]);
@@ -79,7 +83,7 @@ fn empty_and_inverted_boxes_widen_unless_aligned() {
 }
 
 #[test]
-fn a_sample_counts_up_to_one_pixel_outside_the_map() {
+fn a_sample_counts_up_to_one_pixel_outside_the_map_on_cpu_and_gpu() {
     let map = Array::full(F32, &[1, 1, 4, 4], 1.0);
     for (x, value) in [(-1.0, 1.0), (-1.001, 0.0), (4.0, 1.0), (4.001, 0.0)] {
         let params = || RoiAlignParams::new([1, 1]).sampling_ratio(1);
@@ -89,20 +93,20 @@ fn a_sample_counts_up_to_one_pixel_outside_the_map() {
 }
 
 #[test]
-fn position_sensitive_bins_read_their_own_channels() {
+fn position_sensitive_bins_read_their_own_channels_on_cpu_and_gpu() {
     let map = Array::from_fn(F32, &[1, 12, 4, 4], |i| (i / 16) as f64);
     let params = RoiAlignParams::new([2, 3]).position_sensitive(true);
     assert_begins(&map, [0.0, 0.0, 3.0, 3.0], params, &(0..12).map(f64::from).collect::<Vec<_>>());
 }
 
 #[test]
-fn padding_rows_give_zeros_and_no_gradient() {
+fn padding_rows_give_zeros_and_no_gradient_on_cpu_and_gpu() {
     let rois = [[-1.0, 0.0, 0.0, 4.0, 4.0], [-7.0, 1.0, 1.0, 3.0, 3.0]];
     assert_all_zero(&Case::new([1, 17, 5, 5], &rois, RoiAlignParams::new([2, 2])));
 }
 
 #[test]
-fn zero_boxes_images_or_channels_succeed() {
+fn zero_boxes_images_or_channels_succeed_on_cpu_and_gpu() {
     let pooled = || RoiAlignParams::new([2, 2]);
     assert_all_zero(&Case::new::<5>([2, 17, 5, 5], &[], pooled()));
     assert_all_zero(&Case::new::<4>([2, 3, 5, 5], &[], pooled()));
@@ -114,27 +118,32 @@ fn zero_boxes_images_or_channels_succeed() {
 }
 
 #[test]
-fn empty_tensors_may_be_null_and_backward_needs_no_data() -> roikit::Result<()> {
-    let (params, options) = (RoiAlignParams::new([2, 2]), Options::default());
-    let null = std::ptr::null_mut();
-    // SAFETY: an empty view may have any pointer.
-    let (rois, grad_output, output) = unsafe {
-        (
-            Tensor::from_raw(null, F32, Device::Cpu, &[0, 5], None)?,
-            Tensor::from_raw(null, F32, Device::Cpu, &[0, 1, 2, 2], None)?,
-            TensorMut::from_raw(null, F32, Device::Cpu, &[0, 1, 2, 2], None)?,
-        )
+fn empty_tensors_may_be_null_and_backward_needs_no_data_on_cpu_and_gpu() -> roikit::Result<()> {
+    let params = RoiAlignParams::new([2, 2]);
+    let both_directions = |inputs: &[Tensor], mut outputs: Vec<TensorMut>, options: &Options| {
+        let device = inputs[0].device();
+        let null = std::ptr::null_mut();
+        // SAFETY: an empty view may have any pointer.
+        let (rois, grad_output, output) = unsafe {
+            (
+                Tensor::from_raw(null, F32, device, &[0, 5], None)?,
+                Tensor::from_raw(null, F32, device, &[0, 1, 2, 2], None)?,
+                TensorMut::from_raw(null, F32, device, &[0, 1, 2, 2], None)?,
+            )
+        };
+        roikit::roi_align(inputs[0], rois, &params, output, options)?;
+        roikit::roi_align_backward(grad_output, None, rois, &params, outputs.pop(), None, options)
     };
-    let mut map = [f32::NAN; 9];
-    roikit::roi_align(Tensor::new(&map, &[1, 1, 3, 3])?, rois, &params, output, &options)?;
-    let grad = Some(TensorMut::new(&mut map, &[1, 1, 3, 3])?);
-    roikit::roi_align_backward(grad_output, None, rois, &params, grad, None, &options)?;
-    assert_eq!(map, [0.0; 9]);
+    let map = Buffer::new(&Array::full(F32, &[1, 1, 3, 3], f64::NAN), Layout::Nchw);
+    let mut grads = [map.clone()];
+    plain_target().run(&mut [map], &mut grads, &both_directions)?;
+    let [grad] = grads;
+    assert_eq!(grad.into_array(&"the map's gradient").values, [0.0; 9]);
     Ok(())
 }
 
 #[test]
-fn a_nan_at_the_origin_stays_out_of_a_far_box_that_leaves_the_map() {
+fn a_nan_at_the_origin_stays_out_of_a_far_box_that_leaves_the_map_on_cpu_and_gpu() {
     for channels in [1, 17] {
         let params = RoiAlignParams::new([7, 7]).sampling_ratio(2);
         let case = Case::new([1, channels, 20, 20], &[[12.0, 12.0, 40.0, 40.0]], params);
@@ -146,21 +155,23 @@ fn a_nan_at_the_origin_stays_out_of_a_far_box_that_leaves_the_map() {
 }
 
 #[test]
-fn half_features_do_not_round_the_boxes() {
+fn half_features_do_not_round_the_boxes_on_cpu_and_gpu() {
     // As halves, 1200.4 would become 1200, and in bf16 257 would become 256.
     let params = RoiAlignParams::new([1, 1]).sampling_ratio(1);
     let case = Case::new([258, 1, 1, 1204], &[[257.0, 1200.4, 0.0, 1201.4, 1.0]], params);
     for dtype in [F16, BF16] {
         let map = Array::from_fn(dtype, &case.shape, |i| (i == 257 * 1204 + 1201).into());
         for call in Call::both_from(&case, vec![map, case.rois.clone()]) {
-            let output = &call.check(&Cpu::default(), Plan::NCHW)[0];
+            // The stand-in would be slow to visit every tile of so large a gradient.
+            let target = if call.is_backward { Box::new(Cpu::default()) } else { plain_target() };
+            let output = &call.check(&*target, Plan::NCHW)[0];
             assert!(call.is_backward || (output.values[0] - 0.9).abs() < 0.005);
         }
     }
 }
 
 #[test]
-fn an_f16_gradient_overflows_to_infinity() {
+fn an_f16_gradient_overflows_to_infinity_on_cpu_and_gpu() {
     let params = RoiAlignParams::new([2, 2]).sampling_ratio(1);
     let case = Case::new([1, 17, 1, 1], &[[0.0, 0.0, 1.0, 1.0]], params);
     let [_, call] = Call::both(&case, F16);
@@ -171,7 +182,7 @@ fn an_f16_gradient_overflows_to_infinity() {
 }
 
 #[test]
-fn backward_repeats_its_bits_under_512_overlapping_boxes() {
+fn backward_repeats_its_bits_under_512_overlapping_boxes_on_cpu_and_gpu() {
     let case = Case::scattered([1, 48, 12, 12], 512, RoiAlignParams::new([3, 3]));
     for (dtype, plan) in [(F32, Plan::NCHW), (F32, Plan::NHWC), (F64, Plan::NCHW)] {
         let [_, call] = Call::both(&case, dtype);
@@ -179,5 +190,7 @@ fn backward_repeats_its_bits_under_512_overlapping_boxes() {
         for cpu in [Cpu::default(), Cpu::parallel(1), Cpu::parallel(7), Cpu::parallel(7)] {
             call.run(&cpu, plan)[0].assert_same_bits(&first[0], &cpu);
         }
+        let target = plain_target();
+        call.run(&*target, plan)[0].assert_same_bits(&call.check(&*target, plan)[0], &target);
     }
 }

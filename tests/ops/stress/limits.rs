@@ -10,10 +10,10 @@ use roikit::{
     Options, RoiAlignParams, RoiAlignRotatedParams, Tensor, TensorMut, f16,
 };
 
-use super::{by_rows, calls, limit_cpu_time, operators, with_address_space};
+use super::{POOLERS, by_rows, calls, limit_cpu_time, operators, with_address_space};
 use crate::harness::process::{isolated, watch_allocations};
 use crate::harness::{Array, Body, Buffer, Call, Cpu, Operator, Plan, Target, assert_refused};
-use crate::{crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
+use crate::{attention, crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
 
 /// Runs `body` in a process with this many more megabytes of address space, and seconds of CPU.
 fn capped(megabytes: usize, seconds: u64, body: impl FnOnce()) {
@@ -25,9 +25,11 @@ fn capped(megabytes: usize, seconds: u64, body: impl FnOnce()) {
 }
 
 /// `case(limit)` must match the oracle, and `case(limit + 1)` be refused by this name. It is in
-/// f64, as a rotated box adds its 65,536 samples to a pixel one by one, which f32 cannot do to 1e-4.
+/// f64, as a rotated box adds its 65,536 samples to a pixel one by one, which f32 cannot do to
+/// 1e-4.
 fn assert_limit<O: Operator>(name: &str, limit: usize, case: impl Fn(usize) -> O) {
-    let (at, past) = (case(limit), case(limit + 1));
+    let at = case(limit);
+    let past = case(limit + 1);
     for call in Call::both(&at, F64) {
         call.check(&Cpu::parallel(2), Plan::NCHW);
         let result = Call { operator: &past, ..call }.try_run(&Cpu::parallel(2), Plan::NCHW);
@@ -42,8 +44,7 @@ fn a_pooled_side_is_at_most_16384() {
     capped(256, 60, || {
         for pooled in [|side| [side, 1], |side| [1, side]] {
             let [at, past] = [16384, 16385].map(|side| operators([1, 2, 7, 9], 1, pooled(side)));
-            // The convolution has no pooled size.
-            for (index, call) in calls(&at[..at.len() - 1]).into_iter().enumerate() {
+            for (index, call) in calls(&at[..POOLERS]).into_iter().enumerate() {
                 call.check(&Cpu::parallel(2), Plan::NCHW);
                 let call = Call { operator: &*past[index / 2], ..call };
                 let result = call.try_run(&Cpu::default(), Plan::NCHW);
@@ -60,7 +61,9 @@ fn a_pooled_side_is_at_most_16384() {
 #[test]
 fn a_bin_has_at_most_256_samples_a_side() {
     capped(256, 60, || {
-        let (name, size, shape) = ("sampling_ratio", [1, 2], [1, 2, 7, 9]);
+        let name = "sampling_ratio";
+        let size = [1, 2];
+        let shape = [1, 2, 7, 9];
         let plain = RoiAlignParams::new(size);
         for params in [plain, plain.mode(Max), plain.rois_gradient(true)] {
             assert_limit(name, 256, |n| {
@@ -81,7 +84,8 @@ fn a_bin_has_at_most_256_samples_a_side() {
 #[test]
 fn a_convolutions_steps_are_less_than_2_to_the_31() {
     capped(256, 60, || {
-        let (most, plain) = (i32::MAX as usize, DeformConv2dParams::default());
+        let most = i32::MAX as usize;
+        let plain = DeformConv2dParams::default();
         let case =
             |params| deform_conv::Case { params, ..deform_conv::Case::new(SHAPE, 3, [1, 1]) };
         assert_limit("stride", most, |n| case(plain.stride([n, 1])));
@@ -94,7 +98,9 @@ fn a_convolutions_steps_are_less_than_2_to_the_31() {
 #[test]
 fn a_coordinate_is_at_most_2_to_the_24() {
     capped(256, 60, || {
-        let (size, shape, plain) = ([3, 3], [1, 9, 2, 2], RoiAlignParams::new([3, 3]));
+        let size = [3, 3];
+        let shape = [1, 9, 2, 2];
+        let plain = RoiAlignParams::new([3, 3]);
         let scales = MultiScaleRoiAlignParams::new(size, &[1.0]);
         let deformed = DeformPsroiPoolParams::new(size).trans_std(0.1);
         let operators: [Box<dyn Operator>; 7] = [
@@ -184,8 +190,10 @@ fn assert_right_past_2_to_the_31(operator: &dyn Operator, bits: &mut [u16], stre
     let [forward, backward] =
         Call::both_from(operator, operator.inputs(F16).iter().map(narrow).collect());
     let each = forward.expected[0].values.len();
-    let (count, options) = ((1 << 31) / each + 2, Options::default().num_threads(2));
-    let (last, mut shape) = ((count - 1) * each, forward.expected[0].shape.clone());
+    let count = (1 << 31) / each + 2;
+    let options = Options::default().num_threads(2);
+    let last = (count - 1) * each;
+    let mut shape = forward.expected[0].shape.clone();
     shape[0] = count;
     let stretch = |(index, array): (usize, &Array)| {
         let is_rois = array.shape.len() == 2 && array.shape[1] > 4;
@@ -224,23 +232,70 @@ fn assert_rows_reach_past_2_to_the_31(bits: &mut [u16]) {
     let [forward, backward] =
         Call::both_from(&case, vec![Array::random(F16, &case.shape, 0), rois]);
     let [map, rois] = [(0, 1), (1, 2)].map(|(i, n)| Stretched::new(&forward.inputs[i], n, false));
-    let (pooled, far) = (bits.reinterpret_cast_mut::<f16>(), 1 << 31);
-    let (inputs, shape, strides) =
-        ([map.view(), rois.view()], [2, 32, 2, 2], [far as isize, 1, 64, 32]);
+    let pooled = bits.reinterpret_cast_mut::<f16>();
+    let far = 1 << 31;
+    let inputs = [map.view(), rois.view()];
+    let shape = [2, 32, 2, 2];
+    let strides = [far as isize, 1, 64, 32];
     let output = TensorMut::strided(pooled, 0, &shape, &strides).unwrap();
     case.forward(&inputs, output, &by_rows().options()).unwrap();
-    assert!(by_rows().was_obeyed());
+    assert!(by_rows().was_obeyed(F16));
     let last = Array::from_fn(F16, &[1, 32, 2, 2], |i| pooled[far + i % 4 * 32 + i / 4].to_f64());
     last.assert_close(&forward.expected[0], &forward);
 
     pooled[..128].fill(f16::ZERO);
-    let (from, mut grad) =
-        (Tensor::strided(pooled, 0, &shape, &strides).unwrap(), [f16::NAN; 2048]);
+    let from = Tensor::strided(pooled, 0, &shape, &strides).unwrap();
+    let mut grad = [f16::NAN; 2048];
     let grads = vec![TensorMut::new(&mut grad, &case.shape).ok(), None];
     case.backward(from, &inputs, grads, &by_rows().options()).unwrap();
-    assert!(by_rows().was_obeyed());
+    assert!(by_rows().was_obeyed(F16));
     let grad = Array::from_fn(F16, &case.shape, |i| grad[i].to_f64());
     grad.assert_close(&backward.with_source(last).expected[0], &backward);
+}
+
+/// Each of the tensors in turn has its two pixels, or its two queries, 2^31 elements apart.
+fn assert_attention_reaches_past_2_to_the_31(bits: &mut [u16]) {
+    let case = attention::Case::new(&[[1, 2]], 16, 2, 4);
+    let far = 1 << 31;
+    let vast = bits.reinterpret_cast_mut::<f16>();
+    for call in Call::both(&case, F16) {
+        let floats = &call.inputs[..call.inputs.len() - 1];
+        let arrays = [floats, &call.expected].concat();
+        let turns = (0..arrays.len()).flat_map(|i| [(i, Strategy::Packed), (i, Strategy::InPlace)]);
+        for (chosen, strategy) in turns {
+            let mut owners: Vec<_> =
+                arrays.iter().map(|array| Stretched::new(array, 1, false)).collect();
+            owners[floats.len()..].iter_mut().for_each(|output| output.halves.fill(f16::NAN));
+            let half = owners[chosen].halves.len() / 2;
+            let place = |i: usize| i / half * far + i % half;
+            owners[chosen].halves.iter().enumerate().for_each(|(i, &value)| vast[place(i)] = value);
+            owners[chosen].strides[1] = far as isize;
+
+            let mut lent = Some(&mut *vast);
+            let mut inputs = Vec::new();
+            let mut outputs = Vec::new();
+            for (index, Stretched { halves, shape, strides }) in owners.iter_mut().enumerate() {
+                let memory = lent.take_if(|_| index == chosen).unwrap_or(halves);
+                match index < floats.len() {
+                    true => inputs.push(Tensor::strided(memory, 0, shape, strides).unwrap()),
+                    false => outputs.push(TensorMut::strided(memory, 0, shape, strides).ok()),
+                }
+            }
+            inputs.push(Tensor::new(&[1, 2], &[1, 2]).unwrap());
+            let options =
+                Options::default().tuning(Tuning { strategy: Some(strategy), ..Tuning::default() });
+            match call.is_backward {
+                true => case.backward(inputs[0], &inputs[1..], outputs, &options).unwrap(),
+                false => case.forward(&inputs, outputs.remove(0).unwrap(), &options).unwrap(),
+            }
+
+            owners[chosen].halves = (0..2 * half).map(|i| vast[place(i)]).collect();
+            for (output, expected) in owners[floats.len()..].iter().zip(&call.expected) {
+                let got = Array::from_fn(F16, &expected.shape, |i| output.halves[i].to_f64());
+                got.assert_close(expected, &(&call, chosen, strategy));
+            }
+        }
+    }
 }
 
 #[test]
@@ -250,7 +305,7 @@ fn an_output_of_more_than_2_to_the_31_elements_is_right_at_its_end() {
         let mut bits = vec![0; (1 << 31) + (1 << 20)];
         roikit::advise_huge_pages(bits.as_ptr().cast(), size_of_val(&bits[..]));
         let pools = operators([1, 1024, 8, 8], 1, [16, 16]);
-        for operator in &pools[..pools.len() - 1] {
+        for operator in &pools[..POOLERS] {
             assert_right_past_2_to_the_31(
                 &**operator,
                 &mut bits,
@@ -258,6 +313,7 @@ fn an_output_of_more_than_2_to_the_31_elements_is_right_at_its_end() {
             );
         }
         assert_rows_reach_past_2_to_the_31(&mut bits);
+        assert_attention_reaches_past_2_to_the_31(&mut bits);
         let conv = deform_conv::Case::new([1, 1, 16, 16], 256, [1, 1]);
         assert_right_past_2_to_the_31(
             &deform_conv::Case { bias: false, mask: false, ..conv },

@@ -2,7 +2,8 @@
 
 use roikit::{ErrorKind, Result};
 
-use super::{CALLS, by_rows, calls, footprint, operators, with_address_space};
+use super::gate::while_a_call_is_held;
+use super::{CALLS, by_rows, calls, footprint, in_child, operators, with_address_space};
 use crate::harness::process::{isolated, left_allocated, watch_allocations};
 use crate::harness::{Body, Buffer, Call, Cpu, Plan, Target};
 use crate::roi_align;
@@ -25,15 +26,42 @@ fn memory_is_flat_over_100_000_calls() {
         let calls = calls(&operators);
         let run = |total: usize| {
             let target = Repeated(total / CALLS);
-            let each = || calls.iter().for_each(|call| drop(call.check(&target, Plan::NCHW)));
+            let each = || {
+                calls.iter().for_each(|call| drop(call.check(&target, Plan::NCHW)));
+                // A worker that has joined this call has freed its queued jobs of the earlier ones.
+                while_a_call_is_held(2, || ());
+            };
             watch_allocations(isize::MAX, each);
             (left_allocated(), footprint()[1])
         };
         run(1000);
-        let ((few, before), (many, after)) = (run(1000), run(100_000));
+        let (few, before) = run(1000);
+        let (many, after) = run(100_000);
         // One byte lost by each call of one operator would exceed the first bound.
         assert!(many < few + 5000, "1000 calls left {few} bytes, and 100,000 left {many}");
         assert!(after < before + (1 << 20), "resident memory rose from {before} to {after} bytes");
+    });
+}
+
+/// Tables for all of these boxes would take over 100 MB.
+#[test]
+fn scratch_does_not_grow_with_the_number_of_boxes() {
+    #[derive(Debug)]
+    struct Watched;
+
+    impl Target for Watched {
+        fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+            let (result, peak) =
+                watch_allocations(isize::MAX, || Cpu::parallel(1).run(inputs, outputs, body));
+            assert!((1..16 << 20).contains(&peak), "{peak} bytes");
+            result
+        }
+    }
+
+    isolated(&[&[]], |_| {
+        let operators = operators([1, 2, 9, 9], 200_000, [1, 1]);
+        let (_convolution, with_boxes) = operators.split_last().unwrap();
+        calls(with_boxes).iter().for_each(|call| drop(call.check(&Watched, Plan::NCHW)));
     });
 }
 
@@ -100,13 +128,60 @@ fn each_failed_allocation_is_an_error_and_the_next_call_works() {
 fn a_tight_address_space_is_an_error_and_the_next_call_works() {
     // glibc then maps each block of a page or more by itself, and has no reserve to draw on.
     let [heaps, blocks] = [("MALLOC_ARENA_MAX", "1"), ("MALLOC_MMAP_THRESHOLD_", "4096")];
-    let environment = [heaps, blocks, ("RUST_MIN_STACK", "300000000")];
+    let environment = [heaps, blocks];
     isolated(&[&environment[..]; CALLS], |variant| {
-        let operators = operators([1, 64, 24, 24], 6, [2, 2]);
+        // With fewer boxes, the direct strategy would need no block of a page or more.
+        let operators = operators([1, 64, 24, 24], 90, [3, 3]);
         let call = &Call::both(&*operators[variant / 2], roikit::DType::F64)[variant % 2];
         let cpu = Cpu::parallel(16);
         let rations = (0..9).map(|step| Rationed::Space(cpu, (1 << (2 * step) >> 2) << 14));
         assert_refused_until_it_fits(call, Plan::NCHW, rations);
         call.check(&Cpu::parallel(2), Plan::NCHW);
+    });
+}
+
+/// Threads take only a share of what a limit leaves, and one of them needs about 1 MB for these calls.
+#[test]
+fn a_first_call_under_a_limit_on_address_space_succeeds_on_fewer_threads() {
+    isolated(&[&[]], |_| {
+        let operators = operators([1, 64, 24, 24], 6, [2, 2]);
+        let calls = calls(&operators);
+        let megabytes = (4..170).step_by(2).chain((170..1200).step_by(23));
+        for (megabytes, call) in megabytes.zip(calls.iter().cycle()) {
+            let ration = Rationed::Space(Cpu::parallel(8), megabytes << 20);
+            in_child(|| drop(call.check(&ration, Plan::NCHW)));
+        }
+    });
+}
+
+/// Some limit leaves room for a call's scratch and for nothing after it.
+#[test]
+fn a_first_call_never_aborts_however_little_is_left() {
+    #[derive(Debug)]
+    struct Squeezed(usize);
+
+    impl Target for Squeezed {
+        fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+            let call = || {
+                Cpu::parallel(8).run(inputs, outputs, &|inputs, outputs, options| {
+                    with_address_space(self.0, || body(inputs, outputs, options))
+                })
+            };
+            // A new thread has not yet set up its thread-local storage.
+            std::thread::scope(|scope| scope.spawn(call).join().unwrap())
+        }
+    }
+
+    isolated(&[&[("MALLOC_ARENA_MAX", "1"), ("MALLOC_TOP_PAD_", "0")]], |_| {
+        let operators = operators([1, 16, 24, 24], 6, [2, 2]);
+        let calls = calls(&operators);
+        for call in [&calls[0], &calls[1], &calls[CALLS - 1]] {
+            for spare in (0..1 << 20).step_by(16 << 10) {
+                in_child(|| {
+                    let error = call.try_run(&Squeezed(spare), Plan::NCHW).err();
+                    assert!(error.is_none_or(|error| error.kind() == ErrorKind::OutOfMemory));
+                });
+            }
+        }
     });
 }

@@ -1,8 +1,14 @@
 //! Every operator under many callers, forks, long runs, little memory and vast sizes.
 
+mod affinity;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod float_mode;
+mod gate;
 mod limits;
 mod memory;
 mod threads;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use roikit::RoiAlignMode::Max;
 use roikit::testing::{Strategy, Tuning};
@@ -12,15 +18,17 @@ use roikit::{
 };
 
 use crate::harness::{Call, Cpu, Operator};
-use crate::{crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
+use crate::{attention, crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
 
-/// A case of each operator, of a maximum and of the boxes' gradient. The convolution, which is last,
-/// has `boxes` output channels.
+/// A case of each operator, of a maximum and of the boxes' gradient. The first [`POOLERS`] take
+/// boxes. Attention has `boxes` queries, and the convolution, which is last, as many output channels.
 fn operators(shape: [usize; 4], boxes: usize, pooled: [usize; 2]) -> Vec<Box<dyn Operator>> {
     let upright = RoiAlignParams::new(pooled).sampling_ratio(2);
     let scales = MultiScaleRoiAlignParams::new(pooled, &pyramid::SCALES[..2]).sampling_ratio(2);
     let turned = RoiAlignRotatedParams::new(pooled).sampling_ratio(2);
     let deformed = DeformPsroiPoolParams::new(pooled).part_size(2).trans_std(0.1);
+    let [images, channels, height, width] = shape;
+    let attending = attention::Case::new(&[[height, width], [2, 3]], channels, boxes, 4);
     vec![
         Box::new(roi_align::Case::scattered(shape, boxes, upright)),
         Box::new(roi_align::Case::scattered(shape, boxes, upright.mode(Max))),
@@ -29,6 +37,7 @@ fn operators(shape: [usize; 4], boxes: usize, pooled: [usize; 2]) -> Vec<Box<dyn
         Box::new(crop::Case::scattered(shape, boxes, CropAndResizeParams::new(pooled))),
         Box::new(rotated::Case::scattered(shape, boxes, turned)),
         Box::new(deform_pool::Case::scattered(shape, boxes, deformed).moved(1, 0, DType::F32)),
+        Box::new(attention::Case { images, heads: 1, ..attending }),
         Box::new(deform_conv::Case::new(shape, boxes, [2, 2])),
     ]
 }
@@ -40,7 +49,9 @@ fn by_rows() -> Cpu {
 }
 
 /// How many calls [`calls`] makes of [`operators`].
-const CALLS: usize = 16;
+const CALLS: usize = 18;
+/// How many of [`operators`] take boxes.
+const POOLERS: usize = 7;
 
 fn calls(operators: &[Box<dyn Operator>]) -> Vec<Call<'_>> {
     operators.iter().flat_map(|operator| Call::both(&**operator, DType::F32)).collect()
@@ -55,12 +66,42 @@ fn footprint() -> [usize; 2] {
     })
 }
 
+/// The ids of this process's threads that the library started.
+fn workers() -> Vec<libc::pid_t> {
+    let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    let is_worker = |thread: &std::fs::DirEntry| {
+        std::fs::read_to_string(thread.path().join("comm"))
+            .is_ok_and(|name| name.starts_with("roikit-"))
+    };
+    threads
+        .filter(is_worker)
+        .map(|thread| thread.file_name().to_str().unwrap().parse().unwrap())
+        .collect()
+}
+
+/// Runs `body` in a child of `fork`, and waits for it to succeed.
+fn in_child(body: impl FnOnce()) {
+    let mut status = -1;
+    // SAFETY: the C library's allocator survives a fork, and the child leaves through `_exit`.
+    unsafe {
+        let child = libc::fork();
+        assert!(child >= 0);
+        if child == 0 {
+            // A child that waits for its parent's threads dies instead of hanging.
+            libc::alarm(120);
+            libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert_eq!(status, 0);
+}
+
 /// Runs `body` with only `spare` more bytes of address space. For use inside `isolated`.
 fn with_address_space<T>(spare: usize, body: impl FnOnce() -> T) -> T {
     let mut before = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the struct is writable.
+    // SAFETY: `getrlimit` writes one `rlimit`, which `before` is.
     assert_eq!(unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut before) }, 0);
-    // SAFETY: the struct is readable.
+    // SAFETY: `setrlimit` only reads one `rlimit`, which `limit` is.
     let set = |limit| assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
     set(libc::rlimit { rlim_cur: (footprint()[0] + spare) as _, ..before });
     let result = body();
@@ -71,6 +112,6 @@ fn with_address_space<T>(spare: usize, body: impl FnOnce() -> T) -> T {
 /// Kills this process once it has computed for so long. A busy machine does not shorten it.
 fn limit_cpu_time(seconds: u64) {
     let limit = libc::rlimit { rlim_cur: seconds, rlim_max: seconds };
-    // SAFETY: the struct is readable.
+    // SAFETY: `setrlimit` only reads one `rlimit`, which `limit` is.
     assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_CPU, &limit) }, 0);
 }

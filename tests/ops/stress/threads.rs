@@ -5,10 +5,11 @@ use std::sync::Barrier;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use roikit::Result;
-use roikit::testing::last_dispatch;
+use roikit::testing::{Strategy, last_dispatch};
+use roikit::{DType, Result};
 
-use super::{calls, operators};
+use super::gate::while_a_call_is_held;
+use super::{calls, in_child, operators, workers};
 use crate::harness::process::isolated;
 use crate::harness::{Array, Body, Buffer, Call, Cpu, Plan, Target};
 
@@ -24,18 +25,21 @@ fn assert_repeats(call: &Call, threads: usize, alone: &[Array]) {
     }
 }
 
-/// The count rises as it changes, so the pool is replaced while it is in use.
+/// The count rises as it changes, so threads are added while the others are in use.
 #[test]
 fn sixteen_callers_get_the_same_bits_while_the_thread_count_changes() {
     isolated(&[&[]], |_| {
         let operators = operators(SHAPE, 12, [3, 3]);
         let calls = calls(&operators);
         let alone = results_on_one_thread(&calls);
-        let (start, made, most) = (Barrier::new(16), AtomicUsize::new(0), AtomicUsize::new(0));
+        let start = Barrier::new(16);
+        let made = AtomicUsize::new(0);
+        let most = AtomicUsize::new(0);
         let caller = |first: usize| {
             start.wait();
             for turn in first..first + 2 * calls.len() {
-                let (index, count) = (turn % calls.len(), made.fetch_add(1, Relaxed));
+                let index = turn % calls.len();
+                let count = made.fetch_add(1, Relaxed);
                 roikit::set_num_threads(count % (2 + count / 16));
                 // Every fifth call brings a limit of its own.
                 assert_repeats(&calls[index], if turn % 5 == 0 { 3 } else { 0 }, &alone[index]);
@@ -47,21 +51,73 @@ fn sixteen_callers_get_the_same_bits_while_the_thread_count_changes() {
     });
 }
 
-/// Runs `body` in a child of `fork`, and waits for it to succeed.
-fn in_child(body: impl FnOnce()) {
-    let mut status = -1;
-    // SAFETY: the C library's allocator survives a fork, and the child leaves through `_exit`.
-    unsafe {
-        let child = libc::fork();
-        assert!(child >= 0);
-        if child == 0 {
-            // A child that waits for its parent's threads dies instead of hanging.
-            libc::alarm(120);
-            libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
+#[test]
+fn a_short_call_returns_while_another_callers_is_held_up_on_every_worker() {
+    isolated(&[&[]], |_| {
+        let operators = operators(SHAPE, 12, [3, 3]);
+        let calls = calls(&operators);
+        let alone = results_on_one_thread(&calls);
+        while_a_call_is_held(2, || {
+            assert_eq!(workers().len(), 1);
+            calls.iter().zip(&alone).for_each(|(call, alone)| assert_repeats(call, 2, alone));
+        });
+    });
+}
+
+#[test]
+fn every_operator_runs_on_a_stack_of_32_kb() {
+    /// Makes only the call itself on the small stack.
+    #[derive(Debug)]
+    struct SmallStack(Option<Strategy>);
+
+    impl Target for SmallStack {
+        fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+            let mut cpu = Cpu::parallel(2);
+            cpu.tuning.strategy = self.0;
+            let thread = std::thread::Builder::new().stack_size(32 << 10);
+            std::thread::scope(|scope| {
+                let call = || cpu.run(inputs, outputs, body);
+                thread.spawn_scoped(scope, call).unwrap().join().unwrap()
+            })
         }
-        libc::waitpid(child, &mut status, 0);
     }
-    assert_eq!(status, 0);
+
+    isolated(&[&[]], |_| {
+        let operators = operators(SHAPE, 12, [3, 3]);
+        for operator in &operators {
+            for call in
+                [DType::F32, DType::F64].map(|dtype| Call::both(&**operator, dtype)).concat()
+            {
+                for strategy in Strategy::ALL.iter().copied().map(Some).chain([None]) {
+                    call.check(&SmallStack(strategy), Plan::NCHW);
+                    call.check(&SmallStack(strategy), Plan::NHWC);
+                }
+            }
+        }
+    });
+}
+
+/// Root is exempt from the limit, so it first becomes a user that has no other process.
+#[test]
+fn under_a_limit_on_threads_those_that_start_are_started_once() {
+    isolated(&[&[]], |_| {
+        let operators = operators(SHAPE, 12, [3, 3]);
+        let calls = calls(&operators);
+        // SAFETY: these calls take only numbers and a readable struct.
+        let was_root = unsafe {
+            let was_root = libc::setuid(1_000_000 + std::process::id()) == 0;
+            let limit = libc::rlimit { rlim_cur: 5, rlim_max: 5 };
+            assert_eq!(libc::setrlimit(libc::RLIMIT_NPROC, &limit), 0);
+            was_root
+        };
+        calls[0].check(&Cpu::parallel(16), Plan::NCHW);
+        let started = workers();
+        assert!(started.len() < 5 && !(was_root && started.is_empty()), "{started:?}");
+        for call in &calls {
+            call.check(&Cpu::parallel(16), Plan::NCHW);
+            assert_eq!(workers(), started);
+        }
+    });
 }
 
 #[test]
@@ -72,8 +128,8 @@ fn calls_work_in_a_forked_child_and_in_its_child() {
         let call_each = || {
             for call in &calls {
                 call.check(&Cpu::parallel(3), Plan::NCHW);
-                assert!(last_dispatch().threads > 1, "{call:?}");
             }
+            while_a_call_is_held(3, || assert_eq!(workers().len(), 2));
         };
         call_each();
         in_child(|| {
@@ -112,7 +168,8 @@ fn a_child_forked_during_another_threads_call_can_call() {
         let calls = calls(&operators);
         let alone = results_on_one_thread(&calls);
         for (call, alone) in calls.iter().zip(&alone).skip(variant).step_by(4) {
-            let (busy, mut inside) = (Busy::default(), 0);
+            let busy = Busy::default();
+            let mut inside = 0;
             std::thread::scope(|scope| {
                 let caller = scope.spawn(|| call.run(&busy, Plan::NCHW));
                 let forks = catch_unwind(AssertUnwindSafe(|| {

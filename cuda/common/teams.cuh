@@ -1,0 +1,32 @@
+// Grid-stride loops for kernels with many small work items. Each item goes to a team: a sub-warp of
+// `lanes` consecutive threads, where `lanes` is a power of two and at most 32.
+#pragma once
+
+#include "common/tensor.cuh"
+
+// Calls work(item, lane) for every item, once in each thread of the team that takes it.
+template <class Work>
+DEVICE void in_teams(i64 items, int lanes, Work work) {
+  const i64 teams = THREADS / lanes;
+  NO_UNROLL
+  for (i64 item = blockIdx.x * teams + threadIdx.x / lanes; item < items; item += gridDim.x * teams)
+    work(item, int(threadIdx.x % lanes));
+}
+
+// Reduces N sums for each item. Each lane adds its share with add(item, lane, sums), a butterfly
+// reduction combines the lanes in a fixed order, and lane 0 calls finish(item, sums).
+template <class Real, int N, class Add, class Finish>
+DEVICE void sum_in_teams(i64 items, int lanes, Add add, Finish finish) {
+  // The items are padded to whole warps, because every lane of a warp must reach the shuffles.
+  const i64 teams = WARP / lanes;
+  in_teams(ceil_div(items, teams) * teams, lanes, [&](i64 item, int lane) {
+    Real sums[N] = {};
+    if (item < items) add(item, lane, sums);
+    NO_UNROLL
+    for (int distance = 1; distance < lanes; distance *= 2) {
+      UNROLL
+      for (int i = 0; i < N; ++i) sums[i] += __shfl_xor_sync(WHOLE_WARP, sums[i], distance);
+    }
+    if (item < items && lane == 0) finish(item, sums);
+  });
+}

@@ -1,0 +1,215 @@
+//! The gradient of the value.
+//!
+//! Queries overlap, so threads that took queries would need atomics. They take *bands* instead: runs
+//! of a plane's pixels. A band is a whole plane if there are enough of those, and otherwise part of
+//! one level, so that a task reads only that level's points.
+//!
+//! A band is summed in scratch and then stored. Where points are few, most of that work would be storing
+//! zeros with gaps between them, so the whole gradient is zeroed in one sweep and summed in place.
+
+use std::ops::Range;
+
+use super::batch::{Batch, Batching, Plane};
+use super::call::Call;
+use super::gather::{Gather, pass_cost, spread};
+use super::kernels::{Band, BandRegions, Carries, Lookahead, SPARE_PIXELS};
+use super::point_grads::PointGrads;
+use super::scratch::{Lengths, Workspace};
+use crate::checker::Output;
+use crate::cpu::carry::MAX_TERMS;
+use crate::cpu::memory::block::{Block, BlockMut};
+use crate::cpu::memory::non_temporal::Store;
+use crate::cpu::memory::zero::{zero_images, zeroing_cost};
+use crate::cpu::runtime::parallel;
+use crate::cpu::runtime::tasks::{part, pieces};
+use crate::cpu::simd::dispatch::Compute;
+use crate::error::{Result, TryGrow};
+use crate::options::Strategy;
+use crate::tensor::Tensor;
+
+/// Each band of a level locates all its points, so there are only enough of them for the threads to
+/// finish close together.
+const TASKS_PER_THREAD: usize = 2;
+/// With fewer points than this for each pixel, the gradient is summed in place.
+const IN_PLACE_BELOW_POINTS_PER_PIXEL: f64 = 1.5;
+
+struct Extent {
+    pixels: Range<usize>,
+    /// The levels that those pixels are in.
+    levels: Range<usize>,
+}
+
+/// Whether one pixel could take too many terms to add one by one.
+fn carries<R>(call: &Call<R>) -> bool {
+    call.queries.saturating_mul(call.points) > MAX_TERMS
+}
+
+pub(super) struct ValueGrad<'a, R: 'static> {
+    call: &'a Call<'a, R>,
+    grad_output: &'a Tensor<'a>,
+    output: Output<'a>,
+    store: Store,
+    pub strategy: Strategy,
+    /// The bands of each plane.
+    bands: Vec<Extent>,
+    pub threads: usize,
+    tasks: usize,
+}
+
+impl<'a, R: Compute> ValueGrad<'a, R> {
+    /// The output must not be empty.
+    pub fn plan(
+        call: &'a Call<'a, R>,
+        grad_output: &'a Tensor<'a>,
+        output: Output<'a>,
+    ) -> Result<Self> {
+        let cost = pass_cost(call) + zeroing_cost(output.view().size_in_bytes());
+        let threads = call.context.threads(cost);
+        let slabs = call.images * call.heads * call.slabs().count();
+        let wanted = if threads == 1 { 1 } else { (threads * TASKS_PER_THREAD).div_ceil(slabs) };
+        // Both strategies give the same bits, unless the sums were to start from what the output holds.
+        let whole = Call::<R>::pixels_of(BlockMut::of_output(output, 0), 0, 0..1, 0..call.channels);
+        let applies = call.is_like_scratch(&whole) && !output.accumulates();
+        let pays = match call.context.tuning.strategy {
+            Some(forced @ (Strategy::Packed | Strategy::InPlace)) => forced == Strategy::InPlace,
+            _ => call.points_per_pixel() < IN_PLACE_BELOW_POINTS_PER_PIXEL,
+        };
+        let strategy = if applies && pays { Strategy::InPlace } else { Strategy::Packed };
+        let most_pixels = match strategy {
+            Strategy::InPlace if !carries(call) => call.pixels,
+            _ => (call.map_limit() / call.slab_pitch()).max(1),
+        };
+
+        let mut bands = Vec::new();
+        if wanted == 1 && call.pixels <= most_pixels {
+            bands.try_push(Extent { pixels: 0..call.pixels, levels: 0..call.levels.len() })?;
+        } else {
+            // Every level has as many points, so each is cut into as many bands.
+            for (index, level) in call.levels.iter().enumerate() {
+                let Range { start, end } = level.pixels();
+                let len = end - start;
+                let count = wanted.div_ceil(call.levels.len()).max(len.div_ceil(most_pixels));
+                let count = count.min(len);
+                bands.try_extend((0..count).map(|band| {
+                    let pixels = part(len, count, band);
+                    Extent {
+                        pixels: start + pixels.start..start + pixels.end,
+                        levels: index..index + 1,
+                    }
+                }))?;
+            }
+        }
+        let tasks = slabs * bands.len();
+        let store = call.store_for(output);
+        Ok(Self {
+            call,
+            grad_output,
+            output,
+            store,
+            strategy,
+            bands,
+            threads: threads.min(tasks),
+            tasks,
+        })
+    }
+
+    pub fn lengths(&self) -> Lengths {
+        let pixels = self.bands.iter().map(|band| band.pixels.len()).max().unwrap_or(0);
+        let pixels = pixels + SPARE_PIXELS;
+        let pitch = self.call.slab_pitch();
+        let sums = pitch * if self.strategy == Strategy::InPlace { SPARE_PIXELS } else { pixels };
+        let lengths = Lengths { sums, ..Lengths::default() };
+        match carries(self.call) {
+            true => Lengths {
+                totals: pixels * pitch,
+                counts: Carries::<R>::counts_len(pixels),
+                ..lengths
+            },
+            false => lengths,
+        }
+    }
+
+    /// Whether each task has all the points, pixels and channels of a plane.
+    pub fn takes_whole_planes(&self) -> bool {
+        self.tasks == self.call.images * self.call.heads
+            && self.bands[0].levels.len() == self.call.levels.len()
+    }
+
+    /// With `point_grads`, which needs whole planes, each batch is read and located only once for all
+    /// the gradients.
+    pub fn run(
+        &self,
+        workspaces: &mut [Workspace<R>],
+        point_grads: Option<&(Gather<R>, PointGrads<R>)>,
+    ) {
+        assert!(point_grads.is_none() || self.takes_whole_planes());
+        let call = self.call;
+        let slabs = call.slabs();
+        if self.strategy == Strategy::InPlace {
+            zero_images(call.context, self.output, self.store, |_| true);
+        }
+        let workspaces = &mut workspaces[..self.threads];
+        parallel::run(call.context, workspaces, self.tasks, |workspace, task| {
+            let task = spread(task, self.tasks, self.threads);
+            let extent = &self.bands[task % self.bands.len()];
+            let slab = task / self.bands.len();
+            let plane = slab / slabs.count();
+            let plane = Plane { image: plane / call.heads, head: plane % call.heads };
+            // SAFETY: each task has its own band, slab or plane.
+            unsafe {
+                self.compute(workspace, plane, slabs.get(slab % slabs.count()), extent, point_grads)
+            }
+        });
+    }
+
+    /// # Safety
+    /// No other thread has these channels of these pixels or, with `point_grads`, this plane.
+    unsafe fn compute(
+        &self,
+        workspace: &mut Workspace<R>,
+        plane: Plane,
+        channels: Range<usize>,
+        Extent { pixels, levels }: &Extent,
+        point_grads: Option<&(Gather<R>, PointGrads<R>)>,
+    ) {
+        let call = self.call;
+        let pitch = call.pitch(channels.len());
+        let is_partial = call.levels[levels.start].pixels().len() > pixels.len();
+        let image = BlockMut::of_output(self.output, plane.image);
+        let target = Call::<R>::pixels_of(image, plane.head, pixels.clone(), channels.clone());
+        let in_place = (self.strategy == Strategy::InPlace).then_some(target);
+        let carries = carries(call).then_some([workspace.totals, workspace.counts]);
+        let regions = BandRegions { sums: workspace.sums, carries };
+        // SAFETY: scratch is this thread's own.
+        let band = unsafe { Band::open(regions, in_place, pixels.len(), pitch, is_partial) };
+
+        let point_grads =
+            point_grads.map(|(gather, point_grads)| (point_grads, gather.reach(workspace, plane)));
+        let batching = Batching::new(levels.clone(), call.points);
+        let grads = Block::of(self.grad_output, plane.image);
+        for queries in pieces(0..call.queries, batching.queries) {
+            let row = call.queries_of(grads, plane.head, queries.clone(), channels.clone());
+            let tile = call.grad_tile(row, workspace.tile);
+            for chunk in batching.chunks() {
+                let batch = Batch { plane, queries: queries.clone(), chunk };
+                let mut lookahead = call.locate(workspace, &batch, pixels.clone());
+                lookahead.after_row(&row);
+                // SAFETY: the points were located among the band's pixels. The tile has their
+                // queries and the band's pitch, and the band is this thread's own.
+                unsafe { call.kernels.scatter(&band, workspace.points, tile, &lookahead) };
+                if let Some((point_grads, value)) = &point_grads {
+                    // SAFETY: the band has all the pixels, and no other thread has this plane.
+                    unsafe { point_grads.of_located(workspace, &batch, value, Lookahead::NONE) };
+                }
+            }
+        }
+
+        // SAFETY: scratch is this thread's own, and so is this part of the output.
+        unsafe {
+            band.settle();
+            if in_place.is_none() {
+                call.unpack(workspace.sums, target, self.store, workspace.staging);
+            }
+        }
+    }
+}

@@ -1,0 +1,309 @@
+//! The gradients of the map, the offsets and the mask, by way of the gradient of the columns.
+//!
+//! ```text
+//! for each pass, and each chunk of output pixels:
+//!     for each tile and tap, in parallel:
+//!         chunk[tile, tap] = grad_output[tile] * transpose(weights[tap])
+//!         store the gradients of the tile's offsets and masks for this tap
+//!     for each slab of channels and each set of rows of the map, in parallel:
+//!         for each tile and tap, in order: scatter chunk[tile, tap] to the sums (col2im)
+//! ```
+//!
+//! Each element of the sums has one owner, and every owner goes through the chunk in the same
+//! order. So there are no atomics, and the bits do not depend on how the map is divided. The sums
+//! cover whole images even if the window does not, so that each output pixel is visited once.
+
+use std::ops::Range;
+
+use super::blocking::{Pass, TILE, piece, share, volume};
+use super::call::ConvCall;
+use super::column_product::ColumnProduct;
+use super::kernels::{Columns, MapGradient, PackedMap, ROWS, SampleGradients};
+use super::matrix::Matrix;
+use super::pixel_matrix::{PixelMatrix, PixelMatrixMut};
+use super::sampler::Sampler;
+use super::scratch::{ScratchLengths, SharedScratch, Team, ThreadScratch};
+use crate::checker::Backward;
+use crate::cpu::runtime::scratch::Region;
+use crate::cpu::runtime::tasks::{part, pieces};
+use crate::cpu::simd::MAX_LANES;
+use crate::cpu::simd::dispatch::Compute;
+use crate::error::Result;
+use crate::geometry::convolution::input::{DATA, MASK, OFFSET};
+use crate::geometry::convolution::{DeformConv, SampleUse};
+
+/// Tasks for each thread in a step, so that the last ones leave little idle time.
+const TASKS_PER_THREAD: usize = 8;
+
+/// The most bytes in sums whose pixels are padded to whole cache lines.
+const MAX_PADDED_SUMS: usize = 20 << 20;
+
+/// How the sums of the map's gradient are divided among tasks.
+#[derive(Clone, Copy)]
+struct SumOwners {
+    /// Each offset group's channels are cut into `slabs` runs of `slab_width`.
+    slab_width: usize,
+    slabs: usize,
+    /// The rows of each slab are dealt round-robin to this many tasks.
+    row_sets: usize,
+    /// Whether each slab is an array of its own. That avoids false sharing: cores that write to
+    /// neighbouring cache lines would prefetch them away from each other.
+    separate: bool,
+}
+
+impl SumOwners {
+    /// Every task locates the samples anew, so there are no more tasks than the threads need.
+    fn new(conv: &DeformConv, threads: usize) -> Self {
+        let channels = conv.moved_by(0).len();
+        let wanted = threads.div_ceil(conv.offset_groups);
+        let slab_width = channels.div_ceil(wanted).next_multiple_of(MAX_LANES).max(MAX_LANES);
+        let slabs = channels.div_ceil(slab_width).max(1);
+        // A bilinear sample spans two rows, so an even/odd split saves nothing.
+        let row_sets = if wanted / slabs < 4 { 1 } else { 1 << (wanted / slabs).ilog2() };
+        let separate = channels > 0 && channels.is_multiple_of(MAX_LANES);
+        Self { slab_width, slabs, row_sets, separate }
+    }
+}
+
+pub(super) struct ColumnGrad<'a, R: 'static> {
+    call: &'a ConvCall<'a, R>,
+    product: ColumnProduct<'a, R>,
+    grad_data: Option<PixelMatrixMut<R>>,
+    grad_offset: Option<PixelMatrixMut<R>>,
+    grad_mask: Option<PixelMatrixMut<R>>,
+    owners: SumOwners,
+    /// A chunk is `[tiles][tap][tile][channel]`, with the channels of all groups in a row.
+    tiles: usize,
+    tile: usize,
+    /// Elements from one pixel of the sums to the next, unless the slabs are separate.
+    sums_pitch: usize,
+    pub lengths: ScratchLengths,
+}
+
+impl<'a, R: Compute> ColumnGrad<'a, R> {
+    /// `None` if none of the three gradients is wanted.
+    pub fn new(
+        call: &'a ConvCall<R>,
+        grad_output: PixelMatrix<R>,
+        backward: &Backward,
+    ) -> Result<Option<Self>> {
+        let grads = [DATA, OFFSET, MASK].map(|input| {
+            backward.gradient(input).map(|grad| PixelMatrixMut::output(call.context.isa, grad))
+        });
+        if grads.iter().all(Option::is_none) {
+            return Ok(None);
+        }
+        let [grad_data, grad_offset, grad_mask] = grads;
+        let ConvCall { conv, blocking, .. } = *call;
+        let product = ColumnProduct::new(call, grad_output)?;
+        let per_pixel = volume(&[conv.taps(), product.result_pitch])?;
+        let room = blocking.chunk / per_pixel.max(product.left_pitch);
+        let tile = if room < ROWS { room.max(1) } else { TILE.min(room / ROWS * ROWS) };
+        // A large chunk only saves waiting for other threads. One tile stays in L2.
+        let tiles = if call.threads == 1 { 1 } else { room / tile };
+        let tiles = tiles.clamp(1, (conv.images * conv.output_pixels()).div_ceil(tile));
+        // The sums of a large image are not padded, so they have only as many elements as it has.
+        let padded = volume(&[blocking.batch, conv.map_pixels(), blocking.pitch])?;
+        let sums_pitch =
+            if padded <= MAX_PADDED_SUMS / size_of::<R>() { blocking.pitch } else { conv.channels };
+        let lengths = ScratchLengths {
+            sums: if grad_data.is_some() { padded / blocking.pitch * sums_pitch } else { 0 },
+            chunk: volume(&[tiles, tile, per_pixel])?,
+            ..product.lengths(tile)?
+        };
+        let owners = SumOwners::new(conv, call.threads);
+        Ok(Some(Self {
+            call,
+            product,
+            grad_data,
+            grad_offset,
+            grad_mask,
+            owners,
+            tiles,
+            tile,
+            sums_pitch,
+            lengths,
+        }))
+    }
+
+    fn wants_sample_gradients(&self) -> bool {
+        self.grad_offset.is_some() || self.grad_mask.is_some()
+    }
+
+    pub fn run(&self, team: &mut Team<R>, shared: &SharedScratch<R>) {
+        let call = self.call;
+        self.product.pack_weights(team, shared);
+        for images in call.blocking.batches(call.conv) {
+            let map_pixels = call.conv.map_pixels();
+            let targets = images.start * map_pixels..images.end * map_pixels;
+            if self.grad_data.is_some() {
+                self.each_share(team, shared, &targets, &|_, pixels, sums| {
+                    let rows = sums.matrix.span(pixels.len(), sums.matrix.pitch);
+                    // SAFETY: the span has these elements, and no other task's share meets it.
+                    unsafe { rows.start.write_bytes(0, pixels.len() * rows.pitch) };
+                });
+            }
+            for pass in call.blocking.passes_of(call.conv, images) {
+                if self.wants_sample_gradients() && !pass.outputs.is_empty() {
+                    call.fill_window(team, shared, &pass.window);
+                }
+                for chunk in pieces(pass.outputs.clone(), self.tiles * self.tile) {
+                    self.fill_chunk(team, shared, &pass, &chunk);
+                    if self.grad_data.is_some() {
+                        self.scatter(team, shared, &targets, &chunk);
+                    }
+                }
+            }
+            if let Some(grad_data) = &self.grad_data {
+                self.each_share(team, shared, &targets, &|scratch, pixels, sums| {
+                    // SAFETY: the sums are complete, and no other task has this share of the map.
+                    unsafe { grad_data.write(sums.matrix, pixels, sums.channels, scratch.staging) };
+                });
+            }
+        }
+    }
+
+    /// The sums of one slab, with a row for each target pixel.
+    fn slab<'b>(&self, shared: &SharedScratch<'b, R>, index: usize) -> Columns<'b, R> {
+        let ConvCall { conv, blocking, .. } = self.call;
+        let SumOwners { slab_width, slabs, separate, .. } = self.owners;
+        let channels = piece(&conv.moved_by(index / slabs), slab_width, index % slabs);
+        let matrix = if separate {
+            Matrix::new(shared.sums, channels.len())
+                .at(0, channels.start * blocking.batch * conv.map_pixels())
+        } else {
+            Matrix::new(shared.sums, self.sums_pitch).at(0, channels.start)
+        };
+        Columns { matrix, channels }
+    }
+
+    /// Runs `task` on disjoint shares of the target pixels and their sums.
+    fn each_share(
+        &self,
+        team: &mut Team<R>,
+        shared: &SharedScratch<R>,
+        targets: &Range<usize>,
+        task: &(impl Fn(&ThreadScratch<R>, Range<usize>, Columns<R>) + Sync),
+    ) {
+        let ConvCall { conv, threads, .. } = self.call;
+        let slabs = if self.owners.separate { conv.offset_groups * self.owners.slabs } else { 1 };
+        let parts = threads.div_ceil(slabs);
+        team.run(slabs * parts, &|scratch, index| {
+            let pixels = share(targets, parts, index % parts);
+            let mut sums = self.slab(shared, index / parts);
+            sums.matrix = sums.matrix.at(pixels.start - targets.start, 0);
+            if !self.owners.separate {
+                sums.channels = 0..conv.channels;
+            }
+            task(scratch, pixels, sums);
+        });
+    }
+
+    /// Computes the gradient of a chunk's columns, and stores those of its offsets and masks.
+    fn fill_chunk(
+        &self,
+        team: &mut Team<R>,
+        shared: &SharedScratch<R>,
+        pass: &Pass,
+        chunk: &Range<usize>,
+    ) {
+        let call = self.call;
+        let taps = call.conv.taps();
+        let tiles = chunk.len().div_ceil(self.tile);
+        let parts = (TASKS_PER_THREAD * (call.threads - 1)).div_ceil(tiles).clamp(1, taps);
+        team.run(tiles * parts, &|scratch, index| {
+            let tile = index / parts;
+            let pixels = piece(chunk, self.tile, tile);
+            let map = call.map(shared, scratch, &pass.window);
+            let mut sampler = call.sampler(scratch, SampleUse::Slope);
+            sampler.move_to(pixels.clone());
+            self.product.load_tile(scratch, pixels.clone());
+            for tap in part(taps, parts, index % parts) {
+                let columns = self.columns(shared, tile, tap);
+                // SAFETY: this step only reads the weights and the window. No other task has this
+                // tap of this tile, in the chunk or in the gradients.
+                unsafe {
+                    self.product.multiply(shared, scratch, pixels.len(), tap, columns);
+                    if self.wants_sample_gradients() {
+                        self.store_sample_gradients(scratch, &map, &mut sampler, tap, columns);
+                    }
+                }
+            }
+        });
+    }
+
+    /// One tap of one tile of the chunk, with a row for each pixel.
+    fn columns<'b>(&self, shared: &SharedScratch<'b, R>, tile: usize, tap: usize) -> Matrix<'b, R> {
+        let first_row = (tile * self.call.conv.taps() + tap) * self.tile;
+        Matrix::new(shared.chunk, self.product.result_pitch).at(first_row, 0)
+    }
+
+    /// Stores the gradients of one tap's offsets and masks, given that of its `columns`.
+    ///
+    /// # Safety
+    /// No thread writes the window or `columns`, and no other thread has this tap of these pixels.
+    unsafe fn store_sample_gradients(
+        &self,
+        scratch: &ThreadScratch<R>,
+        map: &PackedMap<R>,
+        sampler: &mut Sampler<R>,
+        tap: usize,
+        columns: Matrix<R>,
+    ) {
+        let ConvCall { conv, kernels, .. } = self.call;
+        let mut gradients: SampleGradients<R> = [[R::ZERO; _]; _];
+        for offset_group in 0..conv.offset_groups {
+            let samples = sampler.samples(offset_group, tap);
+            let columns = Columns::within(columns, conv.moved_by(offset_group));
+            // SAFETY: the window and `columns` are only read, and the map's spill is this thread's.
+            unsafe { kernels.differentiate(map, samples, columns, &mut gradients) };
+            let index = offset_group * conv.taps() + tap;
+            let tensors = [&self.grad_offset, &self.grad_offset, &self.grad_mask];
+            let channels = [2 * index, 2 * index + 1, index];
+            for ((from, tensor), channel) in gradients.iter_mut().zip(tensors).zip(channels) {
+                let Some(tensor) = tensor else { continue };
+                let from = Matrix::new(Region::of(from), 1);
+                let pixels = sampler.pixels.clone();
+                // SAFETY: the channel belongs to this tap, which no other thread has for these
+                // pixels.
+                unsafe { tensor.write(from, pixels, channel..channel + 1, scratch.staging) };
+            }
+        }
+    }
+
+    /// Adds a chunk to the sums of the pixels `targets`.
+    fn scatter(
+        &self,
+        team: &mut Team<R>,
+        shared: &SharedScratch<R>,
+        targets: &Range<usize>,
+        chunk: &Range<usize>,
+    ) {
+        let call = self.call;
+        let conv = call.conv;
+        let SumOwners { slabs, row_sets, .. } = self.owners;
+        team.run(conv.offset_groups * slabs * row_sets, &|scratch, index| {
+            let slab = index / row_sets;
+            let Columns { matrix, channels } = self.slab(shared, slab);
+            let gradient = MapGradient {
+                sums: matrix,
+                pixels: targets.clone(),
+                width: conv.map_size[1],
+                row_set: index % row_sets,
+                row_sets,
+            };
+            let mut sampler = call.sampler(scratch, SampleUse::Value);
+            for (tile, pixels) in pieces(chunk.clone(), self.tile).enumerate() {
+                sampler.move_to(pixels);
+                for tap in 0..conv.taps() {
+                    let samples = sampler.samples(slab / slabs, tap);
+                    let columns =
+                        Columns::within(self.columns(shared, tile, tap), channels.clone());
+                    // SAFETY: this step only reads the chunk, and no other task has these channels
+                    // of these rows of the sums.
+                    unsafe { call.kernels.scatter(&gradient, samples, columns) };
+                }
+            }
+        });
+    }
+}

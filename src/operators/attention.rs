@@ -1,0 +1,179 @@
+//! Multi-scale deformable attention.
+
+use std::slice::from_ref;
+
+use super::operator::Operator;
+use crate::checker::{Argument, Arguments, Backward, DTypes, Forward, Gradient, Input};
+use crate::cpu::attention::input::{LOCATIONS, SHAPES, VALUE, WEIGHTS};
+use crate::cpu::attention::{self, Level, MAX_PIXELS};
+use crate::dtype::DType;
+use crate::error::{Result, TryGrow, fail};
+use crate::options::Options;
+use crate::tensor::{Tensor, TensorMut};
+
+/// The inputs of [`multi_scale_deformable_attention`]. Each but `spatial_shapes` may have its own
+/// floating-point type.
+#[derive(Clone, Copy, Debug)]
+pub struct DeformableAttentionInputs<'a> {
+    /// (N, S, heads, D): the pixels of each level in turn, row by row.
+    pub value: Tensor<'a>,
+    /// (L, 2) integers: each level's height and width. Their products add up to S.
+    pub spatial_shapes: Tensor<'a>,
+    /// (N, Q, heads, L, P, 2): x and then y, from 0 to 1 between the outer edges of a level.
+    pub sampling_locations: Tensor<'a>,
+    /// (N, Q, heads, L, P).
+    pub attention_weights: Tensor<'a>,
+}
+
+/// The gradients to compute, each with the shape and dtype of its input. `None` skips one.
+#[derive(Debug, Default)]
+#[allow(missing_docs)]
+pub struct DeformableAttentionGrads<'a> {
+    pub value: Option<TensorMut<'a>>,
+    pub sampling_locations: Option<TensorMut<'a>>,
+    pub attention_weights: Option<TensorMut<'a>>,
+}
+
+impl<'a> DeformableAttentionInputs<'a> {
+    fn slices(&self) -> [&[Tensor<'a>]; 4] {
+        [&self.value, &self.spatial_shapes, &self.sampling_locations, &self.attention_weights]
+            .map(from_ref)
+    }
+}
+
+/// The shape of [`multi_scale_deformable_attention`]'s output: (N, Q, heads * D).
+///
+/// # Errors
+/// If the two shapes do not fit each other.
+pub fn multi_scale_deformable_attention_output_shape(
+    value_shape: [usize; 4],
+    sampling_locations_shape: [usize; 6],
+) -> Result<[usize; 3]> {
+    let [images, _, heads, channels] = value_shape;
+    let [_, queries, _, levels, points, _] = sampling_locations_shape;
+    if sampling_locations_shape != [images, queries, heads, levels, points, 2] {
+        fail!(
+            InvalidArgument,
+            "sampling_locations: has shape {sampling_locations_shape:?}, expected \
+             [{images}, Q, {heads}, L, P, 2] to go with value"
+        );
+    }
+    match heads.checked_mul(channels).filter(|&width| isize::try_from(width).is_ok()) {
+        Some(width) => Ok([images, queries, width]),
+        None => fail!(InvalidArgument, "value: shape {value_shape:?} is too large to address"),
+    }
+}
+
+/// For each query and head, the weighted sum of bilinear samples of the levels of `value`. A point
+/// lies at `location * size - 0.5` in pixels, and each level is surrounded by zeros. It runs on the
+/// CPU only.
+///
+/// `output` has the dtype of `value` and the shape from
+/// [`multi_scale_deformable_attention_output_shape`].
+///
+/// # Errors
+/// If an argument does not fit the others. Nothing has then been written.
+pub fn multi_scale_deformable_attention(
+    inputs: &DeformableAttentionInputs,
+    output: TensorMut,
+    options: &Options,
+) -> Result<()> {
+    DeformableAttention.forward(&inputs.slices(), output, options)
+}
+
+/// The gradients of [`multi_scale_deformable_attention`].
+///
+/// # Errors
+/// As for [`multi_scale_deformable_attention`].
+pub fn multi_scale_deformable_attention_backward(
+    grad_output: Tensor,
+    inputs: &DeformableAttentionInputs,
+    grads: DeformableAttentionGrads,
+    options: &Options,
+) -> Result<()> {
+    let DeformableAttentionGrads { value, sampling_locations, attention_weights } = grads;
+    let gradients = [&[value][..], &[], &[sampling_locations], &[attention_weights]];
+    DeformableAttention.backward(grad_output, &inputs.slices(), &gradients, options)
+}
+
+/// The operator has no parameters.
+struct DeformableAttention;
+
+impl Operator for DeformableAttention {
+    type OutputShape = [usize; 3];
+
+    fn inputs(&self) -> &'static [Input] {
+        const INPUTS: [Input; 4] = [
+            Input::new("value", &["N", "S", "heads", "D"]),
+            Input {
+                dtypes: DTypes::Integer,
+                gradient: Gradient::Zero,
+                ..Input::new("spatial_shapes", &["L", "2"])
+            },
+            Input::new("sampling_locations", &["N", "Q", "heads", "L", "P", "2"]),
+            Input::new("attention_weights", &["N", "Q", "heads", "L", "P"]),
+        ];
+        &INPUTS
+    }
+
+    /// Every call has the features, so [`output`](Self::output) checks all there is.
+    fn check_fit(&self, _: Arguments) -> Result<()> {
+        Ok(())
+    }
+
+    fn output(&self, value: Argument, arguments: Arguments) -> Result<([usize; 3], DType)> {
+        let locations = arguments.one(LOCATIONS).tensor.shape();
+        let locations: [usize; 6] = locations.try_into().expect("the rank was checked");
+        let shape = multi_scale_deformable_attention_output_shape(value.tensor.dims(), locations)?;
+        let [.., levels, _, _] = locations;
+        arguments.one(SHAPES).expect_shape(&[levels, 2])?;
+        arguments.one(WEIGHTS).expect_shape(&locations[..5])?;
+        let [_, pixels, ..] = value.tensor.dims();
+        if pixels > MAX_PIXELS {
+            fail!(InvalidArgument, "value: has {pixels} pixels, expected at most {MAX_PIXELS}");
+        }
+        Ok((shape, value.tensor.dtype()))
+    }
+
+    fn forward_cpu(&self, call: &Forward) -> Result<()> {
+        attention::forward(&read_levels(call.input(SHAPES), call.input(VALUE))?, call)
+    }
+
+    fn backward_cpu(&self, call: &Backward) -> Result<()> {
+        attention::backward(&read_levels(call.input(SHAPES), call.input(VALUE))?, call)
+    }
+}
+
+/// The levels that `shapes` describes, once they are checked to make up the pixels of `value`.
+fn read_levels(shapes: &Tensor, value: &Tensor) -> Result<Vec<Level>> {
+    let [count, ..] = shapes.dims();
+    let [_, pixels, ..] = value.dims();
+    let mut levels = Vec::new();
+    levels.try_reserve_exact(count)?;
+    let mut total = 0u128;
+    for row in 0..count {
+        let sides = [0, 1].map(|axis| shapes.get([row, axis]));
+        let [height, width] = sides;
+        if sides.iter().any(|side| !(0.0..=MAX_PIXELS as f64).contains(side)) {
+            fail!(
+                InvalidArgument,
+                "spatial_shapes: row {row} is [{height}, {width}], expected sides from 0 to \
+                 {MAX_PIXELS}"
+            );
+        }
+        // A start that is cut short here makes the total wrong too.
+        levels.try_push(Level {
+            start: total as u32,
+            height: height as u32,
+            width: width as u32,
+        })?;
+        total += height as u128 * width as u128;
+    }
+    if total != pixels as u128 {
+        fail!(
+            InvalidArgument,
+            "spatial_shapes: the levels add up to {total} pixels, expected the {pixels} of value"
+        );
+    }
+    Ok(levels)
+}

@@ -1,0 +1,172 @@
+//! Multi-scale deformable attention's entry in the shared tester.
+
+mod oracle;
+mod refusals;
+mod splits;
+mod values;
+
+use roikit::{
+    DType, DeformableAttentionGrads, DeformableAttentionInputs, Options, Result, Tensor, TensorMut,
+};
+
+use crate::harness::{Array, Operator, Rng, checks, operator_tests};
+
+/// The place of each input in the tester, which has those with a gradient first.
+pub const LOCATIONS: usize = 1;
+pub const WEIGHTS: usize = 2;
+pub const SHAPES: usize = 3;
+
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub images: usize,
+    /// The height and width of each.
+    pub levels: Vec<[usize; 2]>,
+    pub heads: usize,
+    pub channels: usize,
+    pub queries: usize,
+    pub points: usize,
+    /// The dtypes of the locations and the weights, where they differ from that of the value.
+    pub dtypes: [Option<DType>; 2],
+    /// Whether some points lie exactly on a pixel's centre, where there is no derivative.
+    pub hits_centres: bool,
+}
+
+impl Case {
+    pub fn new(levels: &[[usize; 2]], channels: usize, queries: usize, points: usize) -> Self {
+        let levels = levels.to_vec();
+        let dtypes = [None; 2];
+        Self { images: 1, levels, heads: 2, channels, queries, points, dtypes, hits_centres: true }
+    }
+}
+
+fn views<'a>(inputs: &[Tensor<'a>]) -> DeformableAttentionInputs<'a> {
+    DeformableAttentionInputs {
+        value: inputs[0],
+        spatial_shapes: inputs[SHAPES],
+        sampling_locations: inputs[LOCATIONS],
+        attention_weights: inputs[WEIGHTS],
+    }
+}
+
+impl Operator for Case {
+    fn inputs(&self, dtype: DType) -> Vec<Array> {
+        let Self { images, ref levels, heads, channels, queries, points, .. } = *self;
+        let pixels = levels.iter().map(|[height, width]| height * width).sum();
+        let mut rng = Rng(7);
+        let location = |i: usize| {
+            let size = levels[i / 2 / points % levels.len()][1 - i % 2].max(1);
+            match rng.int(0..8) {
+                // Centres and edges, from one pixel before the level to one after it.
+                0 if self.hits_centres => {
+                    (rng.int(0..2 * size + 5) as f64 / 2.0 - 1.0) / size as f64
+                }
+                1 => rng.real(-1.0..2.0),
+                _ => rng.real(0.0..1.0),
+            }
+        };
+        let [for_locations, for_weights] = self.dtypes.map(|own| own.unwrap_or(dtype));
+        let shape = [images, queries, heads, levels.len(), points, 2];
+        vec![
+            Array::random(dtype, &[images, pixels, heads, channels], 0),
+            Array::from_fn(for_locations, &shape, location),
+            Array::random(for_weights, &shape[..5], 2),
+            Array::from_fn(DType::I64, &[levels.len(), 2], |i| levels[i / 2][i % 2] as f64),
+        ]
+    }
+
+    /// It has two, which [`splits`] forces.
+    fn has_strategies(&self) -> bool {
+        false
+    }
+
+    fn oracle(&self, inputs: &[Array]) -> Array {
+        oracle::forward(inputs)
+    }
+
+    fn oracle_backward(&self, grad_output: &Array, inputs: &[Array]) -> Vec<Array> {
+        oracle::backward(grad_output, inputs)
+    }
+
+    fn forward(&self, inputs: &[Tensor], output: TensorMut, options: &Options) -> Result<()> {
+        roikit::multi_scale_deformable_attention(&views(inputs), output, options)
+    }
+
+    fn backward(
+        &self,
+        grad_output: Tensor,
+        inputs: &[Tensor],
+        grads: Vec<Option<TensorMut>>,
+        options: &Options,
+    ) -> Result<()> {
+        let [value, sampling_locations, attention_weights] = grads.try_into().unwrap();
+        let grads = DeformableAttentionGrads { value, sampling_locations, attention_weights };
+        let inputs = views(inputs);
+        roikit::multi_scale_deformable_attention_backward(grad_output, &inputs, grads, options)
+    }
+}
+
+/// Channels fall on both sides of each vector and of a slab, and a query's points on both sides of a
+/// batch.
+fn cases() -> Vec<Case> {
+    let pyramid = [[6, 7], [3, 4], [2, 2], [1, 1]];
+    let single = Some(DType::F32);
+    vec![
+        Case { images: 2, ..Case::new(&pyramid, 32, 19, 4) },
+        Case { heads: 3, ..Case::new(&pyramid[..3], 1, 23, 4) },
+        Case { heads: 1, ..Case::new(&[[5, 3]], 3, 9, 1) },
+        Case::new(&[[1, 9], [0, 4], [7, 1]], 15, 5, 5),
+        Case { dtypes: [single; 2], ..Case::new(&pyramid[1..], 16, 7, 3) },
+        Case { dtypes: [single, None], ..Case::new(&[[9, 11]], 17, 2, 7) },
+        Case::new(&[[3, 3], [2, 5]], 64, 3, 2),
+        Case { heads: 1, ..Case::new(&[[2, 3]], 119, 4, 3) },
+        Case { heads: 1, ..Case::new(&[[2, 2], [1, 2]], 275, 3, 1) },
+        Case { heads: 1, ..Case::new(&[[4, 3], [2, 2]], 8, 2, 259) },
+        Case { heads: 1, ..Case::new(&[[1, 2]; 7], 4, 2, 41) },
+    ]
+}
+
+fn random_case(rng: &mut Rng) -> Case {
+    let levels: Vec<_> = (0..rng.int(1..5)).map(|_| [rng.int(1..9), rng.int(1..9)]).collect();
+    let channels = rng.pick(&[1, 2, 7, 8, 16, 24, 32, 33, 48]);
+    let case = Case::new(&levels, channels, rng.int(1..30), rng.int(1..7));
+    // A gradient in f64 would be held to a bound that sums in f32 cannot meet.
+    let narrow = [DType::F32, DType::F16, DType::BF16];
+    let dtypes = [(); 2].map(|()| (rng.int(0..4) == 0).then(|| rng.pick(&narrow)));
+    Case { images: rng.int(1..3), heads: rng.int(1..4), dtypes, ..case }
+}
+
+// No name here has `gpu` in it, as the operator runs on the CPU only.
+operator_tests!(@each cases;
+    nothing_is_touched_beyond_either_end_of_a_tensor
+    bits_are_the_same_on_1_2_and_7_threads
+);
+
+#[test]
+fn every_target_and_layout_matches_the_oracle() {
+    checks::every_target_and_layout_matches_the_oracle_on_cpu_and_gpu(&cases());
+}
+
+#[test]
+fn broadcast_inputs_match_the_oracle() {
+    checks::broadcast_inputs_match_the_oracle_on_cpu_and_gpu(&cases());
+}
+
+#[test]
+fn backward_is_the_adjoint_of_forward() {
+    checks::backward_is_the_adjoint_of_forward_on_cpu_and_gpu(&cases());
+}
+
+#[test]
+fn halves_are_the_f32_result_rounded_once() {
+    checks::halves_are_the_f32_result_rounded_once_on_cpu_and_gpu(&cases());
+}
+
+#[test]
+fn a_non_finite_value_reaches_what_it_touches_and_no_more() {
+    checks::a_non_finite_value_reaches_what_it_touches_and_no_more_on_cpu_and_gpu(&cases());
+}
+
+#[test]
+fn random_cases_match_the_oracle() {
+    checks::random_cases_match_the_oracle_on_cpu_and_gpu(random_case);
+}
