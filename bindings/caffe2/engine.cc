@@ -1,4 +1,4 @@
-// roikit's operators in Caffe2, under the engine "ROIKIT". A gradient inherits its operator's engine.
+// roikit's operators in Caffe2, under the engine "ROIKIT". A gradient inherits the engine.
 //
 // `roikit.caffe2.load()` compiles this file. Define ROIKIT_CAFFE2_CUDA for the CUDA context too.
 
@@ -24,10 +24,10 @@ roikit::Options OptionsFor(CUDAContext& context) {
 }
 #endif
 
-// What the pooling operators share: their arguments, and tensors as views. `Kind` names the
-// library's parameters and functions for one of them.
-template <class Kind, class Context>
-class PoolingOp : public Operator<Context> {
+// A pooling operator, (X, RoIs) -> Y, or its gradient, (X, RoIs, dY) -> dX. `Entry` names the
+// library's parameters and functions for it.
+template <class Entry, class Context, bool kIsGradient>
+class PoolingOp final : public Operator<Context> {
  public:
   PoolingOp(const OperatorDef& def, Workspace* workspace) : Operator<Context>(def, workspace) {
     const auto order = Argument<std::string>("order", "NCHW");
@@ -41,9 +41,11 @@ class PoolingOp : public Operator<Context> {
     params_.aligned = Argument("aligned", false);
   }
 
-  bool RunOnDevice() final {
+  bool RunOnDevice() override {
+    roikit::Options options = OptionsFor(this->context_);
+    options.truncate_image_index = 1;  // As Caffe2's own operators do.
     try {
-      Compute(OptionsFor(this->context_));
+      Compute(options);
     } catch (const roikit::Error& error) {
       // Caffe2 adds the operator's definition to its own exceptions only.
       CAFFE_THROW("roikit: ", error.what());
@@ -51,8 +53,18 @@ class PoolingOp : public Operator<Context> {
     return true;
   }
 
- protected:
-  virtual void Compute(const roikit::Options& options) = 0;
+ private:
+  void Compute(const roikit::Options& options) {
+    const auto data = MapInput(0, "X");
+    const auto rois = RoisInput(1);
+    if (kIsGradient) {
+      const auto grad_output = MapInput(2, "dY");
+      Entry::backward(grad_output, data, rois, params_, MapOutput(data.shape()), {}, options);
+    } else {
+      const auto shape = Entry::output_shape(data.shape(), rois.shape()[0], params_);
+      Entry::forward(data, rois, params_, MapOutput(shape), options);
+    }
+  }
 
   roikit::View<const float, 4> MapInput(int index, const char* name) {
     const auto shape = InputShape<4>(index, name);
@@ -60,6 +72,9 @@ class PoolingOp : public Operator<Context> {
   }
 
   roikit::View<const float, 2> RoisInput(int index) {
+    // Caffe2 takes an empty blob of any shape and type for no boxes.
+    // Five columns are valid for upright and for rotated boxes.
+    if (this->Input(index).numel() == 0) return {nullptr, {0, 5}, Device()};
     const auto shape = InputShape<2>(index, "RoIs");
     return {this->Input(index).template data<float>(), shape, Device()};
   }
@@ -73,9 +88,6 @@ class PoolingOp : public Operator<Context> {
     return Map(data, shape);
   }
 
-  typename Kind::Params params_;
-
- private:
   template <class T>
   T Argument(const char* name, T fallback) const {
     return this->template GetSingleArgument<T>(name, fallback);
@@ -103,37 +115,8 @@ class PoolingOp : public Operator<Context> {
     return nhwc_ ? View::nhwc(data, stored, Device()) : View(data, stored, Device());
   }
 
+  typename Entry::Params params_;
   bool nhwc_;
-};
-
-// (X, RoIs) -> Y
-template <class Kind, class Context>
-class ForwardOp final : public PoolingOp<Kind, Context> {
- public:
-  using PoolingOp<Kind, Context>::PoolingOp;
-
- private:
-  void Compute(const roikit::Options& options) override {
-    const auto data = this->MapInput(0, "X");
-    const auto rois = this->RoisInput(1);
-    const auto shape = Kind::output_shape(data.shape(), rois.shape()[0], this->params_);
-    Kind::forward(data, rois, this->params_, this->MapOutput(shape), options);
-  }
-};
-
-// (X, RoIs, dY) -> dX
-template <class Kind, class Context>
-class GradientOp final : public PoolingOp<Kind, Context> {
- public:
-  using PoolingOp<Kind, Context>::PoolingOp;
-
- private:
-  void Compute(const roikit::Options& options) override {
-    const auto data = this->MapInput(0, "X"), grad_output = this->MapInput(2, "dY");
-    const auto rois = this->RoisInput(1);
-    Kind::backward(grad_output, data, rois, this->params_, this->MapOutput(data.shape()), {},
-                   options);
-  }
 };
 
 #ifdef ROIKIT_CAFFE2_CUDA
@@ -143,11 +126,11 @@ class GradientOp final : public PoolingOp<Kind, Context> {
 #endif
 
 // Registers the Caffe2 operator `name` and its gradient. roikit/caffe2.py lists the same names.
-#define REGISTER(name)                                                                      \
-  REGISTER_CPU_OPERATOR_WITH_ENGINE(name, ROIKIT, ForwardOp<name, CPUContext>)              \
-  REGISTER_CPU_OPERATOR_WITH_ENGINE(name##Gradient, ROIKIT, GradientOp<name, CPUContext>)   \
-  REGISTER_ON_CUDA(name, ForwardOp<name, CUDAContext>)                                      \
-  REGISTER_ON_CUDA(name##Gradient, GradientOp<name, CUDAContext>)
+#define REGISTER(name)                                                                         \
+  REGISTER_CPU_OPERATOR_WITH_ENGINE(name, ROIKIT, PoolingOp<name, CPUContext, false>)          \
+  REGISTER_CPU_OPERATOR_WITH_ENGINE(name##Gradient, ROIKIT, PoolingOp<name, CPUContext, true>) \
+  REGISTER_ON_CUDA(name, PoolingOp<name, CUDAContext, false>)                                  \
+  REGISTER_ON_CUDA(name##Gradient, PoolingOp<name, CUDAContext, true>)
 
 struct RoIAlign {
   using Params = roikit::RoiAlignParams;

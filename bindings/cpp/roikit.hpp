@@ -81,7 +81,7 @@ class View {
 
   template <class U, class = std::enable_if_t<std::is_same<const U, T>::value>>
   View(const View<U, Rank>& view)
-      : data_(view.data()), shape_(view.shape()), strides_(view.strides()), device_(view.device()) {}
+      : View(strided(view.data(), view.shape(), view.strides(), view.device())) {}
 
   // `strides` are in elements.
   static View strided(T* data, const Shape<Rank>& shape, const Shape<Rank>& strides,
@@ -127,7 +127,7 @@ class Input {
     tensor_.dtype_lanes = 1;
   }
 
-  // For the C functions: valid until this object moves or ends, and null if it is `{}`.
+  // For the C functions: valid until this object is moved or destroyed, and null if it is `{}`.
   const roikit_tensor* c() {
     tensor_.shape = shape_.data();
     tensor_.strides = strides_.data();
@@ -167,6 +167,14 @@ struct Sized : Struct {
   Sized() { init(this, sizeof(Struct)); }
 };
 
+// Calls a `roikit_X_output_shape`. `other` is the number of boxes, or a second shape.
+template <class Function, class Other, class Params>
+Shape<4> output_shape(Function function, const Shape<4>& first, Other other, const Params& params) {
+  Shape<4> shape;
+  check(function(first.data(), other, &params, shape.data()));
+  return shape;
+}
+
 // A list of tensors for C, which must be as long as the parameters say.
 template <class Tensor>
 std::vector<const roikit_tensor*> list(const char* name, std::vector<Tensor>& tensors,
@@ -181,13 +189,13 @@ std::vector<const roikit_tensor*> list(const char* name, std::vector<Tensor>& te
   return result;
 }
 
-// The float or the double twin of a C function.
+// Picks the float or the double version of a C function, by the first argument's type.
 template <class Single, class Double>
-Single twin(const float*, Single function, Double) {
+Single by_type(const float*, Single function, Double) {
   return function;
 }
 template <class Single, class Double>
-Double twin(const double*, Single, Double function) {
+Double by_type(const double*, Single, Double function) {
   return function;
 }
 
@@ -206,9 +214,7 @@ using RoiAlignParams = detail::Sized<roikit_roi_align_params, roikit_roi_align_p
 
 inline Shape<4> roi_align_output_shape(const Shape<4>& data_shape, int64_t num_rois,
                                        const RoiAlignParams& params) {
-  Shape<4> shape;
-  check(roikit_roi_align_output_shape(data_shape.data(), num_rois, &params, shape.data()));
-  return shape;
+  return detail::output_shape(roikit_roi_align_output_shape, data_shape, num_rois, params);
 }
 
 inline void roi_align(Input<4> data, Input<2> rois, const RoiAlignParams& params, Output<4> output,
@@ -230,9 +236,7 @@ using RoiAlignRotatedParams =
 
 inline Shape<4> roi_align_rotated_output_shape(const Shape<4>& data_shape, int64_t num_rois,
                                                const RoiAlignRotatedParams& params) {
-  Shape<4> shape;
-  check(roikit_roi_align_rotated_output_shape(data_shape.data(), num_rois, &params, shape.data()));
-  return shape;
+  return detail::output_shape(roikit_roi_align_rotated_output_shape, data_shape, num_rois, params);
 }
 
 inline void roi_align_rotated(Input<4> data, Input<2> rois, const RoiAlignRotatedParams& params,
@@ -255,9 +259,7 @@ using CropAndResizeParams =
 
 inline Shape<4> crop_and_resize_output_shape(const Shape<4>& image_shape, int64_t num_boxes,
                                              const CropAndResizeParams& params) {
-  Shape<4> shape;
-  check(roikit_crop_and_resize_output_shape(image_shape.data(), num_boxes, &params, shape.data()));
-  return shape;
+  return detail::output_shape(roikit_crop_and_resize_output_shape, image_shape, num_boxes, params);
 }
 
 inline void crop_and_resize(Input<4> image, Input<2> boxes, Input<1> box_indices,
@@ -283,10 +285,8 @@ using MultiScaleRoiAlignParams =
 
 inline Shape<4> multi_scale_roi_align_output_shape(const Shape<4>& data_shape, int64_t num_rois,
                                                    const MultiScaleRoiAlignParams& params) {
-  Shape<4> shape;
-  check(roikit_multi_scale_roi_align_output_shape(data_shape.data(), num_rois, &params,
-                                                  shape.data()));
-  return shape;
+  return detail::output_shape(roikit_multi_scale_roi_align_output_shape, data_shape, num_rois,
+                              params);
 }
 
 inline void multi_scale_roi_align(std::vector<Input<4>> data, Input<2> rois, Input<1> levels,
@@ -330,10 +330,8 @@ struct DeformConv2dGrads {
 
 inline Shape<4> deform_conv2d_output_shape(const Shape<4>& data_shape, const Shape<4>& weight_shape,
                                            const DeformConv2dParams& params) {
-  Shape<4> shape;
-  check(roikit_deform_conv2d_output_shape(data_shape.data(), weight_shape.data(), &params,
-                                          shape.data()));
-  return shape;
+  return detail::output_shape(roikit_deform_conv2d_output_shape, data_shape, weight_shape.data(),
+                              params);
 }
 
 inline size_t deform_conv2d_workspace_size(DeformConv2dInputs inputs,
@@ -367,9 +365,7 @@ using DeformPsroiPoolParams =
 
 inline Shape<4> deform_psroi_pool_output_shape(const Shape<4>& data_shape, int64_t num_rois,
                                                const DeformPsroiPoolParams& params) {
-  Shape<4> shape;
-  check(roikit_deform_psroi_pool_output_shape(data_shape.data(), num_rois, &params, shape.data()));
-  return shape;
+  return detail::output_shape(roikit_deform_psroi_pool_output_shape, data_shape, num_rois, params);
 }
 
 inline void deform_psroi_pool(Input<4> data, Input<2> rois, Input<4> offset,
@@ -388,6 +384,48 @@ inline void deform_psroi_pool_backward(Input<4> grad_output, Input<4> data, Inpu
       grad_rois.c(), grad_rois.req(), grad_offset.c(), grad_offset.req(), &options));
 }
 
+// Multi-scale deformable attention ----------------------------------------------------------------
+
+struct DeformableAttentionInputs {
+  Input<4> value;
+  Input<2> spatial_shapes;
+  Input<6> sampling_locations;
+  Input<5> attention_weights;
+};
+
+// Those left as `{}` are not computed.
+struct DeformableAttentionGrads {
+  Output<4> value = {};
+  Output<6> sampling_locations = {};
+  Output<5> attention_weights = {};
+};
+
+inline Shape<3> multi_scale_deformable_attention_output_shape(
+    const Shape<4>& value_shape, const Shape<6>& sampling_locations_shape) {
+  Shape<3> shape;
+  check(roikit_multi_scale_deformable_attention_output_shape(
+      value_shape.data(), sampling_locations_shape.data(), shape.data()));
+  return shape;
+}
+
+inline void multi_scale_deformable_attention(DeformableAttentionInputs inputs, Output<3> output,
+                                             const Options& options = {}) {
+  check(roikit_multi_scale_deformable_attention(
+      inputs.value.c(), inputs.spatial_shapes.c(), inputs.sampling_locations.c(),
+      inputs.attention_weights.c(), output.c(), output.req(), &options));
+}
+
+inline void multi_scale_deformable_attention_backward(Input<3> grad_output,
+                                                      DeformableAttentionInputs inputs,
+                                                      DeformableAttentionGrads grads,
+                                                      const Options& options = {}) {
+  check(roikit_multi_scale_deformable_attention_backward(
+      grad_output.c(), inputs.value.c(), inputs.spatial_shapes.c(), inputs.sampling_locations.c(),
+      inputs.attention_weights.c(), grads.value.c(), grads.value.req(),
+      grads.sampling_locations.c(), grads.sampling_locations.req(), grads.attention_weights.c(),
+      grads.attention_weights.req(), &options));
+}
+
 // Caffe2's parameter lists, for float and double --------------------------------------------------
 //
 // They have no batch size: it is the caller's duty that the map has every image that `bottom_rois`
@@ -398,8 +436,8 @@ void ROIAlignForward(int64_t nthreads, const T* bottom_data, std::common_type_t<
                      int channels, int height, int width, int pooled_height, int pooled_width,
                      int sampling_ratio, const T* bottom_rois, int roi_cols, T* top_data,
                      int order) {
-  const auto function = detail::twin(bottom_data, roikit_caffe2_roi_align_forward,
-                                     roikit_caffe2_roi_align_forward_f64);
+  const auto function = detail::by_type(bottom_data, roikit_caffe2_roi_align_forward,
+                                        roikit_caffe2_roi_align_forward_f64);
   check(function(nthreads, bottom_data, spatial_scale, channels, height, width, pooled_height,
                  pooled_width, sampling_ratio, bottom_rois, roi_cols, top_data, order));
 }
@@ -410,8 +448,8 @@ void ROIAlignBackward(int64_t nthreads, const T* top_diff, int num_rois,
                       std::common_type_t<T> spatial_scale, int channels, int height, int width,
                       int pooled_height, int pooled_width, int sampling_ratio, T* bottom_diff,
                       const T* bottom_rois, int roi_cols) {
-  const auto function = detail::twin(top_diff, roikit_caffe2_roi_align_backward,
-                                     roikit_caffe2_roi_align_backward_f64);
+  const auto function = detail::by_type(top_diff, roikit_caffe2_roi_align_backward,
+                                        roikit_caffe2_roi_align_backward_f64);
   check(function(nthreads, top_diff, num_rois, spatial_scale, channels, height, width,
                  pooled_height, pooled_width, sampling_ratio, bottom_diff, bottom_rois, roi_cols));
 }
@@ -423,8 +461,8 @@ void ROIAlignForward(int64_t nthreads, const T* bottom_data, std::common_type_t<
                      int channels, int height, int width, int pooled_height, int pooled_width,
                      int sampling_ratio, const T* bottom_rois, int roi_cols, T* top_data, int order,
                      void* stream) {
-  const auto function = detail::twin(bottom_data, roikit_caffe2_roi_align_forward_cuda,
-                                     roikit_caffe2_roi_align_forward_f64_cuda);
+  const auto function = detail::by_type(bottom_data, roikit_caffe2_roi_align_forward_cuda,
+                                        roikit_caffe2_roi_align_forward_f64_cuda);
   check(function(nthreads, bottom_data, spatial_scale, channels, height, width, pooled_height,
                  pooled_width, sampling_ratio, bottom_rois, roi_cols, top_data, order, stream));
 }
@@ -434,8 +472,8 @@ void ROIAlignBackward(int64_t nthreads, const T* top_diff, int num_rois,
                       std::common_type_t<T> spatial_scale, int channels, int height, int width,
                       int pooled_height, int pooled_width, int sampling_ratio, T* bottom_diff,
                       const T* bottom_rois, int roi_cols, void* stream) {
-  const auto function = detail::twin(top_diff, roikit_caffe2_roi_align_backward_cuda,
-                                     roikit_caffe2_roi_align_backward_f64_cuda);
+  const auto function = detail::by_type(top_diff, roikit_caffe2_roi_align_backward_cuda,
+                                        roikit_caffe2_roi_align_backward_f64_cuda);
   check(function(nthreads, top_diff, num_rois, spatial_scale, channels, height, width,
                  pooled_height, pooled_width, sampling_ratio, bottom_diff, bottom_rois, roi_cols,
                  stream));

@@ -1,5 +1,6 @@
 #include "attributes.h"
 
+#include <algorithm>
 #include <charconv>
 #include <locale>
 #include <sstream>
@@ -19,6 +20,7 @@ std::optional<int64_t> parse_integer(std::string_view text) {
   text = trim(text);
   // Models saved from Python 2 hold long integers such as `7L`.
   if (!text.empty() && text.back() == 'L') text.remove_suffix(1);
+  if (text.size() > 1 && text[0] == '+' && text[1] != '-') text.remove_prefix(1);
   int64_t value = 0;
   const char* end = text.data() + text.size();
   const auto result = std::from_chars(text.data(), end, value);
@@ -27,6 +29,7 @@ std::optional<int64_t> parse_integer(std::string_view text) {
 }
 
 std::optional<double> parse_real(std::string_view text) {
+  if (!text.empty() && (text.back() == 'f' || text.back() == 'F')) text.remove_suffix(1);
   std::istringstream stream{std::string(text)};
   stream.imbue(std::locale::classic());  // The host's locale may write a decimal comma.
   double value = 0;
@@ -35,8 +38,11 @@ std::optional<double> parse_real(std::string_view text) {
 }
 
 std::optional<bool> parse_flag(std::string_view text) {
-  if (text == "True" || text == "true" || text == "1") return true;
-  if (text == "False" || text == "false" || text == "0") return false;
+  std::string lower(text);
+  std::transform(lower.begin(), lower.end(), lower.begin(),
+                 [](char letter) { return std::tolower(letter, std::locale::classic()); });
+  if (lower == "true" || lower == "1") return true;
+  if (lower == "false" || lower == "0") return false;
   return std::nullopt;
 }
 

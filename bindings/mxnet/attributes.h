@@ -12,7 +12,8 @@ namespace roikit::mxnet {
 
 // A view of one node's attributes. Each getter leaves `value` as it is and returns false when the
 // attribute is absent or `None`, and throws std::invalid_argument when its text is malformed.
-// Keys that nobody asks for are ignored, since those of `mx.AttrScope` arrive here too.
+// Unknown keys are ignored, since those of `mx.AttrScope` arrive here too. The Python package,
+// which can tell the two apart, refuses a misspelt key.
 class Attributes {
  public:
   Attributes(const char* const* keys, const char* const* values, int count)
@@ -26,7 +27,7 @@ class Attributes {
   // `(0.25, 0.125)`, `[0.25, 0.125]` or `(0.25,)`.
   bool get(std::string_view key, std::vector<double>& value) const;
 
-  // The place of the attribute's text among `names`, and 0 when it is absent.
+  // The index of the attribute's text among `names`, and 0 when it is absent.
   int choice(std::string_view key, std::initializer_list<std::string_view> names) const;
 
   template <class T>

@@ -15,7 +15,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "operators.h"
+#include "adapter.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -28,17 +28,44 @@ constexpr unsigned kUnknownDimension = std::numeric_limits<unsigned>::max();
 constexpr int kUnknownType = -1, kFloat32 = 0, kFloat64 = 1;
 
 struct DType {
-  int mxnet;
+  const char* name;
   uint8_t code, bits;
 };
+// In the order of MXNet's numbers. Those that no operator takes have no bits.
 constexpr DType kDTypes[] = {
-    {kFloat32, ROIKIT_FLOAT, 32}, {kFloat64, ROIKIT_FLOAT, 64}, {2, ROIKIT_FLOAT, 16},
-    {3, ROIKIT_UINT, 8},          {4, ROIKIT_INT, 32},          {5, ROIKIT_INT, 8},
-    {6, ROIKIT_INT, 64},          {12, ROIKIT_BFLOAT, 16},
+    {"float32", ROIKIT_FLOAT, 32}, {"float64", ROIKIT_FLOAT, 64}, {"float16", ROIKIT_FLOAT, 16},
+    {"uint8", ROIKIT_UINT, 8},     {"int32", ROIKIT_INT, 32},     {"int8", ROIKIT_INT, 8},
+    {"int64", ROIKIT_INT, 64},     {"bool", 0, 0},                {"int16", 0, 0},
+    {"uint16", 0, 0},              {"uint32", 0, 0},              {"uint64", 0, 0},
+    {"bfloat16", ROIKIT_BFLOAT, 16},
 };
 
+const DType& dtype_of(int number) {
+  if (number < 0 || number >= static_cast<int>(std::size(kDTypes))) {
+    throw std::invalid_argument("MXNet's dtype number " + std::to_string(number) + " is not known");
+  }
+  return kDTypes[number];
+}
+
+// Names the input with a bad dtype. Otherwise the error would come from one of the built-in
+// operators that the Python package puts before it, or would name the output.
+void check_dtype(const std::string& name, int number, bool is_features) {
+  const DType& dtype = dtype_of(number);
+  const bool is_float = dtype.code == ROIKIT_FLOAT || dtype.code == ROIKIT_BFLOAT;
+  if (is_float || (dtype.bits != 0 && !is_features)) return;
+  throw std::invalid_argument(name + ": has dtype " + dtype.name + ", " +
+                              (is_features ? "expected a float" : "which is not supported"));
+}
+
+// Whether the node feeds a Reshape, which narrows each size to 32 bits and so turns
+// kUnknownDimension back into -1. The Reshape also drops a fifth axis of size 1. That axis keeps it
+// from MKL-DNN's kernel, which fails on an empty array.
+bool has_output_guard(const Attributes& attributes) {
+  return attributes.optional("__output_guard__", false);
+}
+
 struct Kernel {
-  const Operator* op;
+  const Entry* entry;
   bool backward;
 };
 
@@ -56,13 +83,13 @@ thread_local char message[1024];
 
 // Runs `body`; the protocol's result is 1 for success. No exception reaches MXNet.
 template <class Body>
-int guarded(const Operator& op, Body body) noexcept {
+int guarded(const Entry& entry, Body body) noexcept {
   message[0] = '\0';
   try {
     body();
     return 1;
   } catch (const std::exception& error) {
-    std::snprintf(message, sizeof message, "%s: %s", op.name, error.what());
+    std::snprintf(message, sizeof message, "%s: %s", entry.name, error.what());
     return 0;
   }
 }
@@ -75,7 +102,7 @@ T* allocate(size_t count) {
   return static_cast<T*>(memory);
 }
 
-void hand_over(const std::vector<Shape>& shapes, unsigned*** dimensions, int** ranks) {
+void hand_over(const std::vector<PartialShape>& shapes, unsigned*** dimensions, int** ranks) {
   *dimensions = allocate<unsigned*>(shapes.size());
   *ranks = allocate<int>(shapes.size());
   for (size_t i = 0; i < shapes.size(); ++i) {
@@ -90,20 +117,15 @@ std::vector<roikit_tensor> tensors(const int64_t** shapes, const int* ranks, voi
                                    int count) {
   std::vector<roikit_tensor> result(count);
   for (int i = 0; i < count; ++i) {
-    const DType* dtype = std::find_if(std::begin(kDTypes), std::end(kDTypes),
-                                      [&](const DType& d) { return d.mxnet == types[i]; });
-    if (dtype == std::end(kDTypes)) {
-      throw std::invalid_argument("array " + std::to_string(i) + " has MXNet's dtype number " +
-                                  std::to_string(types[i]) + ", which is not supported");
-    }
+    const DType& dtype = dtype_of(types[i]);
     const bool gpu = std::strcmp(devices[i], "gpu") == 0;
     roikit_tensor& tensor = result[i];
     tensor.data = data[i];
     tensor.device_type = gpu ? ROIKIT_CUDA : ROIKIT_CPU;
     tensor.device_id = gpu ? device_ids[i] : 0;  // Every cpu(i) is the same memory.
     tensor.ndim = ranks[i];
-    tensor.dtype_code = dtype->code;
-    tensor.dtype_bits = dtype->bits;
+    tensor.dtype_code = dtype.code;
+    tensor.dtype_bits = dtype.bits;
     tensor.dtype_lanes = 1;
     tensor.shape = shapes[i];
   }
@@ -117,20 +139,20 @@ EXPORT int _opVersion() { return kProtocolVersion; }
 EXPORT int _msgSize() { return message[0] != '\0'; }
 EXPORT void _msgGet(int, const char** text) { *text = message; }
 EXPORT void _opCallFree(void* memory) { std::free(memory); }
-EXPORT int _opRegSize() { return static_cast<int>(operators().size()); }
+EXPORT int _opRegSize() { return static_cast<int>(entries().size()); }
 
 EXPORT void _opRegGet(int index, const char** name, int* is_subgraph,
                       const char*** forward_contexts, const Kernel*** forward, int* num_forward,
                       const char*** backward_contexts, const Kernel*** backward, int* num_backward,
                       const char*** state_contexts, void*** state, int* num_state,
-                      const Operator** parse, const Operator** infer_type, void** infer_storage,
-                      const Operator** infer_shape, void** mutate) {
-  static std::vector<Registration> registrations(operators().size());
-  const Operator* op = &operators()[index];
+                      const Entry** parse, const Entry** infer_type, void** infer_storage,
+                      const Entry** infer_shape, void** mutate) {
+  static std::vector<Registration> registrations(entries().size());
+  const Entry* entry = &entries()[index];
   Registration& r = registrations[index];
-  r = {{op, false}, {op, true}, {&r.forward, &r.forward}, {&r.backward, &r.backward}};
-  *name = op->name;
-  *parse = *infer_type = *infer_shape = op;
+  r = {{entry, false}, {entry, true}, {&r.forward, &r.forward}, {&r.backward, &r.backward}};
+  *name = entry->name;
+  *parse = *infer_type = *infer_shape = entry;
   *forward_contexts = *backward_contexts = contexts;
   *num_forward = *num_backward = kNumContexts;
   *forward = r.forward_handles;
@@ -141,38 +163,56 @@ EXPORT void _opRegGet(int index, const char** name, int* is_subgraph,
   *infer_storage = *mutate = nullptr;  // MXNet then admits dense arrays only.
 }
 
-EXPORT int _opCallParseAttrs(const Operator* op, const char* const* keys, const char* const* values,
+EXPORT int _opCallParseAttrs(const Entry* entry, const char* const* keys, const char* const* values,
                              int count, int* num_inputs, int* num_outputs) {
-  return guarded(*op, [&] {
-    *num_inputs = op->count_inputs({keys, values, count});
+  return guarded(*entry, [&] {
+    const auto op = entry->create({keys, values, count});
+    // The library checks the attributes' ranges here, so that they fail when the graph is built.
+    std::vector<PartialShape> unknown(op->input_names.size());
+    op->infer_shape(unknown);
+    *num_inputs = static_cast<int>(unknown.size());
     *num_outputs = 1;
   });
 }
 
-// MXNet widens what comes back without its sign, so an unknown dimension cannot be returned as it
-// came. It goes back as 0, which is how MXNet shows an unknown one to users.
-EXPORT int _opCallInferShape(const Operator* op, const char* const* keys, const char* const* values,
+// MXNet zero-extends the dimensions that it gets back, so an unknown one (-1) would become a size.
+// It goes back as 0, which is how MXNet shows an unknown dimension to users, unless a guard will
+// restore it.
+EXPORT int _opCallInferShape(const Entry* entry, const char* const* keys, const char* const* values,
                              int count, unsigned** input_shapes, int* input_ranks, int num_inputs,
                              unsigned*** new_input_shapes, int** new_input_ranks,
                              unsigned*** output_shapes, int** output_ranks, int /*num_outputs*/) {
-  return guarded(*op, [&] {
-    std::vector<Shape> inputs(num_inputs);
+  return guarded(*entry, [&] {
+    std::vector<PartialShape> inputs(num_inputs);
+    bool is_partial = false;
     for (int i = 0; i < num_inputs; ++i) {
+      is_partial |= input_ranks[i] < 0;
       for (int axis = 0; axis < input_ranks[i]; ++axis) {
         const unsigned size = input_shapes[i][axis];
+        is_partial |= size == kUnknownDimension;
         inputs[i].push_back(size == kUnknownDimension ? 0 : size);
       }
     }
-    if (op->complete_shapes) op->complete_shapes({keys, values, count}, inputs);
-    const Shape output = op->output_shape({keys, values, count}, inputs);
+    const Attributes attributes(keys, values, count);
+    const auto shape = entry->create(attributes)->infer_shape(inputs);
+    PartialShape output(shape.begin(), shape.end());
+    if (has_output_guard(attributes)) {
+      if (is_partial) std::replace(output.begin(), output.end(), 0u, kUnknownDimension);
+      output.push_back(1);
+    }
     hand_over(inputs, new_input_shapes, new_input_ranks);
     hand_over({output}, output_shapes, output_ranks);
   });
 }
 
-EXPORT int _opCallInferType(const Operator* op, const char* const*, const char* const*, int,
-                            int* input_types, int num_inputs, int* output_types, int) {
-  return guarded(*op, [&] {
+EXPORT int _opCallInferType(const Entry* entry, const char* const* keys, const char* const* values,
+                            int count, int* input_types, int num_inputs, int* output_types, int) {
+  return guarded(*entry, [&] {
+    const auto op = entry->create({keys, values, count});
+    for (int i = 0; i < num_inputs; ++i) {
+      if (input_types[i] == kUnknownType) continue;
+      check_dtype(op->input_names.at(i), input_types[i], i == 0);
+    }
     const int features = output_types[0] = input_types[0];
     if (features == kUnknownType) return;
     // Coordinates never default to a half.
@@ -191,9 +231,8 @@ EXPORT int _opCallFCompute(const Kernel* kernel, const char* const* keys, const 
                            void* (*gpu_malloc)(void*, int), void* gpu_allocator, void* stream,
                            void*, void*, int*, int*, void**, void**, void**, void**, int64_t*,
                            int64_t*, int64_t*, int64_t*, void*, void*) {
-  return guarded(*kernel->op, [&] {
-    const auto in =
-        tensors(in_shapes, in_ranks, in_data, in_types, in_devices, in_device_ids, num_in);
+  return guarded(*kernel->entry, [&] {
+    auto in = tensors(in_shapes, in_ranks, in_data, in_types, in_devices, in_device_ids, num_in);
     auto out =
         tensors(out_shapes, out_ranks, out_data, out_types, out_devices, out_device_ids, num_out);
     for (int i = 0; i < num_out; ++i) {
@@ -203,32 +242,30 @@ EXPORT int _opCallFCompute(const Kernel* kernel, const char* const* keys, const 
       out[i].ndim = in[1 + i].ndim;
       out[i].shape = in[1 + i].shape;
     }
-    // MXNet maps a large result afresh for each imperative call.
+    // MXNet mmaps a large result anew for each imperative call, so page faults would dominate.
     for (const roikit_tensor& tensor : out) {
       if (tensor.device_type != ROIKIT_CPU) continue;
       const size_t bytes = std::accumulate(tensor.shape, tensor.shape + tensor.ndim,
                                            size_t{tensor.dtype_bits} / 8, std::multiplies<>());
       roikit_advise_huge_pages(tensor.data, bytes);
     }
-    roikit_options options;
-    roikit_options_init(&options, sizeof options);
-    options.stream = stream;
     const Attributes attributes(keys, values, count);
-    const auto workspace = [&](size_t bytes) {
+    if (has_output_guard(attributes)) (kernel->backward ? in : out).front().ndim = 4;
+    // Backward receives the output's gradient, the inputs, then the output.
+    Call call = kernel->backward ? Call{&in[1], &in[0], out.data(), {}}
+                                 : Call{in.data(), out.data(), nullptr, {}};
+    call.options.stream = stream;
+    call.options.truncate_image_index = 1;  // As MXNet's own operators do.
+    const auto op = kernel->entry->create(attributes);
+    if (const size_t bytes = op->workspace_size(call)) {
       if (bytes > static_cast<size_t>(std::numeric_limits<int>::max())) {
         throw std::length_error("needs a workspace of " + std::to_string(bytes) +
                                 " bytes, but MXNet lends less than 2 GB");
       }
-      return gpu_malloc(gpu_allocator, static_cast<int>(bytes));
-    };
-    if (kernel->backward) {
-      // The output's gradient, the inputs, then the output.
-      kernel->op->backward(attributes, {&in[1], &in.back(), &in[0], out.data(), &options,
-                                        workspace});
-    } else {
-      kernel->op->forward(attributes, {in.data(), out.data(), nullptr, nullptr, &options,
-                                       workspace});
+      call.options.workspace = gpu_malloc(gpu_allocator, static_cast<int>(bytes));
+      call.options.workspace_size = bytes;
     }
+    kernel->backward ? op->backward(call) : op->forward(call);
   });
 }
 

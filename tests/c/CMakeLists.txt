@@ -16,6 +16,12 @@ endforeach()
 set_tests_properties(roi_align_roikit roi_align_static PROPERTIES
   PASS_REGULAR_EXPRESSION "^11 12 21 22\n$")
 
+find_package(OpenMP REQUIRED COMPONENTS C)
+add_executable(host_threads ../../examples/host_threads.c)
+target_link_libraries(host_threads PRIVATE roikit::roikit OpenMP::OpenMP_C)
+add_test(NAME host_threads COMMAND host_threads)
+set_tests_properties(host_threads PROPERTIES PASS_REGULAR_EXPRESSION "^2, on the host's threads\n$")
+
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   add_executable(test_unload test_unload.c)
   target_include_directories(test_unload PRIVATE "${PROJECT_SOURCE_DIR}/include")

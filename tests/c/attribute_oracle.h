@@ -2,6 +2,8 @@
 // test_mxnet_attributes.cc tries seeded texts, and fuzz/ tries its own.
 #pragma once
 
+#include <strings.h>
+
 #include <cerrno>
 #include <cmath>
 #include <stdexcept>
@@ -29,20 +31,22 @@ inline std::optional<int64_t> integer(const std::string& text) {
   errno = 0;
   const int64_t value = std::strtoll(text.c_str(), &end, 10);
   const std::string rest = end;
-  if (!made_of(text, "-0123456789L") || end == text.c_str() || errno != 0) return std::nullopt;
+  if (!made_of(text, "+-0123456789L") || end == text.c_str() || errno != 0) return std::nullopt;
   return rest.empty() || rest == "L" ? std::optional(value) : std::nullopt;
 }
 
 inline std::optional<double> real(const std::string& text) {
   char* end = nullptr;
   const double value = std::strtod(text.c_str(), &end);
-  if (!made_of(text, "+-.0123456789eE") || *end != 0 || !std::isfinite(value)) return std::nullopt;
-  return value;
+  const std::string rest = end;
+  if (!made_of(text.substr(0, end - text.c_str()), "+-.0123456789eE")) return std::nullopt;
+  if (!rest.empty() && rest != "f" && rest != "F") return std::nullopt;
+  return std::isfinite(value) ? std::optional(value) : std::nullopt;
 }
 
 inline std::optional<bool> flag(const std::string& text) {
-  const bool yes = text == "True" || text == "true" || text == "1";
-  const bool no = text == "False" || text == "false" || text == "0";
+  const bool yes = strcasecmp(text.c_str(), "true") == 0 || text == "1";
+  const bool no = strcasecmp(text.c_str(), "false") == 0 || text == "0";
   return yes || no ? std::optional(yes) : std::nullopt;
 }
 

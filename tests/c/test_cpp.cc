@@ -227,6 +227,34 @@ void deformable_pooling() {
   CHECK(p.out[2] == plane(2, 1.5, 4.5));
 }
 
+// One point, a quarter of the way from the first pixel's centre to the second's.
+void deformable_attention() {
+  const float value[] = {2, 6}, location[] = {0.375f, 0.5f}, weight = 3;
+  int32_t shapes[] = {1, 2};
+  const roikit::DeformableAttentionInputs inputs{
+      View<const float, 4>(value, {1, 2, 1, 1}), View<int32_t, 2>(shapes, {1, 2}),
+      View<const float, 6>(location, {1, 1, 1, 1, 1, 2}),
+      View<const float, 5>(&weight, {1, 1, 1, 1, 1})};
+  CHECK((roikit::multi_scale_deformable_attention_output_shape({2, 9, 3, 5}, {2, 7, 3, 1, 4, 2}) ==
+         roikit::Shape<3>{2, 7, 15}));
+  float out = 0;
+  const View<float, 3> output(&out, {1, 1, 1});
+  roikit::multi_scale_deformable_attention(inputs, output);
+  CHECK(out == 9);
+
+  out = 1;
+  std::vector<float> grads(5, 100);
+  roikit::multi_scale_deformable_attention_backward(
+      output, inputs,
+      {View<float, 4>(&grads[0], {1, 2, 1, 1}), View<float, 6>(&grads[2], {1, 1, 1, 1, 1, 2}),
+       accumulate(View<float, 5>(&grads[4], {1, 1, 1, 1, 1}))});
+  CHECK((grads == std::vector<float>{2.25, 0.75, 24, -9, 103}));
+
+  shapes[0] = 2;
+  CHECK(refused(ROIKIT_INVALID_ARGUMENT, "4 pixels, expected the 2",
+                [&] { roikit::multi_scale_deformable_attention(inputs, output); }));
+}
+
 void errors_and_settings() {
   Problem<float> p;
   roikit::Options options;
@@ -262,5 +290,6 @@ int main() {
   crop();
   deformable_convolution();
   deformable_pooling();
+  deformable_attention();
   errors_and_settings();
 }

@@ -71,7 +71,19 @@ static void pooling(void) {
   CHECK(by_pixels[0] == 3 && by_pixels[1] == 1 && by_pixels[2] == 3 && by_pixels[3] == 1);
 }
 
+/* A skipped forward call looks at nothing else, whichever operator it is. */
+static void skipping(void) {
+  CHECK(roikit_roi_align(NULL, NULL, NULL, NULL, ROIKIT_SKIP, NULL) == ROIKIT_OK);
+  CHECK(roikit_roi_align_rotated(NULL, NULL, NULL, NULL, ROIKIT_SKIP, NULL) == ROIKIT_OK);
+  CHECK(roikit_multi_scale_roi_align(NULL, NULL, NULL, NULL, NULL, ROIKIT_SKIP, NULL) == ROIKIT_OK);
+  CHECK(roikit_crop_and_resize(NULL, NULL, NULL, NULL, NULL, ROIKIT_SKIP, NULL) == ROIKIT_OK);
+  CHECK(roikit_deform_psroi_pool(NULL, NULL, NULL, NULL, NULL, ROIKIT_SKIP, NULL) == ROIKIT_OK);
+  CHECK(roikit_deform_conv2d(NULL, NULL, NULL, NULL, NULL, NULL, NULL, ROIKIT_SKIP, NULL) ==
+        ROIKIT_OK);
+}
+
 int main(void) {
+  skipping();
   convolution();
   pooling();
   return 0;

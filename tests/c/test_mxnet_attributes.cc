@@ -29,7 +29,7 @@ static bool refused(const char* text) {
 static void random_texts_match_the_oracle() {
   const char* pieces[] = {"7", "0", "1",  "-", ",",    ", ",  " ",  ".",   "e",    "L",
                           "+", "(", "]",  "x", "\t\n", "\v",  "25", "max", "None", "True",
-                          "7", "3", "4,", "e308", "9223372036854775807"};
+                          "7", "3", "4,", "f", "e308", "9223372036854775807"};
   const char* brackets[][2] = {{"", ""}, {"(", ")"}, {" [", "] "}};
   std::mt19937 random(1);
   int accepted = 0;
@@ -52,12 +52,13 @@ int main() {
     CHECK(refused<Pair>(text));
   }
 
-  CHECK(parse<int64_t>("-1") == -1);
-  for (const char* text : {"", "L", "2x", "1.5", "99999999999999999999"}) {
+  CHECK(parse<int64_t>("-1") == -1 && parse<int64_t>("+2") == 2);
+  for (const char* text : {"", "L", "+", "+-2", "2x", "1.5", "99999999999999999999"}) {
     CHECK(refused<int64_t>(text));
   }
 
   CHECK(parse<double>("6.25e-02") == 0.0625 && parse<double>("1") == 1);
+  CHECK(parse<double>("0.5f") == 0.5);
   for (const char* text : {"", "0,5", "1 2", "nan", "inf", "1e999", "\f6"}) {
     CHECK(refused<double>(text));
   }
@@ -67,6 +68,7 @@ int main() {
   for (const char* text : {"1", "()", "(1,,2)", "(1, x)"}) CHECK(refused<Reals>(text));
 
   CHECK(parse<bool>("True") && parse<bool>("1") && !parse<bool>("false"));
+  CHECK(parse<bool>("TRUE"));
   CHECK(refused<bool>("yes"));
 
   CHECK(roikit::mxnet::Attributes(nullptr, nullptr, 0).optional<int64_t>("key", 3) == 3);

@@ -35,7 +35,7 @@ static void* load_call_and_unload(void* path) {
   const roikit_tensor data = floats(map, 4, map_shape), boxes = floats(rois, 2, rois_shape);
   const roikit_tensor output = floats(pooled, 4, pooled_shape);
   const roikit_roi_align_params params = {sizeof params, {BINS, BINS}, 1, 2, 0, 0, ROIKIT_AVG, 0};
-  const roikit_options options = {sizeof options, NULL, NULL, 0, num_threads, NULL};
+  const roikit_options options = {.size = sizeof options, .num_threads = num_threads};
   roikit_status (*roi_align)(const roikit_tensor*, const roikit_tensor*,
                              const roikit_roi_align_params*, const roikit_tensor*, int32_t,
                              const roikit_options*);
@@ -64,7 +64,7 @@ int main(int argc, char** argv) {
   /* The pool was started, and not once for each load. The latest caller may still be listed. */
   CHECK(threads > 2 && count_threads() <= threads + 1);
 
-  /* A larger pool replaces the first, which the leak checker must still be able to reach. */
+  /* More threads join the first, and the leak checker must be able to reach them all. */
   num_threads = 16;
   load_call_and_unload(argv[1]);
   CHECK(count_threads() > threads + 1);

@@ -5,39 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+from ._arguments import choice, pair, real
+from ._arrays import Call
+from ._library import lib
+from ._operator import Input, Operator
 
-from ._arguments import choice, flag, pair, real
-from ._ffi import ffi
-from ._library import check, lib, new_struct, request
-from ._stream import array_options
-from ._tensor import CPU, Tensor, as_boxes, as_input, as_output, as_shape, layout_axes
-
-_METHODS = {"bilinear": lib.ROIKIT_BILINEAR, "nearest": lib.ROIKIT_NEAREST}
-_SKIPPED = (ffi.NULL, lib.ROIKIT_SKIP)
-
-
-def make_params(
-    crop_size: int | Sequence[int], method: str = "bilinear", extrapolation_value: float = 0.0
-) -> Any:
-    """A `roikit_crop_and_resize_params`."""
-    params = new_struct("roikit_crop_and_resize_params")
-    params.crop_size = pair(crop_size, "crop_size")
-    params.method = choice(method, _METHODS, "method")
-    params.extrapolation_value = real(extrapolation_value, "extrapolation_value")
-    return params
-
-
-def output_shape(image_shape: Sequence[int], num_boxes: int, params: Any) -> list[int]:
-    shape = ffi.new("int64_t[4]")
-    check(lib.roikit_crop_and_resize_output_shape(image_shape, num_boxes, params, shape))
-    return list(shape)
-
-
-def _as_rows(boxes: Any, box_indices: Any) -> tuple[Tensor, Tensor]:
-    if isinstance(box_indices, (list, tuple)):
-        box_indices = np.array(box_indices) if box_indices else np.empty(0, np.int32)
-    return as_boxes(boxes, "boxes", 4), as_input(box_indices, "box_indices")
+CROP = Operator(
+    "crop_and_resize",
+    inputs=[
+        Input("image", 4, has_layout=True),
+        Input("boxes", 2, columns=4),
+        Input("box_indices", 1, indices=True, gradient=None),
+    ],
+    fields={
+        "crop_size": pair,
+        "method": choice(bilinear=lib.ROIKIT_BILINEAR, nearest=lib.ROIKIT_NEAREST),
+        "extrapolation_value": real,
+    },
+    shape_from=("image", "boxes"),
+)
 
 
 def crop_and_resize(
@@ -55,7 +41,7 @@ def crop_and_resize(
     """Resample a box of an image to `crop_size`, for each box, as TensorFlow does.
 
     Args:
-        image: A batch, in a floating-point type or in uint8, with any strides.
+        image: A batch, in a floating-point or integer type, with any strides.
         boxes: Rows of (y1, x1, y2, x2), where 0 and 1 are the centers of the first and last
             pixels. A box with y1 > y2 or x1 > x2 is flipped.
         box_indices: Each box's image, in any integer type.
@@ -68,21 +54,10 @@ def crop_and_resize(
 
     Returns:
         (boxes, channels, height, width), in the order of `layout`. It has the dtype of `image`,
-        or float32 for uint8.
+        or float32 for integers.
     """
-    axes, req = layout_axes(layout), request(flag(accumulate, "accumulate"))
-    params = make_params(crop_size, method, extrapolation_value)
-    maps, (rows, indices) = as_input(image, "image", axes), _as_rows(boxes, box_indices)
-    shape = output_shape(maps.require_rank(4, "image"), rows.require_rank(2, "boxes")[0], params)
-    widened = (maps.dtype, maps.device) == ((lib.ROIKIT_UINT, 8), CPU)
-    like = as_input(np.empty(0, np.float32), "out") if widened else maps
-    out, target = as_output(out, accumulate, like, shape, axes)
-    check(
-        lib.roikit_crop_and_resize(
-            maps.c, rows.c, indices.c, params, target.c, req, array_options()
-        )
-    )
-    return out
+    settings = (crop_size, method, extrapolation_value)
+    return Call(CROP, layout, accumulate).forward((image, boxes, box_indices), settings, out)
 
 
 def crop_and_resize_backward(
@@ -100,17 +75,8 @@ def crop_and_resize_backward(
 
     The crop size is that of `grad_output`. `layout` gives the order of `image_shape` too.
     """
-    axes, req = layout_axes(layout), request(flag(accumulate, "accumulate"))
-    grad, (rows, indices) = as_input(grad_output, "grad_output", axes), _as_rows(boxes, box_indices)
-    params = make_params(grad.require_rank(4, "grad_output")[2:], method)
-    out, target = as_output(out, accumulate, grad, as_shape(image_shape, "image_shape", axes), axes)
-    inputs = (grad.c, ffi.NULL, rows.c, indices.c)
-    check(
-        lib.roikit_crop_and_resize_backward(
-            *inputs, params, target.c, req, *_SKIPPED, array_options()
-        )
-    )
-    return out
+    call = Call(CROP, layout, accumulate)
+    return call.transpose(grad_output, (None, boxes, box_indices), image_shape, (method,), out)
 
 
 def crop_and_resize_backward_boxes(
@@ -127,15 +93,6 @@ def crop_and_resize_backward_boxes(
 
     As in TensorFlow, it is that of bilinear sampling for either method.
     """
-    axes, req = layout_axes(layout), request(flag(accumulate, "accumulate"))
-    grad, maps = as_input(grad_output, "grad_output", axes), as_input(image, "image", axes)
-    params = make_params(grad.require_rank(4, "grad_output")[2:])
-    rows, indices = _as_rows(boxes, box_indices)
-    out, target = as_output(out, accumulate, rows, rows.require_rank(2, "boxes"), (0, 1))
-    inputs = (grad.c, maps.c, rows.c, indices.c)
-    check(
-        lib.roikit_crop_and_resize_backward(
-            *inputs, params, *_SKIPPED, target.c, req, array_options()
-        )
-    )
-    return out
+    arrays = (image, boxes, box_indices)
+    call = Call(CROP, layout, accumulate)
+    return call.gradients(grad_output, arrays, (), "boxes", {"boxes": out})["boxes"]

@@ -5,47 +5,38 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ._arguments import flag, integer, pair, real, wanted_gradients
+from ._arguments import integer, pair, real
+from ._arrays import Call
 from ._ffi import ffi
-from ._library import check, lib, new_struct, request
-from ._stream import array_options
-from ._tensor import Tensor, as_boxes, as_input, as_output, layout_axes
+from ._operator import Input, Operator
 
 
-def make_params(
-    pooled_size: int | Sequence[int],
-    spatial_scale: float,
-    output_dim: int,
-    group_size: int,
-    part_size: int,
-    sample_per_part: int,
-    trans_std: float,
-) -> Any:
-    """A `roikit_deform_psroi_pool_params`."""
-    params = new_struct("roikit_deform_psroi_pool_params")
-    params.pooled_size = pair(pooled_size, "pooled_size")
-    params.spatial_scale = real(spatial_scale, "spatial_scale")
-    params.output_dim = integer(output_dim, "output_dim")
-    params.group_size = integer(group_size, "group_size")
-    params.part_size = integer(part_size, "part_size")
-    params.sample_per_part = integer(sample_per_part, "sample_per_part")
-    params.trans_std = real(trans_std, "trans_std")
-    return params
+class _DeformPool(Operator):
+    def check_params(self, params: Any) -> None:
+        # Whether `output_dim` is right depends on the channels of `data`.
+        without_output_dim = ffi.new(ffi.typeof(params), params[0])
+        without_output_dim.output_dim = 0
+        super().check_params(without_output_dim)
 
 
-def output_shape(data_shape: Sequence[int], num_rois: int, params: Any) -> list[int]:
-    shape = ffi.new("int64_t[4]")
-    check(lib.roikit_deform_psroi_pool_output_shape(data_shape, num_rois, params, shape))
-    return list(shape)
-
-
-def _as_inputs(data: Any, offset: Any, axes: Sequence[int]) -> dict[str, Tensor]:
-    moves = {} if offset is None else {"offset": as_input(offset, "offset", axes)}
-    return {"data": as_input(data, "data", axes), **moves}
-
-
-def _pointers(tensors: Mapping[str, Tensor]) -> list[Any]:
-    return [tensors[name].c if name in tensors else ffi.NULL for name in ("data", "offset")]
+DEFORM_POOL = _DeformPool(
+    "deform_psroi_pool",
+    inputs=[
+        Input("data", 4, has_layout=True),
+        Input("rois", 2, columns=5, gradient="zeros"),
+        Input("offset", 4, has_layout=True, optional=True),
+    ],
+    fields={
+        "pooled_size": pair,
+        "spatial_scale": real,
+        "output_dim": integer,
+        "group_size": integer,
+        "part_size": integer,
+        "sample_per_part": integer,
+        "trans_std": real,
+    },
+    shape_from=("data", "rois"),
+)
 
 
 def deform_psroi_pool(
@@ -81,18 +72,9 @@ def deform_psroi_pool(
 
     The other arguments, and the result, are those of `roi_align`.
     """
-    axes, accumulate = layout_axes(layout), flag(accumulate, "accumulate")
-    settings = (output_dim, group_size, part_size, sample_per_part, trans_std)
-    params = make_params(pooled_size, spatial_scale, *settings)
-    inputs, boxes = _as_inputs(data, offset, axes), as_boxes(rois, "rois", 5)
-    count = boxes.require_rank(2, "rois")[0]
-    shape = output_shape(inputs["data"].require_rank(4, "data"), count, params)
-    out, target = as_output(out, accumulate, inputs["data"], shape, axes)
-    (maps, moves), req = _pointers(inputs), request(accumulate)
-    check(
-        lib.roikit_deform_psroi_pool(maps, boxes.c, moves, params, target.c, req, array_options())
-    )
-    return out
+    settings = (spatial_scale, output_dim, group_size, part_size, sample_per_part, trans_std)
+    call = Call(DEFORM_POOL, layout, accumulate)
+    return call.forward((data, rois, offset), (pooled_size, *settings), out)
 
 
 def deform_psroi_pool_backward(
@@ -117,21 +99,6 @@ def deform_psroi_pool_backward(
     The pooled size is that of `grad_output`. `wrt` and `out` are as for `deform_conv2d_backward`,
     and the other arguments are those of `deform_psroi_pool`.
     """
-    axes, accumulate = layout_axes(layout), flag(accumulate, "accumulate")
-    grad = as_input(grad_output, "grad_output", axes)
-    settings = (output_dim, group_size, part_size, sample_per_part, trans_std)
-    params = make_params(grad.require_rank(4, "grad_output")[2:], spatial_scale, *settings)
-    inputs, boxes = _as_inputs(data, offset, axes), as_boxes(rois, "rois", 5)
-    results, targets = wanted_gradients(wrt, out, inputs), {}
-    for name, array in results.items():
-        shape = inputs[name].require_rank(4, name)
-        results[name], targets[name] = as_output(array, accumulate, inputs[name], shape, axes)
-    (maps, moves), (grad_maps, grad_moves) = _pointers(inputs), _pointers(targets)
-    req = request(accumulate)
-    grads = (grad_maps, req, ffi.NULL, lib.ROIKIT_SKIP, grad_moves, req)
-    check(
-        lib.roikit_deform_psroi_pool_backward(
-            grad.c, maps, boxes.c, moves, params, *grads, array_options()
-        )
-    )
-    return results
+    settings = (spatial_scale, output_dim, group_size, part_size, sample_per_part, trans_std)
+    call = Call(DEFORM_POOL, layout, accumulate)
+    return call.gradients(grad_output, (data, rois, offset), settings, wrt, out)

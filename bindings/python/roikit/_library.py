@@ -19,7 +19,7 @@ def bundled(name: str) -> str:
 
 def get_library() -> str:
     """The path of the shared C library."""
-    return bundled("libroikit.dylib" if sys.platform == "darwin" else "libroikit.so")
+    return bundled("libroikit.dylib" if sys.platform == "darwin" else "libroikit.so.0")
 
 
 def get_include() -> str:
@@ -27,12 +27,16 @@ def get_include() -> str:
     return os.path.join(_PACKAGE, "include")
 
 
-lib = ffi.dlopen(get_library())
+# On Linux this is the forwarder, which shares a library that the process already has.
+lib: Any = ffi.dlopen(get_library() if sys.platform == "darwin" else bundled("libroikit.so"))
+
+# The `req` of an output.
+WRITE, ADD, SKIP = lib.ROIKIT_WRITE, lib.ROIKIT_ADD, lib.ROIKIT_SKIP
 
 _EXCEPTIONS = {
     lib.ROIKIT_INVALID_ARGUMENT: ValueError,
     lib.ROIKIT_INVALID_TYPE: TypeError,
-    lib.ROIKIT_UNSUPPORTED: ValueError,  # Beyond this build or this machine.
+    lib.ROIKIT_UNSUPPORTED: ValueError,  # By this build, or on this machine.
     lib.ROIKIT_OUT_OF_MEMORY: MemoryError,
 }
 
@@ -47,30 +51,26 @@ def check(status: int) -> None:
         raise _EXCEPTIONS.get(status, RuntimeError)(_text(lib.roikit_last_error()))
 
 
-def new_struct(name: str) -> Any:
-    """One of the header's sized structs, such as `roikit_options`, holding its defaults."""
-    struct = ffi.new(name + " *")
-    getattr(lib, name + "_init")(struct, ffi.sizeof(name))
-    return struct
-
-
 def options(
-    stream: int = 0, num_threads: int = 0, parallel: int = 0, workspace: int = 0, size: int = 0
+    stream: int = 0,
+    num_threads: int = 0,
+    parallel: int = 0,
+    workspace: int = 0,
+    size: int = 0,
+    truncate_image_index: bool = False,
 ) -> Any:
-    """The options of one call. `size` is in bytes; all else but `num_threads` is an address."""
-    if not (stream or num_threads or parallel or workspace):
+    """The options of one call. `stream`, `parallel` and `workspace` are addresses."""
+    if not (stream or num_threads or parallel or workspace or truncate_image_index):
         return ffi.NULL
-    struct = new_struct("roikit_options")
+    struct = ffi.new("roikit_options *")
+    lib.roikit_options_init(struct, ffi.sizeof("roikit_options"))
     struct.stream = ffi.cast("void *", stream)
     struct.num_threads = num_threads
     struct.parallel = ffi.cast("void *", parallel)
-    struct.workspace, struct.workspace_size = ffi.cast("void *", workspace), size
+    struct.workspace = ffi.cast("void *", workspace)
+    struct.workspace_size = size
+    struct.truncate_image_index = truncate_image_index
     return struct
-
-
-def request(accumulate: bool) -> int:
-    """The `req` of an output."""
-    return int(lib.ROIKIT_ADD if accumulate else lib.ROIKIT_WRITE)
 
 
 def version() -> str:

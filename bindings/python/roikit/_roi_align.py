@@ -6,50 +6,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._arguments import choice, flag, integer, pair, real
-from ._ffi import ffi
-from ._library import check, lib, new_struct, request
-from ._stream import array_options
-from ._tensor import as_boxes, as_input, as_output, as_shape, layout_axes
+from ._arrays import Call
+from ._library import lib
+from ._operator import Input, Operator
 
-_MODES = {"avg": lib.ROIKIT_AVG, "max": lib.ROIKIT_MAX, "onnx_max": lib.ROIKIT_ONNX_MAX}
-
-
-def make_params(
-    pooled_size: int | Sequence[int],
-    spatial_scale: float,
-    sampling_ratio: int,
-    aligned: bool,
-    position_sensitive: bool,
-    mode: str = "avg",
-    rois_gradient: bool = False,
-) -> Any:
-    """A `roikit_roi_align_params`."""
-    params = new_struct("roikit_roi_align_params")
-    set_sampling(params, pooled_size, spatial_scale, sampling_ratio, aligned)
-    params.position_sensitive = flag(position_sensitive, "position_sensitive")
-    params.mode = choice(mode, _MODES, "mode")
-    params.rois_gradient = flag(rois_gradient, "rois_gradient")
-    return params
-
-
-def set_sampling(
-    params: Any,
-    pooled_size: int | Sequence[int],
-    spatial_scale: float,
-    sampling_ratio: int,
-    aligned: bool,
-) -> None:
-    """Set the fields that upright and rotated boxes share."""
-    params.pooled_size = pair(pooled_size, "pooled_size")
-    params.spatial_scale = real(spatial_scale, "spatial_scale")
-    params.sampling_ratio = integer(sampling_ratio, "sampling_ratio")
-    params.aligned = flag(aligned, "aligned")
-
-
-def output_shape(data_shape: Sequence[int], num_rois: int, params: Any) -> list[int]:
-    shape = ffi.new("int64_t[4]")
-    check(lib.roikit_roi_align_output_shape(data_shape, num_rois, params, shape))
-    return list(shape)
+ROI_ALIGN = Operator(
+    "roi_align",
+    inputs=[Input("data", 4, has_layout=True), Input("rois", 2, columns=5)],
+    fields={
+        "pooled_size": pair,
+        "spatial_scale": real,
+        "sampling_ratio": integer,
+        "aligned": flag,
+        "position_sensitive": flag,
+        "mode": choice(avg=lib.ROIKIT_AVG, max=lib.ROIKIT_MAX, onnx_max=lib.ROIKIT_ONNX_MAX),
+        "rois_gradient": flag,
+    },
+    shape_from=("data", "rois"),
+)
 
 
 def roi_align(
@@ -86,19 +60,8 @@ def roi_align(
     Returns:
         (boxes, channels, height, width), in the order of `layout`, with the dtype of `data`.
     """
-    axes = layout_axes(layout)
-    accumulate = flag(accumulate, "accumulate")
-    settings = (spatial_scale, sampling_ratio, aligned, position_sensitive)
-    params = make_params(pooled_size, *settings, mode)
-    maps, boxes = as_input(data, "data", axes), as_boxes(rois, "rois", 5)
-    shape = output_shape(maps.require_rank(4, "data"), boxes.require_rank(2, "rois")[0], params)
-    out, target = as_output(out, accumulate, maps, shape, axes)
-    check(
-        lib.roikit_roi_align(
-            maps.c, boxes.c, params, target.c, request(accumulate), array_options()
-        )
-    )
-    return out
+    settings = (pooled_size, spatial_scale, sampling_ratio, aligned, position_sensitive, mode)
+    return Call(ROI_ALIGN, layout, accumulate).forward((data, rois), settings, out)
 
 
 def roi_align_backward(
@@ -121,30 +84,9 @@ def roi_align_backward(
     The pooled size is that of `grad_output`. The other arguments are those of `roi_align`;
     `layout` gives the order of `data_shape` too. The maximum modes need `data` itself.
     """
-    axes = layout_axes(layout)
-    accumulate = flag(accumulate, "accumulate")
-    grad, boxes = as_input(grad_output, "grad_output", axes), as_boxes(rois, "rois", 5)
-    pooled_size = grad.require_rank(4, "grad_output")[2:]
-    settings = (spatial_scale, sampling_ratio, aligned, position_sensitive)
-    params = make_params(pooled_size, *settings, mode)
-    shape = as_shape(data_shape, "data_shape", axes)
-    out, target = as_output(out, accumulate, grad, shape, axes)
-    maps = None if data is None else as_input(data, "data", axes)
-    null, req = ffi.NULL, request(accumulate)
-    check(
-        lib.roikit_roi_align_backward(
-            grad.c,
-            maps.c if maps else null,
-            boxes.c,
-            params,
-            target.c,
-            req,
-            null,
-            lib.ROIKIT_SKIP,
-            array_options(),
-        )
-    )
-    return out
+    settings = (spatial_scale, sampling_ratio, aligned, position_sensitive, mode)
+    call = Call(ROI_ALIGN, layout, accumulate)
+    return call.transpose(grad_output, (data, rois), data_shape, settings, out)
 
 
 def roi_align_backward_rois(
@@ -164,12 +106,6 @@ def roi_align_backward_rois(
 
     The image column is zero. The number of adaptive samples counts as a constant.
     """
-    axes, accumulate = layout_axes(layout), flag(accumulate, "accumulate")
-    grad, maps = as_input(grad_output, "grad_output", axes), as_input(data, "data", axes)
-    settings = (spatial_scale, sampling_ratio, aligned, position_sensitive)
-    params = make_params(grad.require_rank(4, "grad_output")[2:], *settings, rois_gradient=True)
-    boxes = as_boxes(rois, "rois", 5)
-    out, target = as_output(out, accumulate, boxes, boxes.require_rank(2, "rois"), (0, 1))
-    grads = (ffi.NULL, lib.ROIKIT_SKIP, target.c, request(accumulate))
-    check(lib.roikit_roi_align_backward(grad.c, maps.c, boxes.c, params, *grads, array_options()))
-    return out
+    settings = (spatial_scale, sampling_ratio, aligned, position_sensitive, "avg", True)
+    call = Call(ROI_ALIGN, layout, accumulate)
+    return call.gradients(grad_output, (data, rois), settings, "rois", {"rois": out})["rois"]

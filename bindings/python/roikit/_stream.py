@@ -1,4 +1,4 @@
-"""The CUDA stream that calls on arrays are queued on."""
+"""Per-thread options of calls on arrays, such as the CUDA stream they are queued on."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import Any
 from ._arguments import integer
 from ._library import options
 
-# What DLPack and the driver both call the legacy default stream; DLPack forbids 0.
+# The handle of the legacy default stream, in DLPack and the driver. DLPack forbids 0.
 _DEFAULT = 1
 _stream = ContextVar("roikit_cuda_stream", default=0)
+_truncate = ContextVar("roikit_truncate_image_index", default=False)
 
 
 @contextlib.contextmanager
@@ -30,10 +31,22 @@ def cuda_stream(handle: int) -> Iterator[None]:
         _stream.reset(token)
 
 
+@contextlib.contextmanager
+def truncated_image_index() -> Iterator[None]:
+    """Within the block, a fractional image index is truncated, for a host whose kernels do that."""
+    token = _truncate.set(True)
+    try:
+        yield
+    finally:
+        _truncate.reset(token)
+
+
 def dlpack_stream() -> int:
     return _stream.get() or _DEFAULT
 
 
 def array_options(workspace: int = 0, size: int = 0) -> Any:
     """The options of a call on arrays, which may be lent `size` bytes at `workspace`."""
-    return options(_stream.get(), workspace=workspace, size=size)
+    return options(
+        _stream.get(), workspace=workspace, size=size, truncate_image_index=_truncate.get()
+    )

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
+import functools
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from . import _dlpack
 from ._arguments import integers
 from ._ffi import ffi
 from ._library import lib
-from ._stream import dlpack_stream
 
 CPU = (lib.ROIKIT_CPU, 0)
-_DLPACK_PINNED_CPU = 3
-_DLPACK_MANAGED = 13
 
-# The kernels write whole cache lines past the cache when an output starts on one.
+# The kernels use non-temporal stores only if an output starts on a cache line.
 _ALIGNMENT = 64
 
 # For each layout, where N, C, H and W stand in the caller's order.
@@ -27,21 +26,19 @@ NCHW = _AXES["NCHW"]
 
 _CODES = {"f": lib.ROIKIT_FLOAT, "i": lib.ROIKIT_INT, "u": lib.ROIKIT_UINT}
 _KINDS = {code: kind for kind, code in _CODES.items()}
+_INTEGERS = (lib.ROIKIT_INT, lib.ROIKIT_UINT)
 _TENSOR = ffi.typeof("roikit_tensor *")
 _INT64S = ffi.typeof("int64_t[]")
 _POINTER = ffi.typeof("void *")
-
-# A private prototype: the attributes of ctypes.pythonapi are shared with every other package.
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_ZERO = ffi.new("int64_t *")
 
 
 class Tensor:
     """A `roikit_tensor` (`c`), valid for as long as this object lives.
 
-    `dtype` is (code, bits), `device` is (type, id), and `strides` are in elements, or None for a
-    dense array. `axes` reorders a four-dimensional array to (N, C, H, W).
+    `address` is an integer or a cffi pointer, `dtype` is (code, bits) and `device` is (type, id).
+    `strides` are in elements, or None for a dense array. `axes` reorders a four-dimensional array
+    to (N, C, H, W).
     """
 
     __slots__ = ("_dimensions", "c", "device", "dtype", "owner", "shape")
@@ -49,7 +46,7 @@ class Tensor:
     def __init__(
         self,
         owner: Any,
-        address: int,
+        address: Any,
         dtype: tuple[int, int],
         device: tuple[int, int],
         shape: Sequence[int],
@@ -61,7 +58,10 @@ class Tensor:
             strides = dense_strides(shape)
         if axes is not NCHW and rank == len(axes):
             shape, strides = reorder(shape, axes), reorder(strides, axes)
-        self.owner, self.dtype, self.device, self.shape = owner, dtype, device, shape
+        self.owner = owner
+        self.dtype = dtype
+        self.device = device
+        self.shape = shape
         self._dimensions = dimensions = ffi.new(_INT64S, [*shape, *strides])
         pointer = ffi.cast(_POINTER, address)
         self.c = ffi.new(
@@ -73,6 +73,11 @@ class Tensor:
         if len(self.shape) != rank:
             raise ValueError(f"{name}: expected {rank} dimensions, got shape {tuple(self.shape)}")
         return self.shape
+
+
+def outline(dtype: tuple[int, int], shape: Sequence[int]) -> Tensor:
+    """A CPU tensor that stands for its dtype and shape alone: all its elements are one zero."""
+    return Tensor(None, _ZERO, dtype, CPU, shape, [0] * len(shape))
 
 
 def dense_strides(shape: Sequence[int]) -> list[int]:
@@ -111,23 +116,21 @@ def _from_numpy(array: np.ndarray, name: str, axes: Sequence[int]) -> Tensor:
         code = lib.ROIKIT_BFLOAT
     size = dtype.itemsize
     strides = [stride // size for stride in array.strides]
-    return Tensor(array, array.ctypes.data, (code, 8 * size), CPU, array.shape, strides, axes)
+    # `ctypes` takes a microsecond, but `from_buffer` takes only a dense array.
+    address = ffi.from_buffer(array) if array.flags.c_contiguous else array.ctypes.data
+    return Tensor(array, address, (code, 8 * size), CPU, array.shape, strides, axes)
 
 
-def _from_dlpack(array: Any, name: str, axes: Sequence[int]) -> Tensor:
-    try:
-        if array.__dlpack_device__()[0] in (lib.ROIKIT_CUDA, _DLPACK_MANAGED):
-            # The producer makes the call's stream wait for its own work.
-            capsule = array.__dlpack__(stream=dlpack_stream())
-        else:
-            capsule = array.__dlpack__()
-    except (BufferError, RuntimeError) as error:
-        raise TypeError(f"{name}: cannot be shared through DLPack: {error}") from error
-    # The capsule is only borrowed, so its own destructor releases the array.
-    t = ffi.cast(_TENSOR, _capsule_pointer(capsule, b"dltensor"))
+def _from_dlpack(array: Any, name: str, axes: Sequence[int], written: bool = False) -> Tensor:
+    capsule, t, writable = _dlpack.borrow(array, name)
+    if written and not writable:
+        raise ValueError(f"{name}: is read-only, expected a writable array")
     if t.dtype_lanes != 1:
         raise TypeError(f"{name}: expected scalar elements, got {t.dtype_lanes} lanes")
-    on_host = t.device_type in (lib.ROIKIT_CPU, _DLPACK_PINNED_CPU)
+    if t.dtype_code not in (*_KINDS, lib.ROIKIT_BFLOAT):
+        dtype = getattr(array, "dtype", f"code {t.dtype_code}")
+        raise TypeError(f"{name}: expected real numbers, got dtype {dtype}")
+    on_host = t.device_type in (lib.ROIKIT_CPU, _dlpack.PINNED_CPU)
     return Tensor(
         capsule,
         int(ffi.cast("uintptr_t", t.data)) + t.byte_offset,
@@ -139,6 +142,13 @@ def _from_dlpack(array: Any, name: str, axes: Sequence[int]) -> Tensor:
     )
 
 
+def _from_list(values: Sequence[Any], name: str, dtype: Any) -> np.ndarray:
+    try:
+        return np.array(values, dtype)
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{name}: expected a rectangular list of numbers: {error}") from None
+
+
 def as_input(array: Any, name: str, axes: Sequence[int] = NCHW) -> Tensor:
     """A NumPy array or a DLPack producer in place; a list as float64."""
     if not isinstance(array, np.ndarray):
@@ -146,55 +156,104 @@ def as_input(array: Any, name: str, axes: Sequence[int] = NCHW) -> Tensor:
             return _from_dlpack(array, name, axes)
         if not isinstance(array, (list, tuple)):
             raise TypeError(f"{name}: expected an array or a list, got {type(array).__name__}")
-        try:
-            array = np.array(array, dtype=np.float64)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{name}: expected a rectangular list of numbers: {error}") from None
+        array = _from_list(array, name, np.float64)
     elif not _addressable(array):
         array = array.astype(array.dtype.newbyteorder("="))
     return _from_numpy(array, name, axes)
 
 
+@functools.lru_cache(maxsize=None)
+def _numpy_dtype(dtype: tuple[int, int]) -> np.dtype:
+    code, bits = dtype
+    return np.dtype(f"{_KINDS[code]}{bits // 8}")
+
+
+def _to_float64(tensor: Tensor) -> np.ndarray:
+    """A copy of a CPU tensor. NumPy 1's `from_dlpack` would refuse a read-only one."""
+    if 0 in tensor.shape:
+        return np.empty(tensor.shape)
+    dtype = _numpy_dtype(tensor.dtype)
+    interface = {
+        "data": (int(ffi.cast("uintptr_t", tensor.c.data)), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(tensor.c.strides[axis] * dtype.itemsize for axis in range(tensor.c.ndim)),
+        "typestr": dtype.str,
+        "version": 3,
+    }
+    return np.array(SimpleNamespace(__array_interface__=interface), np.float64)
+
+
+def _is_empty_vector(tensor: Tensor) -> bool:
+    """Whether it is like `np.array([])`, whose rank and dtype the caller never chose."""
+    return len(tensor.shape) == 1 and tensor.shape[0] == 0
+
+
 def as_boxes(array: Any, name: str, columns: int) -> Tensor:
-    """As `as_input`, but integers become float64, and an empty list has `columns` columns."""
-    if isinstance(array, (list, tuple)) and not array:
-        array = np.empty((0, columns))
+    """As `as_input`, but integers become float64, and an empty vector has `columns` columns."""
     tensor = as_input(array, name)
-    if tensor.dtype[0] in (lib.ROIKIT_INT, lib.ROIKIT_UINT) and tensor.device == CPU:
-        host = array if isinstance(array, np.ndarray) else np.from_dlpack(array)
-        return as_input(host.astype(np.float64), name)
+    if tensor.dtype[0] in _INTEGERS and tensor.device == CPU:
+        tensor = as_input(_to_float64(tensor), name)
+    if _is_empty_vector(tensor):
+        return Tensor(tensor.owner, 0, tensor.dtype, tensor.device, (0, columns), None)
     return tensor
 
 
-def _allocate(like: Tensor, shape: Sequence[int], axes: Sequence[int]) -> np.ndarray:
-    code, bits = like.dtype
+def as_indices(array: Any, name: str) -> Tensor:
+    """As `as_input`, but a list keeps its integers, and an empty vector counts as integers."""
+    if isinstance(array, (list, tuple)):
+        _from_list(array, name, np.float64)  # Without a dtype, NumPy 1 takes a ragged list.
+        array = np.array(array)
+    tensor = as_input(array, name)
+    if _is_empty_vector(tensor):
+        return Tensor(None, 0, (lib.ROIKIT_INT, 64), tensor.device, (0,), None)
+    return tensor
+
+
+def result_dtype(like: tuple[int, int]) -> tuple[int, int]:
+    """The dtype of a result that follows a tensor's: the same, but float32 for integers."""
+    return (lib.ROIKIT_FLOAT, 32) if like[0] in _INTEGERS else like
+
+
+def _allocate(like: Tensor, shape: Sequence[int], axes: Sequence[int]) -> tuple[np.ndarray, Tensor]:
     if like.device != CPU:
         raise TypeError("out: required when the inputs are not on the CPU")
-    if isinstance(like.owner, np.ndarray):
+    result = result_dtype(like.dtype)
+    if result[0] in _KINDS:
+        dtype = _numpy_dtype(result)
+    elif isinstance(like.owner, np.ndarray):
         dtype = like.owner.dtype
-    elif code in _KINDS:
-        dtype = np.dtype(f"{_KINDS[code]}{bits // 8}")
     else:
         raise TypeError("out: required when NumPy lacks the input's dtype, as with bfloat16")
+    if axes is not NCHW:
+        shape = [shape[axes.index(position)] for position in range(len(axes))]
     memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    shape = [shape[axes.index(position)] for position in range(len(axes))]
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    start = int(ffi.cast("uintptr_t", ffi.from_buffer(memory)))
+    skipped = -start % _ALIGNMENT
+    array = np.ndarray(shape, dtype, memory, skipped)
+    strides = [stride // dtype.itemsize for stride in array.strides]
+    return array, Tensor(array, start + skipped, result, CPU, shape, strides, axes)
 
 
 def as_output(
     out: Any, accumulate: bool, like: Tensor, shape: Sequence[int], axes: Sequence[int]
 ) -> tuple[Any, Tensor]:
-    """`out`, or else a new array with the dtype of `like`; and its tensor, of NCHW `shape`."""
+    """`out`, or else a new array that follows the dtype of `like`; and its tensor.
+
+    `shape` is in the library's order, and `axes` gives the array's.
+    """
     if out is None:
         if accumulate:
             raise ValueError("accumulate: needs an array to add to, given as out")
-        out = _allocate(like, shape, axes)
-    elif isinstance(out, np.ndarray):
+        return _allocate(like, shape, axes)
+    if isinstance(out, np.ndarray):
         if not (out.flags.writeable and _addressable(out)):
             raise ValueError("out: expected a writable, aligned array in native byte order")
-    elif not hasattr(out, "__dlpack__"):
+        tensor = _from_numpy(out, "out", axes)
+    elif hasattr(out, "__dlpack__"):
+        tensor = _from_dlpack(out, "out", axes, written=True)
+    else:
         raise TypeError(f"out: expected an array, got {type(out).__name__}")
-    tensor = as_input(out, "out", axes)
     if list(tensor.shape) != list(shape):
-        raise ValueError(f"out: expected (N, C, H, W) = {tuple(shape)}, got {tuple(tensor.shape)}")
+        order = "(N, C, H, W) = " if len(shape) == 4 else ""
+        raise ValueError(f"out: expected {order}{tuple(shape)}, got {tuple(tensor.shape)}")
     return out, tensor

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -30,12 +31,15 @@ _OPERATORS = [
 ]
 _SOURCE = Path(__file__).resolve().parent / "share/roikit/caffe2/engine.cc"
 _TORCH = Path(torch.__file__).resolve().parent
+# The compiler's error when protobuf's or MKL's headers are missing or have the wrong version.
+_BAD_HEADERS = re.compile(r": '?(google/protobuf/\S+|mkl\w*\.h)[:']|version of protoc")
 _loading = threading.Lock()
 
 
 def _command(cuda: bool) -> list[str]:
-    """The compiler's command line, but for its output."""
+    """The compiler's command line, without the output file."""
     flags = ["-std=c++14", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG"]
+    flags.append("-Wfatal-errors")
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     headers, folders = [_TORCH / "include"], [Path(get_library()).parent, _TORCH / "lib"]
     libraries = ["roikit", "torch_cpu", "c10"]
@@ -61,7 +65,7 @@ def _command(cuda: bool) -> list[str]:
 
 
 def _cached(command: list[str]) -> Path:
-    """The place for the result of `command`. It changes with anything that the result rests on."""
+    """The library's path in the cache, keyed by the command, the sources and PyTorch's build."""
     key = hashlib.sha256(repr([command, torch.__version__, torch.__config__.show()]).encode())
     for source in [_SOURCE, *sorted(Path(get_include()).iterdir())]:
         key.update(source.read_bytes())
@@ -71,7 +75,7 @@ def _cached(command: list[str]) -> Path:
 
 def _build(command: list[str], library: Path) -> None:
     library.parent.mkdir(parents=True, exist_ok=True)
-    # Renamed into place when whole, since many processes may start at once.
+    # Renamed into place atomically, since many processes may start at once.
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         fresh = Path(folder, library.name)
         try:
@@ -80,6 +84,12 @@ def _build(command: list[str], library: Path) -> None:
             raise RuntimeError(
                 f"the Caffe2 engine needs a C++ compiler; set CXX: {error}"
             ) from None
+        if result.returncode and _BAD_HEADERS.search(result.stderr):
+            raise RuntimeError(
+                "the Caffe2 engine needs the headers of the protobuf and MKL that this PyTorch was "
+                "built with, which PyPI's builds lack: use conda-forge's pytorch-cpu=1.9.1 with "
+                "mkl-include"
+            )
         if result.returncode:
             raise RuntimeError(
                 f"the Caffe2 engine did not compile:\n{shlex.join(command)}\n{result.stderr}"
@@ -108,7 +118,7 @@ def load(*, cuda: bool | None = None) -> None:
             dyndep.InitOpsLibrary(str(library))
         except OSError as error:
             raise RuntimeError(f"{error}; delete {library} to compile it again") from None
-        # Caffe2 would fall back to its own operators without a word.
+        # Caffe2 would silently fall back to its own operators.
         if missing := _missing():
             raise RuntimeError(f"{library} did not register {missing} under the engine {ENGINE}")
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ._roi_align import make_params, output_shape, roi_align, roi_align_backward
+from ._roi_align import ROI_ALIGN, roi_align, roi_align_backward
+from ._stream import truncated_image_index
 
 __all__ = ["ROIAlign", "load", "op_path"]
 
@@ -31,6 +32,7 @@ def _in_mxnet(array: Any) -> bool:
     return _is(array, "mxnet.ndarray", "NDArray") or _is(array, "mxnet.symbol", "Symbol")
 
 
+@truncated_image_index()
 def _fill(out: Any, req: str, function: Any, *arguments: Any) -> None:
     """Run one of roikit's array functions into a NumPy or PyTorch `out`."""
     if not _is(out, "torch", "Tensor"):
@@ -67,8 +69,10 @@ class ROIAlign:
         for name, rank, shape in zip(["data", "rois"], [4, 2], in_shape):
             if len(shape) != rank:
                 raise ValueError(f"{name}: expected {rank} dimensions, got shape {tuple(shape)}")
-        params = make_params(*self._settings(), False, False)
-        return in_shape, [output_shape(list(in_shape[0]), in_shape[1][0], params)]
+        params = ROI_ALIGN.params(self._settings())
+        ROI_ALIGN.check_params(params)
+        # The first two sizes are passed on as they are, since MXNet may not know them yet.
+        return in_shape, [[in_shape[1][0], in_shape[0][1], *params.pooled_size]]
 
     def forward(self, data: Any, rois: Any) -> None:
         if self.req[0] == "null":

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from ..torch import _deform_conv, _deform_pool
+from ..torch import _deform_pool
+from ..torch._arguments import as_rois
+from ._convolution import Convolution, Steps, add_modulated_gradients
 from .dcn_v2 import dcn_v2_conv, dcn_v2_pooling
 
 __all__ = [
@@ -57,12 +59,17 @@ def dcn_v2_backward(
     *numbers: int,
 ) -> list[torch.Tensor]:
     """The gradients of the input, the offsets, the mask, the weight and the bias."""
-    *steps, _ = _conv_settings(weight, numbers)
+    *steps, deformable_groups = _conv_settings(weight, numbers)
+    geometry = Convolution(input, weight, Steps.of(*steps), deformable_groups)
     with torch.no_grad():
         # Under autocast, the forward call cast its input.
-        tensors = (input.to(grad_output.dtype), offset, weight, bias, mask)
-        grad_input, *grads = _deform_conv.backward(grad_output, *tensors, *steps, [True] * 5)
-    grad_offset, grad_weight, grad_bias, grad_mask = grads
+        cast = input.to(grad_output.dtype)
+        grad_input = torch.zeros_like(cast)
+        grad_weight = torch.zeros_like(weight)
+        grad_bias = torch.zeros_like(bias)
+        grads = {"data": grad_input, "weight": grad_weight, "bias": grad_bias}
+        inputs = (cast, offset, weight, bias, mask)
+        grad_offset, grad_mask = add_modulated_gradients(geometry, grad_output, inputs, grads)
     return [grad_input.to(input.dtype), grad_offset, grad_mask, grad_weight, grad_bias]
 
 
@@ -94,5 +101,5 @@ def dcn_v2_psroi_pooling_backward(
     settings = ([pooled_size] * 2, scale, output_dim, group_size, *sampling)
     offset, wanted = None if no_trans else trans, [True, False, not no_trans]
     with torch.no_grad():
-        grads = _deform_pool.backward(out_grad, input, bbox, offset, *settings, wanted)
+        grads = _deform_pool.backward.op(out_grad, input, as_rois(bbox), offset, *settings, wanted)
     return grads[0], torch.zeros_like(trans) if no_trans else grads[1]

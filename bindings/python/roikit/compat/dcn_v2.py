@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from .._arguments import integer, pair
-from ..torch import deform_conv2d, deform_psroi_pool
+from ..torch import deform_psroi_pool
 from ..torch._arguments import as_tensor
 from ..torch._tensors import require_rank
+from ._convolution import Convolution, Steps, convolve
 
 __all__ = ["DCN", "DCNPooling", "DCNv2", "DCNv2Pooling", "dcn_v2_conv", "dcn_v2_pooling"]
 
@@ -26,16 +27,21 @@ def dcn_v2_conv(
     dilation: int | Sequence[int],
     deformable_groups: int,
 ) -> torch.Tensor:
-    """`roikit.torch.deform_conv2d`, with offsets for `deformable_groups` groups."""
+    """`roikit.torch.deform_conv2d`, with offsets for `deformable_groups` groups.
+
+    As in the original, offsets and a mask that were made for a larger map are read from the front
+    of each image's buffer, and a sample exactly at coordinate -1 gives its offset no gradient.
+    """
     _, _, height, width = require_rank(as_tensor(weight, "weight"), 4, "weight")
     expected = 2 * integer(deformable_groups, "deformable_groups") * height * width
     channels = require_rank(as_tensor(offset, "offset"), 4, "offset")[1]
-    if channels != expected:
+    if channels < expected:
         raise ValueError(
             f"offset: has {channels} channels, expected {expected} for a {height}x{width} kernel "
             f"and deformable_groups = {deformable_groups}"
         )
-    return deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
+    geometry = Convolution(input, weight, Steps.of(stride, padding, dilation), deformable_groups)
+    return convolve(geometry, input, offset, mask, weight, bias)
 
 
 class DCNv2(nn.Module):
@@ -101,7 +107,7 @@ class DCN(DCNv2):
         dilation: int | Sequence[int] = 1,
         deformable_groups: int = 1,
     ) -> None:
-        steps = (stride, padding, dilation)
+        steps = (pair(stride, "stride"), pair(padding, "padding"), pair(dilation, "dilation"))
         super().__init__(in_channels, out_channels, kernel_size, *steps, deformable_groups)
         channels = 3 * deformable_groups * self.weight.shape[2:].numel()
         # Dilated as well, unlike the original's, whose offsets then do not fit the output.

@@ -1,9 +1,14 @@
 """roikit's operators in PyTorch, with torchvision's signatures and results."""
 
-from ._convert import convert
+from . import _version  # noqa: F401
+from ._attention import multi_scale_deformable_attention
+from ._convert import convert, revert
 from ._crop import CropAndResize, crop_and_resize
 from ._deform_conv import DeformConv2d, deform_conv2d
 from ._deform_pool import DeformPSRoIPool, deform_psroi_pool
+from ._install import install, uninstall
+from ._memory import release_memory
+from ._onnx import onnx_custom_ops
 from ._pyramid import MultiScaleRoIAlign, multi_scale_roi_align
 from ._roi_align import PSRoIAlign, RoIAlign, ps_roi_align, roi_align
 from ._rotated import RoIAlignRotated, roi_align_rotated
@@ -20,8 +25,14 @@ __all__ = [
     "crop_and_resize",
     "deform_conv2d",
     "deform_psroi_pool",
+    "install",
+    "multi_scale_deformable_attention",
     "multi_scale_roi_align",
+    "onnx_custom_ops",
     "ps_roi_align",
+    "release_memory",
+    "revert",
     "roi_align",
     "roi_align_rotated",
+    "uninstall",
 ]

@@ -1,13 +1,16 @@
-"""torchvision's forms of arguments, as the operators take them."""
+"""Converts arguments from the forms that torchvision accepts to those of the schemas."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from ._tensors import is_channels_last
+from .._arguments import integer, pair
+from . import _onnx
+from ._limits import ADVICE, refuse_tangent
+from ._tensors import is_channels_last, library_dtype
 
 
 def as_tensor(value: Any, name: str) -> torch.Tensor:
@@ -17,29 +20,65 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
 
 
 def as_features(value: Any, name: str) -> torch.Tensor:
-    # torch.library has no rule for forward mode, and would silently give a tangent of zeros.
-    if torch.autograd.forward_ad.unpack_dual(as_tensor(value, name)).tangent is not None:
-        raise NotImplementedError(f"{name}: forward-mode differentiation is not supported")
-    return value
-
-
-def _rows(value: Any, columns: int, name: str) -> torch.Tensor:
     tensor = as_tensor(value, name)
-    if tensor.dim() != 2 or tensor.shape[1] != columns:
-        raise ValueError(f"{name}: has shape {tuple(tensor.shape)}, expected (boxes, {columns})")
+    if tensor.is_quantized:
+        raise NotImplementedError(f"{name}: is quantized, expected floating point. {ADVICE}")
+    refuse_tangent(tensor, name)
     return tensor
+
+
+def as_size(value: Any, name: str) -> int:
+    """An integer that stays symbolic under a compiler, so that one graph takes all its values."""
+    # Dynamo shows a symbolic integer as an int. ONNX has these sizes as constant attributes.
+    symbolic = int if torch.compiler.is_dynamo_compiling() else torch.SymInt
+    if isinstance(value, symbolic) and not _onnx.exporting():
+        return cast(int, value)
+    return integer(value, name)
+
+
+def as_sizes(value: Any, name: str) -> tuple[int, ...]:
+    """(height, width) as by `as_size`, from a pair or from one integer for both."""
+    if isinstance(value, (int, torch.SymInt)):
+        return (as_size(value, name),) * 2
+    if isinstance(value, (list, tuple)) and len(value) == 2:
+        return as_size(value[0], name), as_size(value[1], name)
+    return pair(value, name)
+
+
+def _is_empty_vector(tensor: torch.Tensor) -> bool:
+    """Whether it is like `torch.tensor([])`, whose rank and dtype the caller never chose."""
+    return bool(tensor.dim() == 1 and tensor.shape[0] == 0)
+
+
+def as_boxes(value: Any, columns: int, name: str) -> torch.Tensor:
+    """Floating-point rows of `columns` numbers."""
+    tensor = as_tensor(value, name)
+    shape = tensor.shape
+    if len(shape) != 2 or shape[1] != columns:
+        if not _is_empty_vector(tensor):
+            raise ValueError(f"{name}: has shape {tuple(shape)}, expected (boxes, {columns})")
+        tensor = tensor.reshape(0, columns)
+    if tensor.is_floating_point():
+        return tensor
+    library_dtype(tensor, name)  # A cast would take booleans and complex numbers too.
+    return tensor.float()
+
+
+def as_indices(value: Any, name: str) -> torch.Tensor:
+    tensor = as_tensor(value, name)
+    return tensor.long() if tensor.is_floating_point() and _is_empty_vector(tensor) else tensor
 
 
 def as_rois(boxes: torch.Tensor | Sequence[torch.Tensor], columns: int = 4) -> torch.Tensor:
     """Rows of an image and `columns` coordinates, from those or a list of each image's boxes."""
     if not isinstance(boxes, (list, tuple)):
-        return _rows(boxes, 1 + columns, "boxes")
+        return as_boxes(boxes, 1 + columns, "boxes")
     if not boxes:
         raise ValueError("boxes: is an empty list, expected a tensor for each image")
     rois = []
     for image, given in enumerate(boxes):
-        corners = _rows(given, columns, f"boxes[{image}]")
-        # A half cannot hold every image index.
+        corners = as_boxes(given, columns, f"boxes[{image}]")
+        # A 16-bit float cannot hold every image index.
         corners = corners if corners.dtype == torch.float64 else corners.float()
         rois.append(torch.nn.functional.pad(corners, (1, 0), value=image))
     return rois[0] if len(rois) == 1 else torch.cat(rois)

@@ -2,135 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.fx
 
-from .._arguments import pair, real
-from .._crop import make_params, output_shape
-from .._ffi import ffi
-from .._library import check, lib
-from ._arguments import as_features, as_tensor, wants_channels_last
+from .._arguments import real
+from .._crop import CROP
+from . import _onnx
+from ._arguments import (
+    as_boxes,
+    as_features,
+    as_indices,
+    as_sizes,
+    wants_channels_last,
+)
+from ._kernels import Backward, Forward, Transpose
 from ._module import StandIn
-from ._registry import FirstOrder, register
-from ._tensors import Result, Views, is_channels_last, require_rank
-from ._threads import options_for
+from ._registry import Kernel, Named
+from ._tensors import Result, require_rank, view
 
-_ROWS = "Tensor boxes, Tensor box_indices"
-
-
-def _rows(view: Views, boxes: torch.Tensor, indices: torch.Tensor) -> tuple[Any, Any]:
-    return view(boxes, "boxes"), view(indices, "box_indices")
+_BOXES = "Tensor boxes, Tensor box_indices"
 
 
-class _Forward:
-    @staticmethod
-    def results(image: torch.Tensor, boxes: torch.Tensor, *rest: Any) -> Result:
-        _, size, *settings, channels_last = rest
-        output_shape((0, 0, 0, 0), 0, make_params(size, *settings))
-        shape = (require_rank(boxes, 2, "boxes")[0], require_rank(image, 4, "image")[1], *size)
-        like = image.new_empty(0, dtype=torch.float32) if image.dtype == torch.uint8 else image
-        return Result(like, shape, channels_last)
-
-    @staticmethod
-    def compute(output: torch.Tensor, image: torch.Tensor, *rest: Any) -> None:
-        boxes, indices, *settings, _ = rest
-        view, params = Views(), make_params(*settings)
-        inputs, target = (
-            (view(image, "image"), *_rows(view, boxes, indices)),
-            view(output, "output"),
-        )
-        options = options_for(image)
-        check(lib.roikit_crop_and_resize(*inputs, params, target, lib.ROIKIT_WRITE, options))
-
-    @staticmethod
-    def save(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
-        image, boxes, indices, size, method, *_ = inputs
-        ctx.save_for_backward(image if boxes.requires_grad else None, boxes, indices)
-        ctx.size, ctx.rest = size, (image.shape, size, method, is_channels_last(image))
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        (image, *rows), (by_image, by_boxes) = ctx.saved_tensors, ctx.needs_input_grad[:2]
-        return (
-            _by_image(grad, *rows, *ctx.rest) if by_image else None,
-            _by_boxes(grad, image, *rows, ctx.size) if by_boxes else None,
-            *[None] * 5,
-        )
+def _shape(image: torch.Tensor, boxes: torch.Tensor, crop_size: list[int]) -> Sequence[int]:
+    return (require_rank(boxes, 2, "boxes")[0], require_rank(image, 4, "image")[1], *crop_size)
 
 
-class _ByImage:
-    @staticmethod
-    def results(grad: torch.Tensor, *rest: Any) -> Result:
-        _, _, shape, _, _, channels_last = rest
-        return Result(grad, shape, channels_last)
+class _ByImage(Transpose):
+    """A crop is linear in the image only with constant boxes and zeros outside."""
 
-    @staticmethod
-    def compute(output: torch.Tensor, grad: torch.Tensor, *rest: Any) -> None:
-        boxes, indices, _, size, method, _ = rest
-        view, params = Views(), make_params(size, method)
-        inputs = (view(grad, "grad_output"), ffi.NULL, *_rows(view, boxes, indices))
-        grads = (view(output, "grad_image"), lib.ROIKIT_WRITE, ffi.NULL, lib.ROIKIT_SKIP)
-        check(lib.roikit_crop_and_resize_backward(*inputs, params, *grads, options_for(grad)))
-
-    @staticmethod
-    def save(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
-        grad, boxes, indices, _, size, method, _ = inputs
-        ctx.save_for_backward(boxes, indices)
-        ctx.rest = (size, method, 0.0, is_channels_last(grad))
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        if ctx.needs_input_grad[1]:
-            return FirstOrder.backward(ctx)
-        # With zeros outside and constant boxes, this is the forward operator's transpose.
-        return _forward(grad, *ctx.saved_tensors, *ctx.rest), *[None] * 6
+    def gradients(self, grad: torch.Tensor, kept: Named, needed: Mapping[str, Any]) -> Named:
+        if needed["boxes"]:
+            return Kernel.gradients(self, grad, kept, needed)  # Raises.
+        return super().gradients(grad, {**kept, "extrapolation_value": 0.0}, needed)
 
 
-class _ByBoxes(FirstOrder):
-    @staticmethod
-    def results(grad: torch.Tensor, image: torch.Tensor, boxes: torch.Tensor, *rest: Any) -> Result:
-        return Result(boxes, boxes.shape)
+class _ByBoxes(Backward):
+    def results(self, call: Named, params: Any) -> Result:
+        return Result(call["boxes"], call["boxes"].shape)
 
-    @staticmethod
-    def compute(output: torch.Tensor, grad: torch.Tensor, image: torch.Tensor, *rest: Any) -> None:
-        boxes, indices, size = rest
-        view, params = Views(), make_params(size)
-        inputs = (view(grad, "grad_output"), view(image, "image"), *_rows(view, boxes, indices))
-        grads = (ffi.NULL, lib.ROIKIT_SKIP, view(output, "grad_boxes"), lib.ROIKIT_WRITE)
-        check(lib.roikit_crop_and_resize_backward(*inputs, params, *grads, options_for(grad)))
+    def compute(self, output: torch.Tensor, call: Named, params: Any) -> None:
+        self.run({"boxes": view(output, "output")}, call, params)
+
+    def arguments(self, call: Named) -> Named:
+        # With constant boxes, autograd need not keep the image alive.
+        return super().arguments(call) if call["boxes"].requires_grad else {}
+
+    def differentiate(self, arguments: Named, needed: Mapping[str, Any]) -> Named:
+        return {"boxes": self.call(arguments)} if needed["boxes"] else {}
 
 
-_forward = register(
-    f"crop_and_resize(Tensor image, {_ROWS}, int[2] crop_size, str method,"
+_forward = Forward(
+    CROP,
+    f"crop_and_resize(Tensor image, {_BOXES}, SymInt[2] crop_size, str method,"
     " float extrapolation_value, bool channels_last) -> Tensor",
-    _Forward,
+    _shape,
 )
-_by_image = register(
-    f"crop_and_resize_backward(Tensor grad_output, {_ROWS}, SymInt[] image_shape, int[2] crop_size,"
-    " str method, bool channels_last) -> Tensor",
-    _ByImage,
+_ByImage(
+    _forward,
+    f"crop_and_resize_backward(Tensor grad_output, {_BOXES}, SymInt[] image_shape,"
+    " SymInt[2] crop_size, str method, bool channels_last) -> Tensor",
 )
-_by_boxes = register(
-    f"crop_and_resize_backward_boxes(Tensor grad_output, Tensor image, {_ROWS}, int[2] crop_size)"
-    " -> Tensor",
-    _ByBoxes,
+_ByBoxes(
+    _forward,
+    f"crop_and_resize_backward_boxes(Tensor grad_output, Tensor image, {_BOXES},"
+    " SymInt[2] crop_size) -> Tensor",
 )
 
 
-def _crop(image: Any, boxes: Any, box_indices: Any, *rest: Any) -> torch.Tensor:
-    crop_size, method, extrapolation_value, memory_format = rest
-    return _forward(
+def _crop(
+    image: torch.Tensor,
+    boxes: torch.Tensor,
+    box_indices: torch.Tensor,
+    crop_size: int | Sequence[int],
+    method: str,
+    extrapolation_value: float,
+    memory_format: torch.memory_format,
+) -> torch.Tensor:
+    args = (
         as_features(image, "image"),
-        as_features(boxes, "boxes"),
-        as_tensor(box_indices, "box_indices"),
-        pair(crop_size, "crop_size"),
+        as_boxes(as_features(boxes, "boxes"), 4, "boxes"),
+        as_indices(box_indices, "box_indices"),
+        as_sizes(crop_size, "crop_size"),
         method,
         real(extrapolation_value, "extrapolation_value"),
-        wants_channels_last(memory_format, image),
     )
+    if _onnx.exporting_custom_ops():
+        return _onnx.crop_and_resize(*args)
+    return _forward.op(*args, wants_channels_last(memory_format, image))
 
 
 # Makes it a leaf for torch.fx, which could not trace the checks.
@@ -167,7 +128,10 @@ class CropAndResize(StandIn):
         extrapolation_value: float = 0.0,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        super().__init__(memory_format, crop_size, method, extrapolation_value)
+        super().__init__(memory_format)
+        self.crop_size = crop_size
+        self.method = method
+        self.extrapolation_value = extrapolation_value
 
     def forward(
         self, image: torch.Tensor, boxes: torch.Tensor, box_indices: torch.Tensor

@@ -4,83 +4,38 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.fx
 
 from .._arguments import integer, pair
-from .._deform_conv import INPUTS, make_params
-from .._ffi import ffi
-from .._library import check, lib
+from .._deform_conv import DEFORM_CONV
 from . import _onnx
-from ._arguments import as_features, wants_channels_last
-from ._gradients import gradients_like, spread, targets
+from ._arguments import (
+    as_features,
+    as_sizes,
+    wants_channels_last,
+)
+from ._kernels import Forward, Gradients
 from ._module import StandIn, torchvision_module
-from ._registry import FirstOrder, register
-from ._tensors import Result, Views, require_rank
-from ._threads import options_with_workspace
+from ._tensors import require_rank
 
-# The tensors are in the order of INPUTS.
 _ARGUMENTS = (
     "Tensor input, Tensor offset, Tensor weight, Tensor? bias, Tensor? mask,"
-    " int[2] stride, int[2] padding, int[2] dilation"
+    " SymInt[2] stride, SymInt[2] padding, SymInt[2] dilation"
 )
 
 
-def _prepare(view: Views, args: Sequence[Any], backward: bool) -> tuple[list[Any], Any]:
-    """The C functions' inputs and parameters, and their options, from `_ARGUMENTS`."""
-    inputs = [view(tensor, name) for tensor, name in zip(args, INPUTS)]
-    params, size = make_params(*args[len(INPUTS) :]), ffi.new("size_t *")
-    check(lib.roikit_deform_conv2d_workspace_size(*inputs[:3], params, backward, size))
-    return [*inputs, params], options_with_workspace(args[0], size[0])
+def _shape(input: torch.Tensor, offset: torch.Tensor, weight: torch.Tensor) -> Sequence[int]:
+    # The library checks the offsets' size against the output's, so it may be taken from them.
+    size = require_rank(offset, 4, "offset")[2:]
+    return (require_rank(input, 4, "input")[0], require_rank(weight, 4, "weight")[0], *size)
 
 
-class _Forward:
-    @staticmethod
-    def results(
-        input: torch.Tensor, offset: torch.Tensor, weight: torch.Tensor, *rest: Any
-    ) -> Result:
-        # The library checks the offsets' size against the output's, so it may be taken from them.
-        size = require_rank(offset, 4, "offset")[2:]
-        images, channels = require_rank(input, 4, "input")[0], require_rank(weight, 4, "weight")[0]
-        return Result(input, (images, channels, *size), rest[-1])
-
-    @staticmethod
-    def compute(output: torch.Tensor, *args: Any) -> None:
-        view = Views()
-        inputs, options = _prepare(view, args[:-1], False)
-        check(lib.roikit_deform_conv2d(*inputs, view(output, "output"), lib.ROIKIT_WRITE, options))
-
-    @staticmethod
-    def save(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
-        ctx.save_for_backward(*inputs[: len(INPUTS)])
-        ctx.steps = inputs[len(INPUTS) : -1]
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        wanted = ctx.needs_input_grad[: len(INPUTS)]
-        return *spread(backward(grad, *ctx.saved_tensors, *ctx.steps, wanted), wanted), *[None] * 4
-
-
-class _Backward(FirstOrder):
-    @staticmethod
-    def results(grad: torch.Tensor, *args: Any) -> list[Result]:
-        return gradients_like(args[: len(INPUTS)], args[-1])
-
-    @staticmethod
-    def compute(outputs: list[torch.Tensor], grad: torch.Tensor, *args: Any) -> None:
-        view = Views()
-        inputs, options = _prepare(view, args[:-1], True)
-        grads = targets(view, spread(outputs, args[-1]), INPUTS)
-        source = view(grad, "grad_output")
-        check(lib.roikit_deform_conv2d_backward(source, *inputs, *grads, options))
-
-
-_forward = register(f"deform_conv2d({_ARGUMENTS}, bool channels_last) -> Tensor", _Forward)
-backward = register(
+forward = Forward(DEFORM_CONV, f"deform_conv2d({_ARGUMENTS}, bool channels_last) -> Tensor", _shape)
+backward = Gradients(
+    forward,
     f"deform_conv2d_backward(Tensor grad_output, {_ARGUMENTS}, bool[5] wanted) -> Tensor[]",
-    _Backward,
 )
 
 
@@ -94,22 +49,28 @@ def _autocast(input: torch.Tensor) -> torch.Tensor:
 
 
 def _convolve(
-    tensors: Sequence[Any], steps: Sequence[Any], memory_format: torch.memory_format
+    tensors: tuple[
+        torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None
+    ],
+    steps: Sequence[int | Sequence[int]],
+    memory_format: torch.memory_format,
 ) -> torch.Tensor:
+    # Saved torch.fx modules call this with these tuples.
     input, offset, weight, bias, mask = tensors
+    stride, padding, dilation = steps
     args = (
         _autocast(as_features(input, "input")),
         as_features(offset, "offset"),
         as_features(weight, "weight"),
         None if bias is None else as_features(bias, "bias"),
         None if mask is None else as_features(mask, "mask"),
-        pair(steps[0], "stride"),
-        pair(steps[1], "padding"),
-        pair(steps[2], "dilation"),
+        as_sizes(stride, "stride"),
+        as_sizes(padding, "padding"),
+        as_sizes(dilation, "dilation"),
     )
     if _onnx.exporting():
         return _onnx.deform_conv2d(*args)
-    return _forward(*args, wants_channels_last(memory_format, input))
+    return forward.op(*args, wants_channels_last(memory_format, input))
 
 
 torch.fx.wrap("_convolve")
@@ -147,6 +108,7 @@ class DeformConv2d(StandIn, torchvision_module("DeformConv2d")):  # type: ignore
         "dilation",
         "groups",
     )
+    bias: torch.nn.Parameter | None
 
     def __init__(
         self,
@@ -166,8 +128,14 @@ class DeformConv2d(StandIn, torchvision_module("DeformConv2d")):  # type: ignore
                 f"groups: is {groups}, expected a divisor of in_channels = {in_channels} "
                 f"and out_channels = {out_channels}"
             )
-        pairs = map(pair, (kernel_size, stride, padding, dilation), self._settings[2:])
-        super().__init__(memory_format, in_channels, out_channels, *pairs, groups)
+        super().__init__(memory_format)
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.kernel_size = pair(kernel_size, "kernel_size")
+        self.stride = pair(stride, "stride")
+        self.padding = pair(padding, "padding")
+        self.dilation = pair(dilation, "dilation")
+        self.groups = groups
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self.weight = torch.nn.Parameter(torch.empty(shape))
         self.register_parameter("bias", torch.nn.Parameter(torch.empty(shape[0])) if bias else None)

@@ -9,104 +9,70 @@ from typing import Any
 import torch
 import torch.fx
 
-from .._arguments import flag, integer, items, pair, real
-from .._ffi import ffi
-from .._library import check, lib
-from .._pyramid import for_each_map, make_params, output_shape
+from .._arguments import flag, integer, items, pair, real, reals
+from .._operator import for_each_map
+from .._pyramid import PYRAMID
 from . import _onnx
-from ._arguments import as_features, as_rois, as_tensor, wants_channels_last
+from ._arguments import (
+    as_features,
+    as_rois,
+    as_sizes,
+    as_tensor,
+    wants_channels_last,
+)
+from ._kernels import Backward, Forward, Transpose
 from ._module import StandIn, torchvision_module
-from ._registry import register
-from ._tensors import Result, Views, is_channels_last, require_rank
-from ._threads import options_for
+from ._registry import Named
+from ._tensors import Result, is_channels_last, require_rank
 
-# Both operators end with these, and then with the layout of their results.
 _SETTINGS = (
-    "int[2] pooled_size, float[] spatial_scales, int sampling_ratio, bool aligned,"
+    "SymInt[2] pooled_size, float[] spatial_scales, int sampling_ratio, bool aligned,"
     " float canonical_scale, int canonical_level"
 )
 
 
-def _params(*settings: Any) -> Any:
-    """Checked, so that no result is allocated for a size that would be refused."""
-    params = make_params(*settings)
-    output_shape((0, 0, 0, 0), 0, params)
-    return params
+def _shape(inputs: list[torch.Tensor], rois: torch.Tensor, pooled_size: list[int]) -> Sequence[int]:
+    count = require_rank(rois, 2, "rois")[0]
+    return (count, require_rank(inputs[0], 4, "inputs[0]")[1], *pooled_size)
 
 
-class _Forward:
-    @staticmethod
-    def results(inputs: list[torch.Tensor], rois: torch.Tensor, *rest: Any) -> Result:
-        _, *settings, channels_last = rest
-        first = for_each_map(inputs, "inputs", _params(*settings))[0]
-        count, channels = require_rank(rois, 2, "rois")[0], require_rank(first, 4, "inputs[0]")[1]
-        return Result(first, (count, channels, *settings[0]), channels_last)
+class _ByMaps(Transpose):
+    """`input_shapes` has the four sizes of each map in turn, and `channels_last` a flag a map."""
 
-    @staticmethod
-    def compute(output: torch.Tensor, inputs: list[torch.Tensor], *rest: Any) -> None:
-        rois, levels, *settings, _ = rest
-        view, params = Views(), make_params(*settings)
-        sources = (view.each(inputs, "inputs"), view(rois, "rois"), view(levels, "levels"))
-        target = (view(output, "output"), lib.ROIKIT_WRITE)
-        check(lib.roikit_multi_scale_roi_align(*sources, params, *target, options_for(output)))
+    def results(self, call: Named, params: Any) -> list[Result]:
+        layouts = enumerate(for_each_map(call["channels_last"], "channels_last", params))
+        shapes = call["input_shapes"]
+        return [Result(call["grad_output"], shapes[4 * i : 4 * i + 4], last) for i, last in layouts]
 
-    @staticmethod
-    def save(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
-        maps, rois, levels, *ctx.settings, _ = inputs
-        ctx.save_for_backward(rois, levels)
-        ctx.shapes = [tensor.shape for tensor in maps]
-        ctx.layouts = [is_channels_last(tensor) for tensor in maps]
+    def arguments(self, call: Named) -> Named:
+        return {
+            **Backward.arguments(self, call),
+            "shapes": [each.shape for each in call["inputs"]],
+            "channels_last": [is_channels_last(each) for each in call["inputs"]],
+        }
 
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        wanted = ctx.needs_input_grad[0]
-        # A map with no pixels costs nothing, in this pass or in one of higher order.
-        shapes = [
+    def differentiate(self, arguments: Named, needed: Mapping[str, Any]) -> Named:
+        wanted = needed["inputs"]
+        # An unwanted gradient gets no pixels, so it costs nothing in this pass or a later one.
+        sizes = [
             size
-            for shape, needed in zip(ctx.shapes, wanted)
-            for size in (shape if needed else (*shape[:2], 0, 0))
+            for shape, is_wanted in zip(arguments["shapes"], wanted)
+            for size in (shape if is_wanted else (*shape[:2], 0, 0))
         ]
-        grads = _backward(grad, *ctx.saved_tensors, shapes, *ctx.settings, ctx.layouts)
-        return [each if needed else None for each, needed in zip(grads, wanted)], *[None] * 9
+        grads = self.call({**arguments, "input_shapes": sizes})
+        return {"inputs": [grad if is_wanted else None for grad, is_wanted in zip(grads, wanted)]}
 
 
-class _Backward:
-    @staticmethod
-    def results(grad: torch.Tensor, *rest: Any) -> list[Result]:
-        _, _, shapes, *settings, layouts = rest
-        layouts = for_each_map(layouts, "channels_last", _params(*settings))
-        return [Result(grad, shapes[4 * i : 4 * i + 4], last) for i, last in enumerate(layouts)]
-
-    @staticmethod
-    def compute(outputs: list[torch.Tensor], grad: torch.Tensor, *rest: Any) -> None:
-        rois, levels, _, *settings, _ = rest
-        view, params, null = Views(), make_params(*settings), ffi.NULL
-        sources = (view(grad, "grad_output"), null, view(rois, "rois"), view(levels, "levels"))
-        grads = (view.each(outputs, "grad_inputs"), null, null, lib.ROIKIT_SKIP)
-        options = options_for(grad)
-        check(lib.roikit_multi_scale_roi_align_backward(*sources, params, *grads, options))
-
-    @staticmethod
-    def save(ctx: Any, inputs: Sequence[Any], output: list[torch.Tensor]) -> None:
-        grad, rois, levels, _, *settings, _ = inputs
-        ctx.save_for_backward(rois, levels)
-        ctx.rest = (*settings, is_channels_last(grad))
-
-    @staticmethod
-    def backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
-        # The two operators are linear, and each is the other's transpose.
-        return _forward(grads, *ctx.saved_tensors, *ctx.rest), *[None] * 10
-
-
-_forward = register(
+_forward = Forward(
+    PYRAMID,
     f"multi_scale_roi_align(Tensor[] inputs, Tensor rois, Tensor? levels, {_SETTINGS},"
     " bool channels_last) -> Tensor",
-    _Forward,
+    _shape,
 )
-_backward = register(
+_ByMaps(
+    _forward,
     "multi_scale_roi_align_backward(Tensor grad_output, Tensor rois, Tensor? levels,"
     f" SymInt[] input_shapes, {_SETTINGS}, bool[] channels_last) -> Tensor[]",
-    _Backward,
 )
 
 
@@ -129,14 +95,19 @@ def multi_scale_roi_align(
     map. A map that no box reads gets a gradient of zeros.
     """
     maps = [as_features(each, f"inputs[{i}]") for i, each in enumerate(items(inputs, "inputs"))]
+    for index, each in enumerate(maps):
+        if not each.is_floating_point():  # It would be promoted with the others.
+            raise TypeError(f"inputs[{index}]: has dtype {each.dtype}, expected floating point")
     # Autocast can leave the maps of one pyramid with different dtypes.
-    dtype = functools.reduce(torch.promote_types, [each.dtype for each in maps])
+    # PyTorch 2.6 cannot load a program that holds `promote_types`, so it is not called in vain.
+    others = [each.dtype for each in maps if each.dtype != maps[0].dtype]
+    dtype = functools.reduce(torch.promote_types, others, maps[0].dtype)
     args = (
         [each if each.dtype == dtype else each.to(dtype) for each in maps],
         as_rois(boxes),
         None if levels is None else as_tensor(levels, "levels"),
-        pair(output_size, "output_size"),
-        [real(scale, "spatial_scales") for scale in items(spatial_scales, "spatial_scales")],
+        as_sizes(output_size, "output_size"),
+        reals(spatial_scales, "spatial_scales"),
         integer(sampling_ratio, "sampling_ratio"),
         flag(aligned, "aligned"),
         real(canonical_scale, "canonical_scale"),
@@ -145,17 +116,19 @@ def multi_scale_roi_align(
     if _onnx.exporting():
         pooled = _onnx.multi_scale_roi_align(*args)
     else:
-        pooled = _forward(*args, wants_channels_last(memory_format, maps[0]))
+        pooled = _forward.op(*args, wants_channels_last(memory_format, maps[0]))
     return pooled if dtype == maps[0].dtype else pooled.to(maps[0].dtype)
 
 
 def _nearest_power_of_two(rows: int, image_rows: int) -> float:
-    """To `rows / image_rows`. Comparisons alone find it, which compilers can guard on."""
+    """The one nearest to `rows / image_rows`, found by comparisons, which compilers can guard."""
     if rows <= 0 or image_rows <= 0:
         raise ValueError(
             f"cannot infer the scale of {rows} rows of a map to {image_rows} of images"
         )
-    scale, above, below = 1.0, rows * rows, image_rows * image_rows
+    scale = 1.0
+    # The square of the ratio that remains, as a fraction.
+    above, below = rows * rows, image_rows * image_rows
     while 2 * above < below:
         scale, above = scale / 2, above * 4
     while above > 2 * below:
@@ -205,8 +178,12 @@ class MultiScaleRoIAlign(StandIn, torchvision_module("MultiScaleRoIAlign")):  # 
         canonical_level: int = 4,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        size, rule = pair(output_size, "output_size"), (canonical_scale, canonical_level)
-        super().__init__(memory_format, featmap_names, size, sampling_ratio, *rule)
+        super().__init__(memory_format)
+        self.featmap_names = featmap_names
+        self.output_size = pair(output_size, "output_size")
+        self.sampling_ratio = sampling_ratio
+        self.canonical_scale = canonical_scale
+        self.canonical_level = canonical_level
         self.scales: list[float] | None = None
 
     def forward(

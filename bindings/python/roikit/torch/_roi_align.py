@@ -2,92 +2,75 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.fx
 
-from .._arguments import flag, integer, pair, real
-from .._ffi import ffi
-from .._library import check, lib
-from .._roi_align import make_params, output_shape
-from . import _linear, _onnx
-from ._arguments import as_features, as_rois, wants_channels_last
-from ._module import StandIn, torchvision_module
-from ._registry import FirstOrder, register
-from ._tensors import Result, Views, is_channels_last
-from ._threads import options_for
-
-# Both operators end with these, and then with the layout of their result.
-_SETTINGS = "float spatial_scale, int sampling_ratio, bool aligned, bool position_sensitive"
-
-
-@functools.lru_cache(maxsize=256)
-def _params(height: int, width: int, *settings: Any) -> Any:
-    """Checked, so that no result is allocated for a size that would be refused."""
-    params = make_params((height, width), *settings)
-    output_shape((0, 0, 0, 0), 0, params)
-    return params
-
-
-class _Forward(_linear.Forward):
-    params, function = staticmethod(_params), lib.roikit_roi_align
-
-    @staticmethod
-    def groups(params: Any) -> int:
-        return math.prod(params.pooled_size) if params.position_sensitive else 1
-
-
-class _Backward(_linear.Backward):
-    params, function = staticmethod(_params), lib.roikit_roi_align_backward
-
-
-class _General(_Forward):
-    """The forms whose backward pass reads the input: maxima, and the gradient by the boxes."""
-
-    @classmethod
-    def save(cls, ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
-        ctx.save_for_backward(*inputs[:2])
-        ctx.settings = inputs[2:-1]
-
-    @classmethod
-    def backward(cls, ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        args, rois_gradient = (grad, *ctx.saved_tensors, *ctx.settings), ctx.settings[-1]
-        by_input, by_rois = ctx.needs_input_grad[:2]
-        return (
-            _general_backward(*args, False) if by_input else None,
-            _general_backward(*args, True) if by_rois and rois_gradient else None,
-            *[None] * 8,
-        )
-
-
-class _GeneralBackward(FirstOrder):
-    @staticmethod
-    def results(grad: torch.Tensor, input: torch.Tensor, rois: torch.Tensor, *rest: Any) -> Result:
-        like = rois if rest[-1] else input
-        return Result(like, like.shape, is_channels_last(like))
-
-    @staticmethod
-    def compute(output: torch.Tensor, grad: torch.Tensor, *rest: Any) -> None:
-        input, rois, size, *settings, by_rois = rest
-        view, params = Views(), _params(*size, *settings)
-        inputs = (view(grad, "grad_output"), view(input, "input"), view(rois, "rois"))
-        wanted, skipped = (view(output, "output"), lib.ROIKIT_WRITE), (ffi.NULL, lib.ROIKIT_SKIP)
-        grads = (*skipped, *wanted) if by_rois else (*wanted, *skipped)
-        check(lib.roikit_roi_align_backward(*inputs, params, *grads, options_for(grad)))
-
-
-_forward = _linear.register_pair("roi_align", _SETTINGS, _Forward, _Backward)
-_GENERAL = (
-    f"Tensor input, Tensor rois, int[2] pooled_size, {_SETTINGS}, str mode, bool rois_gradient"
+from .._arguments import flag, integer, real
+from .._roi_align import ROI_ALIGN
+from . import _onnx
+from ._arguments import (
+    as_features,
+    as_rois,
+    as_sizes,
+    wants_channels_last,
 )
-_general = register(f"roi_align_general({_GENERAL}, bool channels_last) -> Tensor", _General)
-_general_backward = register(
-    f"roi_align_general_backward(Tensor grad_output, {_GENERAL}, bool by_rois) -> Tensor",
-    _GeneralBackward,
+from ._kernels import Backward, Forward, Transpose
+from ._module import StandIn, torchvision_module
+from ._registry import Named
+from ._tensors import Result, require_rank, view
+
+_SETTINGS = (
+    "SymInt[2] pooled_size, float spatial_scale, int sampling_ratio, bool aligned,"
+    " bool position_sensitive"
+)
+_GENERAL = f"Tensor input, Tensor rois, {_SETTINGS}, str mode, bool rois_gradient"
+
+
+def _shape(
+    input: torch.Tensor, rois: torch.Tensor, pooled_size: list[int], position_sensitive: bool
+) -> Sequence[int]:
+    groups = pooled_size[0] * pooled_size[1] if position_sensitive else 1
+    channels = require_rank(input, 4, "input")[1] // groups
+    return (require_rank(rois, 2, "rois")[0], channels, *pooled_size)
+
+
+class _GeneralBackward(Backward):
+    """One gradient for each call: that of the boxes with `by_rois`, or else that of the input."""
+
+    def results(self, call: Named, params: Any) -> Result:
+        return Result.gradient_of(call["rois" if call["by_rois"] else "input"])
+
+    def compute(self, output: torch.Tensor, call: Named, params: Any) -> None:
+        self.run({"rois" if call["by_rois"] else "data": view(output, "output")}, call, params)
+
+    def differentiate(self, arguments: Named, needed: Mapping[str, Any]) -> Named:
+        grads = {}
+        if needed["input"]:
+            grads["input"] = self.call({**arguments, "by_rois": False})
+        if needed["rois"] and arguments["rois_gradient"]:
+            grads["rois"] = self.call({**arguments, "by_rois": True})
+        return grads
+
+
+average = Forward(
+    ROI_ALIGN,
+    f"roi_align(Tensor input, Tensor rois, {_SETTINGS}, bool channels_last) -> Tensor",
+    _shape,
+)
+average_backward = Transpose(
+    average,
+    f"roi_align_backward(Tensor grad_output, Tensor rois, SymInt[] input_shape, {_SETTINGS},"
+    " bool channels_last) -> Tensor",
+)
+# For a backward pass that reads the input: the maximum modes, and the gradient of the boxes.
+_general = Forward(
+    ROI_ALIGN, f"roi_align_general({_GENERAL}, bool channels_last) -> Tensor", _shape
+)
+_GeneralBackward(
+    _general, f"roi_align_general_backward(Tensor grad_output, {_GENERAL}, bool by_rois) -> Tensor"
 )
 
 
@@ -106,7 +89,7 @@ def _pool(
     args = (
         as_features(input, "input"),
         as_features(as_rois(boxes), "boxes") if rois_gradient else as_rois(boxes),
-        pair(output_size, "output_size"),
+        as_sizes(output_size, "output_size"),
         real(spatial_scale, "spatial_scale"),
         integer(sampling_ratio, "sampling_ratio"),
         flag(aligned, "aligned"),
@@ -116,8 +99,8 @@ def _pool(
         return _onnx.roi_align(*args, mode)
     channels_last = wants_channels_last(memory_format, input)
     if flag(rois_gradient, "rois_gradient") or mode != "avg":
-        return _general(*args, mode, bool(rois_gradient), channels_last)
-    return _forward(*args, channels_last)
+        return _general.op(*args, mode, bool(rois_gradient), channels_last)
+    return average.op(*args, channels_last)
 
 
 # Makes it a leaf for torch.fx, which could not trace the checks.
@@ -171,8 +154,9 @@ class RoIAlign(StandIn, torchvision_module("RoIAlign")):  # type: ignore[misc]
     """`roi_align` as a module."""
 
     _settings = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
-    # For a module that was torchvision's.
-    mode, rois_gradient = "avg", False
+    # The defaults, for a module that was torchvision's.
+    mode = "avg"
+    rois_gradient = False
 
     def __init__(
         self,
@@ -185,8 +169,13 @@ class RoIAlign(StandIn, torchvision_module("RoIAlign")):  # type: ignore[misc]
         rois_gradient: bool = False,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        super().__init__(memory_format, output_size, spatial_scale, sampling_ratio, aligned)
-        self.mode, self.rois_gradient = mode, rois_gradient
+        super().__init__(memory_format)
+        self.output_size = output_size
+        self.spatial_scale = spatial_scale
+        self.sampling_ratio = sampling_ratio
+        self.aligned = aligned
+        self.mode = mode
+        self.rois_gradient = rois_gradient
 
     def forward(
         self, input: torch.Tensor, rois: torch.Tensor | Sequence[torch.Tensor]
@@ -210,7 +199,10 @@ class PSRoIAlign(StandIn, torchvision_module("PSRoIAlign")):  # type: ignore[mis
         *,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        super().__init__(memory_format, output_size, spatial_scale, sampling_ratio)
+        super().__init__(memory_format)
+        self.output_size = output_size
+        self.spatial_scale = spatial_scale
+        self.sampling_ratio = sampling_ratio
 
     def forward(
         self, input: torch.Tensor, rois: torch.Tensor | Sequence[torch.Tensor]

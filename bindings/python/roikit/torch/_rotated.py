@@ -2,55 +2,65 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.fx
 
-from .._arguments import flag, integer, pair, real
-from .._library import lib
-from .._rotated import make_params, output_shape
-from . import _linear
-from ._arguments import as_features, as_rois, wants_channels_last
+from .._arguments import flag, integer, real
+from .._rotated import ROTATED
+from . import _onnx
+from ._arguments import (
+    as_features,
+    as_rois,
+    as_sizes,
+    wants_channels_last,
+)
+from ._kernels import Forward, Transpose
 from ._module import StandIn
+from ._tensors import require_rank
 
-
-@functools.lru_cache(maxsize=256)
-def _params(height: int, width: int, *settings: Any) -> Any:
-    params = make_params((height, width), *settings)
-    output_shape((0, 0, 0, 0), 0, params)
-    return params
-
-
-class _Forward(_linear.Forward):
-    params, function = staticmethod(_params), lib.roikit_roi_align_rotated
-
-
-class _Backward(_linear.Backward):
-    params, function = staticmethod(_params), lib.roikit_roi_align_rotated_backward
-
-
-_forward = _linear.register_pair(
-    "roi_align_rotated",
-    "float spatial_scale, int sampling_ratio, bool aligned",
-    _Forward,
-    _Backward,
+_SETTINGS = (
+    "SymInt[2] pooled_size, float spatial_scale, int sampling_ratio, bool aligned,"
+    " bool channels_last"
 )
 
 
-def _pool_rotated(input: Any, boxes: Any, *rest: Any) -> torch.Tensor:
-    output_size, spatial_scale, sampling_ratio, aligned, memory_format = rest
-    return _forward(
+def _shape(input: torch.Tensor, rois: torch.Tensor, pooled_size: list[int]) -> Sequence[int]:
+    channels = require_rank(input, 4, "input")[1]
+    return (require_rank(rois, 2, "rois")[0], channels, *pooled_size)
+
+
+_forward = Forward(
+    ROTATED, f"roi_align_rotated(Tensor input, Tensor rois, {_SETTINGS}) -> Tensor", _shape
+)
+Transpose(
+    _forward,
+    "roi_align_rotated_backward(Tensor grad_output, Tensor rois, SymInt[] input_shape,"
+    f" {_SETTINGS}) -> Tensor",
+)
+
+
+def _pool_rotated(
+    input: torch.Tensor,
+    boxes: torch.Tensor | Sequence[torch.Tensor],
+    output_size: int | Sequence[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    aligned: bool,
+    memory_format: torch.memory_format,
+) -> torch.Tensor:
+    args = (
         as_features(input, "input"),
         as_rois(boxes, columns=5),
-        pair(output_size, "output_size"),
+        as_sizes(output_size, "output_size"),
         real(spatial_scale, "spatial_scale"),
         integer(sampling_ratio, "sampling_ratio"),
         flag(aligned, "aligned"),
-        wants_channels_last(memory_format, input),
     )
+    if _onnx.exporting_custom_ops():
+        return _onnx.roi_align_rotated(*args)
+    return _forward.op(*args, wants_channels_last(memory_format, input))
 
 
 # Makes it a leaf for torch.fx, which could not trace the checks.
@@ -90,7 +100,11 @@ class RoIAlignRotated(StandIn):
         *,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        super().__init__(memory_format, output_size, spatial_scale, sampling_ratio, aligned)
+        super().__init__(memory_format)
+        self.output_size = output_size
+        self.spatial_scale = spatial_scale
+        self.sampling_ratio = sampling_ratio
+        self.aligned = aligned
 
     def forward(
         self, input: torch.Tensor, rois: torch.Tensor | Sequence[torch.Tensor]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .._ffi import ffi
 from .._library import lib
-from .._tensor import CPU, Tensor, dense_strides
+from .._tensor import CPU, Tensor, dense_strides, outline
+from . import _memory
 
 _DTYPES = {
     torch.bfloat16: (lib.ROIKIT_BFLOAT, 16),
@@ -18,47 +19,69 @@ _DTYPES = {
     **{getattr(torch, f"int{bits}"): (lib.ROIKIT_INT, bits) for bits in (8, 16, 32, 64)},
     **{getattr(torch, f"uint{bits}"): (lib.ROIKIT_UINT, bits) for bits in (8, 16, 32, 64)},
 }
-# A smaller result may hold no whole huge page.
+# In bytes. A smaller result may not span a whole 2 MiB page.
 _HUGE_FROM = 4 << 20
 
 
-class Views:
-    """Turns tensors into `roikit_tensor` pointers, which are valid while this object lives."""
-
-    __slots__ = ("_kept",)
-
-    def __init__(self) -> None:
-        self._kept: list[Tensor] = []
-
-    def __call__(self, tensor: torch.Tensor | None, name: str) -> Any:
-        if tensor is None:
-            return ffi.NULL
-        dtype = _DTYPES.get(tensor.dtype)
-        if dtype is None:
-            raise TypeError(f"{name}: expected real numbers, got dtype {tensor.dtype}")
-        if not (tensor.is_cpu or tensor.is_cuda):
-            raise ValueError(f"{name}: is on {tensor.device}, expected the CPU or a CUDA device")
-        device = CPU if tensor.is_cpu else (lib.ROIKIT_CUDA, tensor.get_device())
-        view = Tensor(tensor, tensor.data_ptr(), dtype, device, tensor.shape, tensor.stride())
-        self._kept.append(view)
-        return view.c
-
-    def each(self, tensors: Sequence[torch.Tensor], name: str) -> list[Any]:
-        return [self(tensor, f"{name}[{index}]") for index, tensor in enumerate(tensors)]
+def library_dtype(tensor: torch.Tensor, name: str) -> tuple[int, int]:
+    """The tensor's dtype as (code, bits)."""
+    dtype = _DTYPES.get(tensor.dtype)
+    if dtype is None:
+        raise TypeError(f"{name}: expected real numbers, got dtype {tensor.dtype}")
+    return dtype
 
 
-class Result(NamedTuple):
-    """An output that is yet to be allocated, with the dtype and device of `like`."""
+def view(value: torch.Tensor | list[torch.Tensor] | None, name: str) -> Any:
+    """The `Operand` for one of a schema's tensor arguments."""
+    if value is None:
+        return None
+    if isinstance(value, list):
+        return [view(each, f"{name}[{index}]") for index, each in enumerate(value)]
+    dtype = library_dtype(value, name)
+    if value.is_cpu:
+        device = CPU
+    elif value.is_cuda:
+        device = (lib.ROIKIT_CUDA, value.get_device())
+    else:
+        raise ValueError(f"{name}: is on {value.device}, expected the CPU or a CUDA device")
+    return Tensor(value, value.data_ptr(), dtype, device, value.shape, value.stride())
 
-    like: torch.Tensor
-    shape: Sequence[int]
-    channels_last: bool = False
+
+def outlined(value: torch.Tensor | list[torch.Tensor] | None, name: str) -> Any:
+    """As `view`, but with dtypes and shapes alone, which a tensor on any device has."""
+    if isinstance(value, list):
+        return [outlined(each, f"{name}[{index}]") for index, each in enumerate(value)]
+    return None if value is None else outline(library_dtype(value, name), value.shape)
+
+
+class Result:
+    """An output that is yet to be allocated.
+
+    It has the device and dtype of `like`, but float32 in place of integers.
+    """
+
+    __slots__ = ("channels_last", "dtype", "like", "shape")
+
+    def __init__(self, like: torch.Tensor, shape: Sequence[int], channels_last: bool = False):
+        self.like = like
+        self.shape = shape
+        self.channels_last = channels_last
+        self.dtype = like.dtype if like.is_floating_point() else torch.float32
+
+    @classmethod
+    def gradient_of(cls, tensor: torch.Tensor) -> Result:
+        return cls(tensor, tensor.shape, is_channels_last(tensor))
+
+    def outline(self) -> Tensor:
+        return outline(_DTYPES[self.dtype], self.shape)
 
     def empty(self) -> torch.Tensor:
         """Takes symbolic sizes too."""
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        like = self.like
-        return torch.empty(self.shape, dtype=like.dtype, device=like.device, memory_format=layout)
+        if not self.channels_last:
+            return self.like.new_empty(size=self.shape, dtype=self.dtype)
+        layout = torch.channels_last
+        device = self.like.device
+        return torch.empty(self.shape, dtype=self.dtype, device=device, memory_format=layout)
 
     def _strides(self) -> list[int]:
         if not self.channels_last:
@@ -66,16 +89,21 @@ class Result(NamedTuple):
         _, channels, height, width = self.shape
         return [height * width * channels, 1, width * channels, channels]
 
+    def _on(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        tensor = self.like.new_empty(0, dtype=self.dtype)
+        return tensor.set_(storage, 0, self.shape, self._strides())
+
     def allocate(self) -> torch.Tensor:
-        """Real memory that nothing has touched, so that the kernel's threads fault it in."""
-        like = self.like
-        size = math.prod(self.shape) * like.element_size()
+        """The memory is left untouched, so that the kernel's threads share its page faults."""
+        size = math.prod(self.shape) * self.dtype.itemsize
         if size < _HUGE_FROM:
             return self.empty()
-        if torch.are_deterministic_algorithms_enabled():
+        like = self.like
+        if like.is_cpu and _memory.KEPT_FROM <= size < _memory.KEPT_AT_MOST:
+            tensor = self._on(_memory.storage(size))
+        elif torch.are_deterministic_algorithms_enabled():
             # In this mode `empty` fills its memory, all of which the kernel writes anyway.
-            storage = torch.UntypedStorage(size, device=like.device)
-            tensor = like.new_empty(0).set_(storage, 0, self.shape, self._strides())
+            tensor = self._on(torch.UntypedStorage(size, device=like.device))
         else:
             tensor = self.empty()
         if like.is_cpu:

@@ -1,7 +1,7 @@
 """Where a call runs: on PyTorch's current CUDA stream, or on its OpenMP threads.
 
-Those threads spin for a while after each of PyTorch's operators, so a pool of our own would fight
-them for the cores. A call runs on them instead, wherever that is safe.
+Those threads spin for a while after each of PyTorch's operators, so a second thread pool would
+oversubscribe the cores. A call runs on them instead, wherever that is safe.
 """
 
 from __future__ import annotations
@@ -54,23 +54,20 @@ def _forget_openmp() -> None:
 
 os.register_at_fork(after_in_child=_forget_openmp)
 
-_options = functools.lru_cache(maxsize=64)(options)
+# torchvision and DCNv2 cast a box's image index to an integer.
+_host_options = functools.partial(options, truncate_image_index=True)
+_options = functools.lru_cache(maxsize=64)(_host_options)
 
 
-def options_for(tensor: torch.Tensor) -> Any:
-    """The `roikit_options` for a call on the device of `tensor`."""
-    if tensor.is_cuda:
-        return _options(torch.cuda.current_stream(tensor.device).cuda_stream)
-    parallel = _openmp[0] if _openmp and not _openmp[1]() else 0
-    return _options(0, torch.get_num_threads(), parallel)
-
-
-def options_with_workspace(tensor: torch.Tensor, size: int) -> Any:
-    """As `options_for`, with `size` bytes of its CUDA device that last as long as the result."""
-    if not size:
-        return options_for(tensor)
-    # Once freed, PyTorch lends this memory only to later work on the same stream.
-    workspace = torch.empty(size, dtype=torch.uint8, device=tensor.device)
+def options_for(tensor: torch.Tensor, workspace_size: int) -> Any:
+    """The `roikit_options` for a call on the device of `tensor`. They own their workspace."""
+    if not tensor.is_cuda:
+        parallel = _openmp[0] if _openmp and not _openmp[1]() else 0
+        return _options(0, torch.get_num_threads(), parallel)
     stream = torch.cuda.current_stream(tensor.device).cuda_stream
-    struct = options(stream, workspace=workspace.data_ptr(), size=size)
+    if not workspace_size:
+        return _options(stream)
+    # Once freed, PyTorch's allocator reuses this memory only for later work on the same stream.
+    workspace = torch.empty(workspace_size, dtype=torch.uint8, device=tensor.device)
+    struct = _host_options(stream, workspace=workspace.data_ptr(), size=workspace_size)
     return ffi.gc(struct, lambda _, owned=workspace: None)

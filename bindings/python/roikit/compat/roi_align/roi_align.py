@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ...torch._arguments import as_tensor
+from ...torch._arguments import as_boxes, as_tensor
 from ...torch._tensors import require_rank
 from .crop_and_resize import CropAndResize, CropAndResizeFunction
 
@@ -43,8 +43,7 @@ class RoIAlign(CropAndResize):
         self, featuremap: torch.Tensor, boxes: torch.Tensor, box_ind: torch.Tensor
     ) -> torch.Tensor:
         height, width = require_rank(as_tensor(featuremap, "featuremap"), 4, "featuremap")[2:]
-        if require_rank(as_tensor(boxes, "boxes"), 2, "boxes")[1] != 4:
-            raise ValueError(f"boxes: has shape {tuple(boxes.shape)}, expected (boxes, 4)")
+        boxes = as_boxes(boxes, 4, "boxes")
         x1, y1, x2, y2 = (boxes if boxes.dtype == torch.float64 else boxes.float()).unbind(1)
         y1, y2 = self._normalised(y1, y2, self.crop_height, height)
         x1, x2 = self._normalised(x1, x2, self.crop_width, width)

@@ -1,0 +1,198 @@
+"""detectron2's rotated ROIAlign and deformable convolutions.
+
+With `detectron2._C` compiled, roikit takes the CPU calls that are within its limits, and leaves the
+rest alone. Without it, roikit takes every call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any, Callable, NoReturn
+
+import torch
+
+from .._rotated import ROTATED
+from ..torch import roi_align_rotated
+from ..torch._tensors import require_rank
+from ._calls import add_gradients, runtime_errors
+from ._convolution import Convolution, Steps, convolve, require_groups
+from ._limits import with_fallback
+
+
+def roi_align_rotated_forward(
+    input: torch.Tensor,
+    rois: torch.Tensor,
+    spatial_scale: float,
+    pooled_height: int,
+    pooled_width: int,
+    sampling_ratio: int,
+) -> torch.Tensor:
+    size = (pooled_height, pooled_width)
+    with runtime_errors():
+        return roi_align_rotated(input, rois, size, spatial_scale, sampling_ratio, aligned=True)
+
+
+def roi_align_rotated_backward(
+    grad: torch.Tensor,
+    rois: torch.Tensor,
+    spatial_scale: float,
+    pooled_height: int,
+    pooled_width: int,
+    batch_size: int,
+    channels: int,
+    height: int,
+    width: int,
+    sampling_ratio: int,
+) -> torch.Tensor:
+    grad_input = grad.new_zeros(batch_size, channels, height, width)
+    settings = ((pooled_height, pooled_width), spatial_scale, sampling_ratio, True)
+    with runtime_errors():
+        add_gradients(ROTATED, grad, (None, rois), settings, {"data": grad_input})
+    return grad_input
+
+
+def _geometry(
+    input: torch.Tensor, weight: torch.Tensor, steps: Steps, groups: int, deformable_groups: int
+) -> Convolution:
+    with runtime_errors():
+        geometry = Convolution(input, weight, steps, deformable_groups)
+        require_groups(input, weight, groups)
+    return geometry
+
+
+def deform_conv(
+    input: torch.Tensor,
+    offset: torch.Tensor,
+    weight: torch.Tensor,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    deformable_groups: int = 1,
+    im2col_step: int = 64,
+) -> torch.Tensor:
+    # detectron2 makes this check and the next in Python, so they raise ValueError.
+    require_rank(input, 4, "input")
+    steps = Steps.of(stride, padding, dilation)
+    geometry = _geometry(input, weight, steps, groups, deformable_groups)
+    if 0 in geometry.output_size:
+        raise ValueError(f"input: has shape {tuple(input.shape)}, too small to give an output")
+    with runtime_errors():
+        geometry.require_exact(offset)
+        return convolve(geometry, input, offset, None, weight, None)
+
+
+def modulated_deform_conv(
+    input: torch.Tensor,
+    offset: torch.Tensor,
+    mask: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: int = 1,
+    padding: int = 0,
+    dilation: int = 1,
+    groups: int = 1,
+    deformable_groups: int = 1,
+) -> torch.Tensor:
+    steps = Steps.of(stride, padding, dilation)
+    geometry = _geometry(input, weight, steps, groups, deformable_groups)
+    with runtime_errors():
+        geometry.require_exact(offset, mask)
+        return convolve(geometry, input, offset, mask, weight, bias)
+
+
+def _on_cpu(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    def choose(input: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        return (ours if input.is_cpu else original)(input, *arguments, **options)
+
+    return choose
+
+
+def _patch(names: dict[str, Any], functions: Sequence[Callable[..., Any]], compiled: bool) -> None:
+    for ours in functions:
+        name = ours.__name__
+        names[name] = _on_cpu(ours, names[name]) if compiled else ours
+
+
+_ROTATED = (roi_align_rotated_forward, roi_align_rotated_backward)
+_BOX_COLUMNS = 6
+
+
+@functools.lru_cache(maxsize=None)
+def _register_rotated(compiled: bool) -> torch.library.Library:
+    """Serve `torch.ops.detectron2`, for as long as the cache keeps the library."""
+    library = torch.library.Library("detectron2", "FRAGMENT")
+    kernel: Callable[..., Any]
+    for kernel in _ROTATED:
+        name = kernel.__name__
+        if compiled:
+            # The extension's kernel is registered as a composite, which `decompose` calls.
+            original = getattr(torch.ops.detectron2, name).default.decompose
+            kernel = with_fallback(kernel, original, _BOX_COLUMNS)
+        else:
+            library.define(torch.library.infer_schema(kernel, op_name=name, mutates_args=()))
+        # The extension has one kernel for all devices, which that of a single device outranks.
+        for device in ("CPU",) if compiled else ("CPU", "CUDA"):
+            library.impl(name, kernel, device)
+            # A scripted layer calls the bare operator, and autograd then follows roikit's.
+            library.impl(name, torch.library.fallthrough_kernel, f"Autograd{device}")
+    return library
+
+
+class _NotCompiled:
+    """Takes the place of `detectron2._C` in `detectron2.layers`, and nowhere else."""
+
+    roi_align_rotated_forward = staticmethod(roi_align_rotated_forward)
+    roi_align_rotated_backward = staticmethod(roi_align_rotated_backward)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{name} needs a compiled detectron2: roikit does not supply it")
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Let `detectron2.layers` import in full without the extension.
+
+    The rest of detectron2 must still find the extension missing, as it then evaluates without it.
+    """
+    package = vars(sys.modules["detectron2"])
+    try:
+        importlib.import_module("detectron2._C")
+    except ImportError:
+        package["_C"] = _NotCompiled()
+    try:
+        yield
+    finally:
+        if isinstance(package.get("_C"), _NotCompiled):
+            del package["_C"]
+
+
+def serve(layers: ModuleType) -> None:
+    """Patch `detectron2.layers`, which has been imported."""
+    convolutions = vars(sys.modules[f"{layers.__name__}.deform_conv"])
+    extension = convolutions.get("_C")
+    compiled = isinstance(extension, ModuleType)
+
+    # Release 0.6 has the rotated kernels in its extension; later code has them in `torch.ops`.
+    if compiled and hasattr(extension, "roi_align_rotated_forward"):
+        names = vars(extension)
+        kernels = [with_fallback(ours, names[ours.__name__], _BOX_COLUMNS) for ours in _ROTATED]
+        _patch(names, kernels, compiled)
+    else:
+        _register_rotated(compiled)
+
+    if extension is None:
+        warnings.warn(
+            "detectron2 is not compiled, and has discarded its deformable layers: call "
+            "roikit.compat.install() before importing it",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    else:
+        _patch(convolutions, (deform_conv, modulated_deform_conv), compiled)
