@@ -1,6 +1,7 @@
 # Needs Rust 1.89, a C++ compiler and Python 3.11. Everything else is installed under $(ENVS).
-# `make test` also needs git, pkg-config and 8 GB of memory; it and `make bench` need micromamba, for
-# Caffe2. `make lint` needs rustfmt and clippy.
+# `make test` also needs git, pkg-config and 8 GB of memory. It, `make bench` and `make dist` need
+# x86-64 Linux and micromamba, for some hosts and the cross compilers.
+# `make lint` needs rustfmt and clippy.
 ENVS ?= build/envs
 PYTHON ?= python3
 MICROMAMBA ?= micromamba
@@ -33,87 +34,170 @@ nvcc := $(envs)/nvcc/.ready
 export ROIKIT_FALLBACK_NVCC := $(envs)/nvcc/nvidia/cu13/bin/nvcc
 endif
 
-.PHONY: demo test fuzz bench lint wheel abi clean
-.PHONY: test-rust test-c test-numpy test-mxnet test-torch test-caffe2 test-mobula test-install
-.PHONY: gpu-kit test-cuda test-tensorflow test-bench
+# conda-forge's Rust, which has the standard libraries of the other platforms.
+cross := $(envs)/cross
+cross_cargo = PATH="$(cross)/bin:$$PATH" ROIKIT_CUDA=0 CARGO_TARGET_DIR=target/cross cargo
+arm := aarch64-unknown-linux-gnu
+for_arm := --target $(arm) --config "target.$(arm).linker='$(cross)/bin/aarch64-conda-linux-gnu-gcc'"
+
+# The longest come first, for `make -j`.
+suites := rust cuda arm-quick install torch torch26 bench c mxnet libtorch tensorflow caffe2 mobula numpy
+suites += released mmcv detectron2 onnxruntime readme transformers crate cross platforms
+
+.PHONY: demo test fuzz bench lint wheel dist abi fit-costs gpu-kit arm-loops clean
+.PHONY: test-arm test-dist $(suites:%=test-%)
 
 demo: wheel $(envs)/mxnet/.ready
 	PYTHONPATH=$(site):benches $(envs)/mxnet/bin/python examples/demo.py
 
-# The longest come first, for `make -j`.
-test: test-rust wheel test-cuda test-install test-torch test-bench test-c test-mxnet
-test: test-tensorflow test-caffe2 test-mobula test-numpy
+test: $(suites:%=test-%)
 
 fuzz:
 	ROIKIT_CUDA=0 cargo +nightly fuzz run $(fuzz_build) attributes -- $(fuzzing)
 	ROIKIT_CUDA=0 cargo +nightly fuzz run $(fuzz_build) tensors -- $(fuzzing)
 
-bench test-bench: wheel $(foreach env,torch mxnet caffe2 tensorflow,$(envs)/$(env)/.ready)
+bench test-bench: wheel $(foreach env,torch mxnet caffe2 tensorflow mmcv detectron2,$(envs)/$(env)/.ready)
 	$(call python,torch) benches/run.py $(ARGS)
 
 # The sweep is left out, as it builds the library again.
-test-bench: ARGS = --smoke --json build/smoke.json --suites roi_align crop forms deform_conv deform_pool
+test-bench: ARGS = --smoke --json build/smoke.json --suites \
+	roi_align roi_align_max roi_align_rotated crop_and_resize deform_conv deform_pool onnxruntime search \
+	attention
 
 # The Rust code is the same without the GPU kernels.
 lint: export ROIKIT_CUDA = 0
-lint: $(envs)/tools/.ready
-	cargo fmt --check
-	cargo clippy --all-targets -- -D warnings
+lint: $(envs)/tools/.ready $(envs)/torch/.ready
+	cargo fmt --check --all
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --no-default-features -- -D warnings
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
-	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
 	$(tools)/ruff format --check
 	$(tools)/ruff check
-	$(tools)/mypy
+	$(tools)/mypy --python-executable $(envs)/torch/bin/python
 
 wheel: $(envs)/tools/.ready
 	rm -rf build/dist $(site)
-	$(tools)/uv build --quiet --wheel --python $(tools)/python --out-dir build/dist
+	$(tools)/uv build --wheel --python $(tools)/python --out-dir build/dist
 	$(tools)/python -m zipfile -e build/dist/*.whl $(site)
 
-# Records what include/roikit.h has gained.
-abi: $(envs)/tools/.ready
+# The packages of a release, in dist/. They are built on x86-64 Linux, with micromamba.
+dist: $(foreach env,tools cross nvcc12 dist,$(envs)/$(env)/.ready)
+	$(tools)/python tools/release/build.py $(envs)
+
+# Tests what `make dist` has written.
+test-dist: $(foreach env,tools cross dist torch mxnet,$(envs)/$(env)/.ready)
+	$(packages) tests/packages/test_dist.py
+
+# Prints new factors for the CPU cost model.
+fit-costs: $(envs)/fit/.ready
+	ROIKIT_CUDA=0 $(envs)/fit/bin/python tools/fit_costs.py $(ARGS)
+
+# Records what include/roikit.h and the Python package have gained.
+abi: wheel $(foreach env,torch mxnet caffe2,$(envs)/$(env)/.ready)
 	$(tools)/python tests/packages/abi.py
+	$(call python,torch) tests/released/interface.py
 
 test-rust:
-	cargo test
+	cargo test --locked
+
+test-crate: $(envs)/tools/.ready
+	$(packages) tests/crate
+
+# The operators' tests on aarch64, under qemu. ARGS are those of Rust's test runner. With QEMU_EXECVE,
+# a test that starts its own binary again stays under qemu.
+test-arm test-arm-quick: export QEMU_EXECVE = $(cross)/bin/qemu-execve-aarch64
+test-arm test-arm-quick: export QEMU_LD_PREFIX = $(cross)/aarch64-conda-linux-gnu/sysroot
+test-arm test-arm-quick: export QEMU_SET_ENV = \
+	LD_LIBRARY_PATH=$(shell echo $(cross)/lib/gcc/aarch64-conda-linux-gnu/*)
+test-arm test-arm-quick: $(cross)/.ready
+	$(cross_cargo) test --locked $(for_arm) --config "target.$(arm).runner='$(QEMU_EXECVE)'" \
+		--test ops -- $(ARGS)
+
+test-arm-quick: export ROIKIT_TEST_CASES = 8
+test-arm-quick: ARGS = random_cases strategies_run strategy_runs halves:: neon float_mode
+
+# Checks the disassembly of the NEON kernels.
+arm-loops: $(envs)/tools/.ready $(cross)/.ready
+	RUSTFLAGS=-Csymbol-mangling-version=v0 $(cross_cargo) build --locked --release $(for_arm)
+	$(cross)/bin/aarch64-conda-linux-gnu-objdump -dC --no-show-raw-insn \
+		target/cross/$(arm)/release/libroikit.so | $(tools)/python tools/arm_loops.py
+
+# Nothing is linked or run.
+test-platforms: $(cross)/.ready
+	RUSTFLAGS=-Dwarnings $(cross_cargo) check --locked --workspace --all-features \
+		--target x86_64-pc-windows-msvc --target aarch64-apple-darwin
 
 # After the wheel, whose build of the library it shares.
 test-c: wheel
 	$(tools)/cmake -S . -B build/c -G Ninja -DCMAKE_MAKE_PROGRAM=$(tools)/ninja -DROIKIT_TESTS=ON
 	$(tools)/cmake --build build/c
 	$(tools)/ctest --test-dir build/c --output-on-failure
-	$(packages) tests/packages/test_abi.py tests/packages/test_c.py
+	$(packages) $(foreach name,abi c cmake one_library,tests/packages/test_$(name).py)
+
+test-cross: $(envs)/tools/.ready $(envs)/cross/.ready
+	$(packages) tests/packages/test_cross.py
 
 # Under NumPy 1 and NumPy 2.
 test-numpy: wheel $(envs)/mxnet/.ready $(envs)/torch/.ready
-	$(call pytest,mxnet) tests/python/test_numpy*.py
-	$(call pytest,torch) tests/python/test_numpy*.py
+	$(call pytest,mxnet) tests/python/numpy
+	$(call pytest,torch) tests/python/numpy
 
 test-mxnet: wheel $(envs)/mxnet/.ready $(envs)/mxnet2/.ready
-	$(call pytest,mxnet) tests/python/test_mxnet*.py
-	$(call pytest,mxnet2) tests/python/test_mxnet.py
+	$(call pytest,mxnet) tests/python/mxnet tests/released/test_mxnet*.py
+	$(call pytest,mxnet2) tests/python/mxnet/test_roi_align.py tests/python/mxnet/test_stand_in.py \
+		tests/python/mxnet/test_install.py tests/released/test_mxnet*.py
 
 test-torch: wheel $(envs)/torch/.ready
-	$(call pytest,torch) tests/python/test_torch*.py
+	$(call pytest,torch) tests/python/torch
+
+test-transformers: wheel $(envs)/torch/.ready
+	$(call pytest,torch) tests/python/transformers
+
+# An older PyTorch, which still has TorchScript, runs the tests that depend most on the version.
+test-torch26: wheel $(envs)/torch26/.ready
+	$(call pytest,torch26) $(addprefix tests/python/torch/,$(torch26_tests))
+torch26_tests = test_install.py test_revert.py test_roi_align.py test_gradients.py
+
+# Against the C package that test-c has built.
+test-libtorch: test-c $(envs)/torch/.ready
+	$(call pytest,torch) tests/packages/test_libtorch.py
+
+# Each host's environment lists the signatures of its own modules.
+test-released: wheel $(foreach env,torch mxnet caffe2,$(envs)/$(env)/.ready)
+	$(call pytest,torch) tests/released/test_interface.py tests/released/test_torch_files.py
+
+test-readme: wheel $(envs)/mxnet/.ready $(envs)/torch/.ready
+	$(call pytest,torch) tests/readme
 
 test-tensorflow: wheel $(envs)/tensorflow/.ready $(envs)/torch/.ready
-	$(call pytest,tensorflow) tests/python/test_tensorflow*.py
+	$(call pytest,tensorflow) tests/python/tensorflow
+
+test-mmcv test-detectron2: test-%: wheel $(envs)/%/.ready
+	$(call pytest,$*) tests/python/$*
+
+# The newest release is in PyTorch's environment, with the exporters.
+test-onnxruntime: wheel $(foreach env,torch onnxruntime_oldest onnxruntime_c,$(envs)/$(env)/.ready)
+	$(call pytest,torch) tests/python/onnxruntime tests/released/test_onnx_files.py
+	$(call pytest,onnxruntime_oldest) -k 'not opset_22' tests/released/test_onnx_files.py \
+		$(foreach name,roi_align deform_conv node_cases domain sessions,tests/python/onnxruntime/test_$(name).py)
 
 # The kernels and their launch code, on a stand-in for the driver.
 test-cuda: wheel $(envs)/torch/.ready
 	$(call pytest,torch) tests/cuda
 
-gpu-kit:
-	$(PYTHON) tests/cuda/artifacts.py build/gpu-kit
+gpu-kit: wheel
+	PYTHONPATH=tests/cuda $(PYTHON) tools/gpu_kit/assemble.py build/dist/*.whl build/gpu-kit
 
-wheel test-rust gpu-kit: $(nvcc)
+wheel test-rust: $(nvcc)
 
-test-caffe2: wheel $(envs)/caffe2/.ready
-	$(call pytest,caffe2) tests/python/test_caffe2*.py
+# The other environments lend NVIDIA's headers.
+test-caffe2: wheel $(foreach env,caffe2 nvcc torch curand,$(envs)/$(env)/.ready)
+	$(call pytest,caffe2) tests/python/caffe2 tests/released/test_caffe2*.py
 
 test-mobula: wheel $(envs)/mxnet/.ready $(envs)/torch/.ready
-	$(call pytest,mxnet) tests/python/test_mobula_mxnet.py
-	$(call pytest,torch) tests/python/test_mobula_glue.py
+	$(call pytest,mxnet) tests/python/mobula/test_mxnet.py
+	$(call pytest,torch) tests/python/mobula/test_numpy_and_torch.py
 
 # Caffe2's environment lends its Python 3.8.
 test-install: wheel $(envs)/caffe2/.ready
@@ -128,11 +212,23 @@ $(envs)/nvcc/.ready: requirements/nvcc.txt | $(envs)/tools/.ready
 	$(tools)/uv pip install --quiet --python $(tools)/python --target $(@D) -r $<
 	touch $@
 
-$(envs)/caffe2/.ready: requirements/caffe2.txt
-	@command -v $(MICROMAMBA) > /dev/null || { echo "Caffe2 comes from conda-forge. Install" \
+# Installs conda-forge's packages into the folder $(1); $(2) names them.
+define conda_install
+	@command -v $(MICROMAMBA) > /dev/null || { echo "$(notdir $(@D)) comes from conda-forge. Install" \
 		"micromamba, or name a tool like it, as in: make MICROMAMBA=conda $(MAKECMDGOALS)" >&2; exit 1; }
-	$(MICROMAMBA) $(if $(wildcard $(@D)/conda-meta),install,create) -qy -p $(@D) \
-		--override-channels -c conda-forge --file $<
+	$(MICROMAMBA) $(if $(wildcard $(1)/conda-meta),install,create) -qy -p $(1) \
+		--override-channels -c conda-forge $(2)
+endef
+
+$(foreach env,caffe2 torch26 detectron2 onnxruntime_c cross nvcc12,$(envs)/$(env)/.ready): $(envs)/%/.ready: requirements/%.txt
+	$(call conda_install,$(@D),--file $<)
+	touch $@
+
+# mmcv-lite and mmdet. A compiled mmcv, which is their oracle, stays off the import path.
+$(envs)/mmcv/.ready: $(addprefix requirements/,mmcv.txt mmcv-conda.txt common.txt) | $(envs)/tools/.ready
+	$(call conda_install,$(@D),--file requirements/mmcv-conda.txt)
+	$(call conda_install,$(@D)/compiled,--no-deps mmcv=2.2.0=cpu_py311h7c9f3be_8)
+	$(tools)/uv pip install --quiet --python $(@D) -r $< --excludes requirements/excluded.txt
 	touch $@
 
 $(envs)/%/.ready: requirements/%.txt requirements/common.txt | $(envs)/tools/.ready

@@ -1,20 +1,18 @@
-# The tree for C and C++ users. No file in it holds the prefix, so it can be moved.
+# What both the Python package and the tree for C and C++ users hold.
 
-include(CMakePackageConfigHelpers)
-set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/roikit")
-set(pkgconfig_dir "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
-
-install(FILES "${ROIKIT_STATIC}" TYPE LIB)
-install(EXPORT roikit-targets NAMESPACE roikit:: DESTINATION "${package_dir}")
-configure_package_config_file(cmake/roikit-config.cmake.in roikit-config.cmake
-  INSTALL_DESTINATION "${package_dir}" PATH_VARS CMAKE_INSTALL_INCLUDEDIR CMAKE_INSTALL_LIBDIR)
-write_basic_package_version_file(roikit-config-version.cmake COMPATIBILITY SameMajorVersion)
-install(FILES
-  "${PROJECT_BINARY_DIR}/roikit-config.cmake" "${PROJECT_BINARY_DIR}/roikit-config-version.cmake"
-  DESTINATION "${package_dir}")
-
-file(RELATIVE_PATH pc_includedir
-  "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
-list(JOIN ROIKIT_SYSTEM_LIBRARIES " -l" pc_system_libraries)
-configure_file(cmake/roikit.pc.in roikit.pc @ONLY)
-install(FILES "${PROJECT_BINARY_DIR}/roikit.pc" DESTINATION "${pkgconfig_dir}")
+install(FILES "${ROIKIT_HEADER}" bindings/cpp/roikit.hpp TYPE INCLUDE)
+if(ROIKIT_MXNET)
+  install(TARGETS roikit_mxnet roikit_mxnet_inference LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+endif()
+if(ROIKIT_ONNXRUNTIME)
+  install(TARGETS roikit_onnxruntime LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+endif()
+if(ROIKIT_CAFFE2)
+  # Caffe2 has no stable ABI, so its engine is compiled where it is used.
+  install(FILES bindings/caffe2/engine.cc DESTINATION "${CMAKE_INSTALL_DATADIR}/roikit/caffe2")
+endif()
+if(ROIKIT_LIBTORCH)
+  install(FILES "${libtorch_source}" DESTINATION "${libtorch_folder}")
+endif()
+install(FILES LICENSE-APACHE LICENSE-MIT ${ROIKIT_NOTICES}
+  DESTINATION "${CMAKE_INSTALL_DATADIR}/licenses/roikit")

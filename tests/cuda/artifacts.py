@@ -1,11 +1,9 @@
-"""Builds with Cargo and finds what it made. As a script, assembles the GPU kit in a folder."""
+"""Builds with Cargo and finds what it made."""
 
 from __future__ import annotations
 
 import json
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ ROOT = HERE.parents[1]
 
 def _cargo(*arguments: str) -> list[dict[str, Any]]:
     """Cargo's messages about this package."""
-    command = ["cargo", *arguments, "--message-format=json-render-diagnostics"]
+    command = ["cargo", *arguments, "--locked", "--message-format=json-render-diagnostics"]
     lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     messages = map(json.loads, lines)
     return [m for m in messages if m.get("package_id", "").startswith("path+")]
@@ -37,15 +35,8 @@ def tester() -> Path:
     return next(Path(m["executable"]) for m in messages if m.get("executable"))
 
 
-def make_kit(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    scripts = [HERE / "gpu_kit.py", *HERE.glob("kit_*.py"), ROOT / "benches/workloads.py"]
-    for file in (*scripts, HERE / "gpu_tests.txt"):
-        shutil.copy(file, folder)
-    for name, binary in {"libroikit.so": release()[0], "tester": tester()}.items():
-        subprocess.run(["strip", "--strip-debug", "-o", folder / name, binary], check=True)
-
-
-if __name__ == "__main__":
-    make_kit(Path(sys.argv[1]))
+def build_script() -> Path:
+    """The executable of build.rs."""
+    messages = _cargo("build", "--release", "--lib")
+    script = next(m for m in messages if m.get("target", {}).get("kind") == ["custom-build"])
+    return Path(script["filenames"][0])

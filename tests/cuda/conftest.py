@@ -15,12 +15,13 @@ def generated():
 
 @pytest.fixture(scope="session")
 def stand_in(generated):
-    """The folder with plain/ and sanitized/, each with libcuda.so and libcublas.so.13."""
+    """The folder with plain/ and sanitized/, each with libcuda.so.1 and libcublas.so.13."""
     out = generated.parent / "stand-in"
     nvcc = Path(shutil.which((generated / "nvcc.txt").read_text())).resolve()
     settings = [f"OUT={out}", f"GENERATED={generated}", f"CUDA_INCLUDE={nvcc.parents[1]}/include"]
     goals = [out / kind / "libcublas.so.13" for kind in ("plain", "sanitized")]
-    subprocess.run(["make", "-sj2", "-C", artifacts.HERE, *settings, *goals], check=True)
+    sources = artifacts.ROOT / "tests/cuda/stand_in"
+    subprocess.run(["make", "-sj2", "-C", sources, *settings, *goals], check=True)
     return out
 
 
@@ -32,7 +33,7 @@ def tester(stand_in):
     def run(*names, sanitized=False, libraries=(), **settings):
         environment = {f"STAND_IN_{key.upper()}": str(value) for key, value in settings.items()}
         environment["ROIKIT_TEST_GPU"] = "1"
-        environment["PROPTEST_CASES"] = os.environ.get("PROPTEST_CASES", "64")
+        environment["ROIKIT_TEST_CASES"] = os.environ.get("ROIKIT_TEST_CASES", "64")
         folders = [*libraries, stand_in / ("sanitized" if sanitized else "plain")]
         environment["LD_LIBRARY_PATH"] = os.pathsep.join(map(str, folders))
         if sanitized:
@@ -56,7 +57,7 @@ def tester(stand_in):
 @pytest.fixture(scope="session")
 def driver(stand_in):
     """The stand-in in this process, where the library then finds it by name."""
-    library = ctypes.CDLL(str(stand_in / "plain/libcuda.so"))
+    library = ctypes.CDLL(str(stand_in / "plain/libcuda.so.1"))
     assert library.cuInit(0) == 0
     return library
 

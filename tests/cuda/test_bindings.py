@@ -1,6 +1,7 @@
 """The GPU paths of the Python package, PyTorch and MXNet, on device 1 of the stand-in."""
 
 import ctypes as c
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -36,11 +37,11 @@ capsule_pointer = c.PYFUNCTYPE(c.c_void_p, c.py_object, c.c_char_p)(
 class OnGpu:
     """A DLPack producer. The stand-in's memory is the host's, so `values` can look into it."""
 
-    def __init__(self, values):
-        self.values, self.streams = values.copy(), []
+    def __init__(self, values, ordinal=DEVICE):
+        self.values, self.ordinal, self.streams = values.copy(), ordinal, []
 
     def __dlpack_device__(self):
-        return CUDA, DEVICE
+        return CUDA, self.ordinal
 
     def __dlpack__(self, *, stream=None):
         self.streams.append(stream)
@@ -92,6 +93,25 @@ def test_dlpack_arrays_use_the_stream_of_the_enclosing_block(driver, stream):
     assert_arrives(driver, stream, pooled, POOLED)
 
 
+def test_deformable_pooling_takes_one_launch_for_all_classes(driver, context):
+    def launches():
+        count = c.c_int()
+        assert driver.stand_in_count_launches(c.byref(count)) == 0
+        return count.value
+
+    arrays, settings = (DATA, ROIS, noise(2, 8, 3, 3)), {"sample_per_part": 2, "trans_std": 0.1}
+    pooled = roikit.deform_psroi_pool(*arrays, 3, **settings)
+    wanted = roikit.deform_psroi_pool_backward(pooled, *arrays, **settings)
+    inputs, out = list(map(OnGpu, arrays)), blank(pooled)
+    grads = {name: blank(grad) for name, grad in wanted.items()}
+    before = launches()
+    roikit.deform_psroi_pool(*inputs, 3, **settings, out=out)
+    assert launches() == before + 1
+    roikit.deform_psroi_pool_backward(out, *inputs, **settings, out=grads)
+    assert launches() == before + 1 + len(grads) == before + 3
+    assert_all_arrive(driver, c.c_void_p(1), [out, *grads.values()], [pooled, *wanted.values()])
+
+
 def test_an_argument_that_is_not_on_the_gpu_is_named(driver):
     with pytest.raises(TypeError, match="out: required"):
         roikit.roi_align(OnGpu(DATA), OnGpu(ROIS), 3)
@@ -130,6 +150,35 @@ def test_a_dlpack_convolution_is_lent_its_workspace(driver, cublas, stream):
     assert_arrives(driver, stream, grad, CONV_GRADS["data"])
 
 
+@pytest.mark.parametrize(("ordinal", "waits"), [(0, False), (DEVICE, True)])
+def test_only_convolutions_in_one_context_take_turns(driver, cublas, stand_in, ordinal, waits):
+    """A second thread convolves while this one is inside cuBLAS."""
+
+    def convolve(ordinal):
+        arrays = {**CONV, "out": CONVOLVED * np.nan, "workspace": np.empty(1 << 20, np.uint8)}
+        arrays = {name: OnGpu(array, ordinal) for name, array in arrays.items()}
+        roikit.deform_conv2d(**arrays)
+        return arrays
+
+    with ThreadPoolExecutor(1) as other_thread:
+        seen = SimpleNamespace()
+
+        @c.CFUNCTYPE(None)
+        def meanwhile():
+            seen.call = other_thread.submit(convolve, ordinal)
+            seen.waited = not wait([seen.call], timeout=0.5 if waits else 60).done
+
+        c.CDLL(str(stand_in / "plain/libcublas.so.13")).stand_in_before_next_product(meanwhile)
+        calls = [(DEVICE, convolve(DEVICE)), (ordinal, seen.call.result())]
+    for device, arrays in calls:
+        context = c.c_void_p()
+        assert driver.cuDevicePrimaryCtxRetain(c.byref(context), device) == 0
+        assert driver.cuCtxPushCurrent_v2(context) == driver.cuStreamSynchronize(None) == 0
+        assert driver.cuCtxPopCurrent_v2(c.byref(context)) == 0
+        np.testing.assert_allclose(arrays["out"].values, CONVOLVED, rtol=0, atol=1e-4)
+    assert seen.waited == waits
+
+
 class CudaTensor(OnGpu):
     """What roikit.torch reads of a tensor. What is allocated on its `device` is the host's."""
 
@@ -157,11 +206,13 @@ def test_pytorch_lends_a_convolution_its_workspace(driver, cublas, stream, monke
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current)
 
     data, offset, weight, mask = map(CudaTensor, CONV.values())
-    arguments = (data, offset, weight, None, mask, (1, 1), (0, 0), (1, 1))
+    call = {"input": data, "offset": offset, "weight": weight, "bias": None, "mask": mask}
+    params = torch_conv.DEFORM_CONV.params(())
     out, *grads = (CudaTensor(a * np.nan) for a in (CONVOLVED, *CONV.values()))
-    torch_conv._Forward.compute(out, *arguments, False)
+    torch_conv.forward.compute(out, call, params)
     assert_arrives(driver, stream, out, CONVOLVED)
-    torch_conv._Backward.compute(grads, out, *arguments, (True, True, True, False, True))
+    call.update(grad_output=out, wanted=(True, True, True, False, True))
+    torch_conv.backward.compute(grads, call, params)
     assert_all_arrive(driver, stream, grads, [CONV_GRADS[name] for name in CONV])
     assert len(lent) == 2
 
@@ -269,7 +320,7 @@ CROPS = np.array([[0.1, 0.2, 0.9, 0.7], [0.8, -0.1, 0.3, 0.6]], np.float32)
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_dlpack_arrays_reach_every_form(driver, stream, name, arrays, rest, keywords):
+def test_dlpack_arrays_reach_every_pooling_operator(driver, stream, name, arrays, rest, keywords):
     def each(make, value):
         if isinstance(value, list):
             return list(map(make, value))
@@ -284,8 +335,8 @@ def test_dlpack_arrays_reach_every_form(driver, stream, name, arrays, rest, keyw
     (assert_all_arrive if isinstance(out, list) else assert_arrives)(driver, stream, out, wanted)
 
 
-# For each form: PyTorch's call, the inputs, and MXNet's operator with its attributes.
-FORMS = {
+# For each operator or mode: PyTorch's call, the inputs, and MXNet's operator with its attributes.
+OPERATORS = {
     "max": (
         lambda *inputs: roikit.torch.roi_align(*inputs, 3, mode="max"),
         [DATA, ROIS],
@@ -321,7 +372,7 @@ def through_pytorch(function, arrays, grad_output=POOLED):
     """The output, then the gradients of the inputs that have one."""
     import torch
 
-    import roikit.torch  # noqa: F401  For FORMS.
+    import roikit.torch  # noqa: F401  For OPERATORS.
 
     inputs = [torch.from_numpy(a).requires_grad_(a.dtype.kind == "f") for a in arrays]
     output, leaves = function(*inputs), [each for each in inputs if each.requires_grad]
@@ -329,10 +380,12 @@ def through_pytorch(function, arrays, grad_output=POOLED):
     return [each.detach().numpy() for each in (output, *grads) if each is not None]
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_pytorch_reaches_every_form(driver, context, monkeypatch, form):
+# Autograd looks for GPUs, and the stand-in is not enough of a driver for the CUDA runtime.
+@pytest.mark.filterwarnings("ignore:CUDA initialization")
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_pytorch_reaches_every_pooling_operator(driver, context, monkeypatch, operator):
     """The host's tensors are passed off as the GPU's, so autograd is the real one."""
-    function, arrays, _ = FORMS[form]
+    function, arrays, _ = OPERATORS[operator]
     wanted = through_pytorch(function, arrays)
     monkeypatch.setattr("roikit.torch._tensors.CPU", (CUDA, DEVICE))
     got = through_pytorch(function, arrays)
@@ -341,9 +394,9 @@ def test_pytorch_reaches_every_form(driver, context, monkeypatch, form):
     assert_all_arrive(driver, None, [SimpleNamespace(values=each) for each in got], wanted)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_mxnet_reaches_every_form(driver, stream, form):
-    function, arrays, (name, attributes) = FORMS[form]
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_mxnet_reaches_every_pooling_operator(driver, stream, operator):
+    function, arrays, (name, attributes) = OPERATORS[operator]
     output = through_pytorch(function, arrays)[0]
     grads = through_pytorch(function, arrays, output)[1:]
     # Constants come last, and are given zeros.

@@ -3,31 +3,32 @@
 import ctypes as c
 import re
 import subprocess
-import sys
 
 import artifacts
 import pytest
 
-GPU_TESTS = (artifacts.HERE / "gpu_tests.txt").read_text().split()
-QUICK = "gpu::quick_"
+# Selects every test of tests/ops that can run on a GPU: see the naming rule in its main.rs.
+GPU_TESTS = "gpu"
+QUICK = "::quick_"
 # On so narrow a grid each block takes several tasks, and reuses its shared memory.
 ORDERS = ({"max_grid": 3}, {"max_grid": 3, "reversed": 1})
 BARRIERS = [
     f"{file}:{number}"
-    for file in sorted((artifacts.ROOT / "cuda").iterdir())
+    for file in sorted(artifacts.ROOT.glob("cuda/*/*"))
     for number, line in enumerate(file.read_text().splitlines(), 1)
     if "__syncthreads" in line
 ]
 
 
-def test_each_listed_name_selects_a_test(tester):
-    listing = tester("--list")[1]
-    assert [name for name in GPU_TESTS if name not in listing] == []
+def test_every_test_that_needs_a_gpu_is_named_so():
+    listing = subprocess.check_output([artifacts.tester(), "--list", "--ignored"], text=True)
+    needs_gpu = set(re.findall(r"(\S+): test", listing))
+    assert needs_gpu and [name for name in needs_gpu if GPU_TESTS not in name] == []
 
 
 @pytest.mark.parametrize("settings", [{"sanitized": True}, ORDERS[1]], ids=["asan", "reversed"])
 def test_the_shared_tester_passes(tester, settings):
-    passed, output = tester(*GPU_TESTS, **settings)
+    passed, output = tester(GPU_TESTS, **settings)
     assert passed, output
 
 
@@ -129,6 +130,12 @@ def test_only_double_kernels_may_spill(generated):
     assert [row for row in report if row[2:] != ("0", "0") and "float64" not in row[0]] == []
 
 
+def test_forward_kernels_fit_32_kb_of_shared_memory(generated):
+    pattern = r"entry function '(\w+_gather_(?:quads|vectors)_\w+)'.*?(\d+) bytes smem"
+    report = re.findall(pattern, (generated / "ptxas.txt").read_text(), re.DOTALL)
+    assert report and [row for row in report if int(row[1]) > 32768] == []
+
+
 def test_the_ptx_loads_vectors_and_has_no_float_atomics(generated):
     ptx = (generated / "kernels.ptx").read_text()
     assert "ld.global.nc.v4.u32" in ptx
@@ -139,10 +146,3 @@ def test_the_library_links_no_cuda_library():
     dynamic = subprocess.check_output(["readelf", "-d", artifacts.release()[0]], text=True)
     assert "libc.so" in dynamic and "NODELETE" in dynamic
     assert not re.search(r"\[lib(cu|nv)", dynamic)
-
-
-def test_the_gpu_kit_rehearses_on_the_cpu(tmp_path):
-    artifacts.make_kit(tmp_path)
-    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 50e6
-    output = subprocess.check_output([sys.executable, "-E", tmp_path / "gpu_kit.py", "--cpu"])
-    assert b"all results are right" in output and b"nan" not in output

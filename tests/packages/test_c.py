@@ -1,43 +1,39 @@
 """Outside projects against build/c, installed and then moved."""
 
+import re
 import shutil
 
 import pytest
 
 import abi
-from commands import EXAMPLE_OUTPUT, ROOT, WARNINGS, run
-
-
-@pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tree")
-    run("cmake", "--install", ROOT / "build/c", "--prefix", folder / "installed")
-    return (folder / "installed").rename(folder / "moved")
-
-
-@pytest.fixture(scope="module")
-def lib(prefix):
-    return next(prefix.rglob("libroikit.a")).parent
-
-
-def dynamic_section(path):
-    return run("readelf", "--dynamic", path)
+from commands import EXAMPLE_OUTPUT, ROOT, WARNINGS, dynamic_section, exports, run
 
 
 def test_the_shared_library_has_a_soname_and_exports_only_the_header(lib):
     assert "soname: [libroikit.so.0]" in dynamic_section(lib / "libroikit.so")
-    listing = run("nm", "--dynamic", "--defined-only", lib / "libroikit.so")
-    exported = {line.split()[-1] for line in listing.splitlines()}
-    assert exported == set(abi.functions(abi.HEADER.read_text()))
+    assert exports(lib / "libroikit.so") == set(abi.functions(abi.HEADER.read_text()))
 
 
 def test_the_mxnet_library_finds_the_library_beside_it(lib):
     assert f"libroikit.so.0 => {lib}/" in run("ldd", lib / "libroikit_mxnet.so")
 
 
+def test_the_onnxruntime_library_stands_alone_and_exports_one_function(lib):
+    library = lib / "libroikit_onnxruntime.so"
+    needed = [line for line in dynamic_section(library).splitlines() if "NEEDED" in line]
+    assert needed and not [line for line in needed if "roikit" in line or "onnx" in line]
+    assert exports(library) == {"RegisterCustomOps"}
+
+
 def test_no_package_file_names_the_sources(lib):
     files = [*lib.glob("cmake/roikit/*"), lib / "pkgconfig/roikit.pc"]
     assert len(files) > 1 and not [path for path in files if str(ROOT) in path.read_text()]
+
+
+def assert_holds_roikit_privately(plugin):
+    assert exports(plugin) == {"plugin_get_threads", "plugin_set_threads"}
+    assert " t roikit_set_num_threads\n" in run("nm", plugin)
+    assert "NODELETE" in dynamic_section(plugin)
 
 
 def test_cmake(prefix, tmp_path):
@@ -52,6 +48,7 @@ def test_cmake(prefix, tmp_path):
     for name in ["c_roikit", "cc_roikit", "c_static", "cc_static"]:
         assert run(build / name) == EXAMPLE_OUTPUT
         assert ("libroikit" in dynamic_section(build / name)) == name.endswith("roikit")
+    assert_holds_roikit_privately(build / "libplugin.so")
 
 
 @pytest.mark.parametrize(
@@ -65,3 +62,15 @@ def test_pkg_config(lib, tmp_path, compiler, source, static):
     run(compiler, *WARNINGS, ROOT / "examples" / source, *flags, "-o", program)
     assert run(program, LD_LIBRARY_PATH=lib) == EXAMPLE_OUTPUT
     assert ("libroikit" in dynamic_section(program)) != static
+
+
+def test_the_pkg_config_commands_in_the_manual(prefix, tmp_path):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/c.md").read_text(), flags=re.DOTALL)
+    (commands,) = [block for block in blocks if "pkg-config" in block]
+    (tmp_path / ".local").symlink_to(prefix)
+    shutil.copy(ROOT / "examples/roi_align.c", tmp_path / "app.c")
+    shutil.copy(ROOT / "tests/packages/consumer/plugin.c", tmp_path)
+    run("sh", "-ec", commands, cwd=tmp_path, HOME=tmp_path)
+    assert run(tmp_path / "app") == run(tmp_path / "app-static") == EXAMPLE_OUTPUT
+    assert "libroikit.so.0" in dynamic_section(tmp_path / "app")
+    assert_holds_roikit_privately(tmp_path / "plugin.so")

@@ -3,16 +3,13 @@
 The wheel is the one in build/dist, which every other Python test runs on.
 """
 
-import os
 import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 
-from commands import EXAMPLE_OUTPUT, ROOT, WARNINGS, run
-
-ENVS = Path(os.environ.get("ROIKIT_ENVS", ROOT / "build/envs"))
+from commands import ENVS, EXAMPLE_OUTPUT, ROOT, WARNINGS, run
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +35,8 @@ def install(folder, package, interpreter=sys.executable, **variables):
     pip = [python, "-m", "pip", "install", "--no-compile", "--no-cache-dir"]
     run(*pip, package, cwd=folder, **variables)
     assert "check    ok" in run(python, "-I", "-m", "roikit", cwd=folder)
+    plugin = "ctypes.CDLL(roikit.onnxruntime.library_path()).RegisterCustomOps"
+    run(python, "-I", "-c", f"import ctypes, roikit.onnxruntime; {plugin}", cwd=folder)
     return python
 
 
@@ -72,8 +71,8 @@ def test_the_last_commit_through_git(tmp_path, quick_build):
 
 def test_the_crate(quick_build):
     # The sdist has compiled the kernels, so here it is enough that they are all present.
-    run("cargo", "package", "--allow-dirty", cwd=ROOT, ROIKIT_CUDA=0, **quick_build)
+    run("cargo", "package", "--locked", "--allow-dirty", cwd=ROOT, ROIKIT_CUDA=0, **quick_build)
     (crate,) = quick_build["CARGO_TARGET_DIR"].glob("package/roikit-*.crate")
     with tarfile.open(crate) as archive:
         packed = {Path(name).name for name in archive.getnames() if "/cuda/" in name}
-    assert {file.name for file in (ROOT / "cuda").iterdir()} <= packed
+    assert {file.name for file in ROOT.glob("cuda/*/*")} <= packed

@@ -14,3 +14,6 @@ foreach(library roikit static)
     target_link_libraries(${language}_${library} PRIVATE roikit::${library})
   endforeach()
 endforeach()
+
+add_library(plugin SHARED plugin.c)
+target_link_libraries(plugin PRIVATE roikit::static)

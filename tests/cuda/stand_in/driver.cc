@@ -66,6 +66,7 @@ const unsigned max_grid = setting("STAND_IN_MAX_GRID", INT32_MAX);
 std::mutex mutex;
 bool initialised;
 unsigned long long contexts_made;
+int launches;
 CUcontext primaries[DEVICES];
 // From the end of each allocation to its start and device.
 std::map<CUdeviceptr, std::pair<CUdeviceptr, CUdevice>> allocations;
@@ -144,6 +145,12 @@ template <class T, class Value>
 static CUresult give(T* to, Value value) {
   *to = value;
   return CUDA_SUCCESS;
+}
+
+// How many kernels have been launched in this process.
+EXPORT stand_in_count_launches(int* count) {
+  ENTER;
+  return give(count, launches);
 }
 
 EXPORT cuDriverGetVersion(int* version) {
@@ -344,6 +351,7 @@ EXPORT cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, uns
   const char* bytes = static_cast<char*>(extra[1]);
   std::vector<char> args(bytes, bytes + function->args_size);
   tamper(args);
+  ++launches;
   return enqueue(stream, [=] {
     switch (stand_in::run(function->kernel, args.data(), {grid_x, grid_y, 1}, block_x)) {
       case stand_in::Fault::NONE:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes as c
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from kit_common import Tensors, call, report, sized, view, written
 
 import workloads
+from harness import Row, Tensors, call, sized, view, written
 
 
 class Convolution:
@@ -35,7 +36,10 @@ class Convolution:
 
         return run
 
-    def torchvision(self, inputs: Tensors, grad: torch.Tensor | None) -> Tensors:
+    def torchvision(self, inputs: Tensors, grad: torch.Tensor | None) -> Any:
+        return partial(self.theirs, inputs, grad)
+
+    def theirs(self, inputs: Tensors, grad: torch.Tensor | None) -> Tensors:
         (data, offset, weight, bias, mask), ops = inputs, torch.ops.torchvision
         arguments = (data, weight, offset, mask, bias, *[1] * 7, self.work.offset_groups, True)
         if grad is None:
@@ -68,17 +72,13 @@ class Pooling:
         return run
 
 
-def problems(small: bool) -> Iterator[tuple[str, Convolution | Pooling]]:
+def rows(small: bool) -> Iterator[Row]:
     for name, conv in workloads.DEFORM_CONV.items():
         if small:
             conv = conv._replace(shape=(conv.shape[0], 8, 9, 11), out_channels=6)
-        yield f"conv {name}", Convolution(conv)
+        yield Row(f"conv {name}", partial(Convolution, conv))
     for name in workloads.DEFORM_POOL:
         pool = workloads.ROI_ALIGN[name]
         if small:
             pool = pool._replace(shape=(1, 8, *pool.shape[2:]), num_rois=8)
-        yield f"pool {name}", Pooling(pool)
-
-
-def run(device: str, has_peer: bool) -> bool:
-    return report("deformable", problems(small=device == "cpu"), device, has_peer)
+        yield Row(f"pool {name}", partial(Pooling, pool))

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import ctypes as c
 import math
+import os
 import statistics
 import time
-from collections.abc import Iterable, Iterator
-from functools import partial
+import traceback
 from pathlib import Path
-from typing import Any, Callable, Protocol
+from typing import Any, Callable, NamedTuple, Protocol
 
 import torch
 
 Tensors = list[torch.Tensor]
 
-KIT = Path(__file__).resolve().parent
 LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
-# With the contract's tolerances.
-DTYPES = {torch.float32: 1e-4, torch.float64: 1e-10, torch.float16: 1e-4, torch.bfloat16: 1e-4}
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+FORWARD, BACKWARD = ("forward",), ("backward",)
 
 
 class Tensor(c.Structure):
-    """`roikit_tensor`. The Python package is not used, as the machine may lack cffi."""
+    """`roikit_tensor`. The timings call the C interface, and so work even if the package fails."""
 
     _fields_ = (
         ("data", c.c_void_p),
@@ -36,7 +35,7 @@ class Tensor(c.Structure):
     )
 
 
-library = c.CDLL(str(KIT / "libroikit.so"))
+library = c.CDLL(str(Path(os.environ["ROIKIT_KIT_SCRATCH"], "site/roikit/lib/libroikit.so")))
 library.roikit_last_error.restype = library.roikit_gpu_state.restype = c.c_char_p
 
 
@@ -56,9 +55,13 @@ def view(tensor: torch.Tensor) -> Any:
 def agrees(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> bool:
     """Within a share of the largest value, plus a last place, as two sums may round apart."""
     rounding = torch.finfo(got.dtype).eps
-    got, wanted = got.double(), wanted.to(got.device).double()
-    bound = tolerance * wanted.abs().max() + rounding * wanted.abs()
-    return bool(((got - wanted).abs() <= bound).all())
+    share = tolerance * float(wanted.abs().max())
+    # In parts, as whole copies in f64 of a large batch would not fit a small GPU.
+    for ours, theirs in zip(*(torch.atleast_1d(each).chunk(16) for each in (got, wanted))):
+        theirs = theirs.to(got.device).double()
+        if not ((ours.double() - theirs).abs() <= share + rounding * theirs.abs()).all():
+            return False
+    return got.shape == wanted.shape
 
 
 def microseconds(run: Callable[[], object], device: str) -> float:
@@ -91,7 +94,10 @@ def written(tensors: Tensors) -> list[Any]:
 
 
 class Problem(Protocol):
-    """An operator and a workload. It may have `torchvision(inputs, grad)`, which gives results."""
+    """An operator and a workload.
+
+    It may have `torchvision(inputs, grad)`, which gives a function that returns that one's results.
+    """
 
     # Those that have a gradient.
     inputs: Tensors
@@ -101,10 +107,19 @@ class Problem(Protocol):
         """A function that makes the call: backward if there is a `grad`."""
 
 
+class Row(NamedTuple):
+    name: str
+    make: Callable[[], Problem]
+    directions: tuple[str, ...] = FORWARD + BACKWARD
+    # Those in which it is checked.
+    dtypes: tuple[torch.dtype, ...] = DTYPES
+
+
 def place(
-    problem: Problem, backward: bool, device: str, layout: str, dtype: torch.dtype
+    problem: Problem, direction: str, device: str, layout: str, dtype: torch.dtype
 ) -> tuple[Tensors, torch.Tensor | None, Tensors]:
-    """The inputs, the output's gradient if `backward`, and results that are all NaN."""
+    """The inputs, the output's gradient if backward, and results that are all NaN."""
+    backward = direction in BACKWARD
     moved = (t.to(device, dtype) for t in [*problem.inputs, problem.grad])
     order = LAYOUTS[layout]
     *inputs, grad = (t.contiguous(memory_format=order) if t.dim() == 4 else t for t in moved)
@@ -112,44 +127,10 @@ def place(
     return inputs, grad if backward else None, results
 
 
-def check(problem: Problem, backward: bool, device: str) -> Iterator[str]:
-    """The types and layouts in which the device differs from the CPU, or from itself."""
-
-    def results(*where: Any) -> Tensors:
-        tensors = place(problem, backward, *where)
-        problem.ours(*tensors)()
-        return tensors[2]
-
-    for dtype, tolerance in DTYPES.items():
-        wanted = results("cpu", "NCHW", dtype)
-        for layout in LAYOUTS:
-            runs = zip(wanted, *(results(device, layout, dtype) for _ in range(2)))
-            if not all(agrees(a, cpu, tolerance) and torch.equal(a, b) for cpu, a, b in runs):
-                yield f"{dtype} {layout}"
-
-
-def report(
-    title: str, problems: Iterable[tuple[str, Problem]], device: str, has_peer: bool
-) -> bool:
-    """Prints a row for each workload, direction and layout, and tells whether all were right."""
-    good = True
-    print(f"{title + ', microseconds':32}    roikit  torchvision  speed-up")
-    for name, problem in problems:
-        for backward, direction in [(False, "forward"), (True, "backward")]:
-            wrong = list(check(problem, backward, device))
-            for layout in LAYOUTS:
-                *sources, results = place(problem, backward, device, layout, torch.float32)
-                ours = microseconds(problem.ours(*sources, results), device)
-                row = f"{name:15}{direction:10}{layout:7}{ours:10.1f}"
-                if has_peer and hasattr(problem, "torchvision"):
-                    theirs: Callable[[], Tensors] = partial(problem.torchvision, *sources)
-                    peer = microseconds(theirs, device)
-                    row += f"{peer:13.1f}{peer / ours:9.2f}x"
-                    # Only to know that both did the same work.
-                    if not all(agrees(a, b, 1e-2) for a, b in zip(results, theirs())):
-                        wrong.append("torchvision's result")
-                print(row, flush=True)
-            if wrong:
-                good = False
-                print(f"{name} {direction}: WRONG for", ", ".join(wrong))
-    return good
+def attempt(title: str, run: Callable[[], bool]) -> bool:
+    """An exception counts as a failure, and does not stop what follows."""
+    try:
+        return run()
+    except Exception:
+        print(f"{traceback.format_exc()}{title}: FAILED")
+        return False

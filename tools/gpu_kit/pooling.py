@@ -1,4 +1,4 @@
-"""The GPU kit's rows for pyramids, crops, maxima, rotated boxes and the gradient of boxes."""
+"""The GPU kit's rows for ROIAlign and the other operators that pool without offsets."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from kit_common import Problem, Tensors, call, report, sized, view, written
 
 import workloads
+from harness import BACKWARD, FORWARD, Row, Tensors, call, sized, view, written
 
 SKIPPED = (None, 0)
 
@@ -47,6 +47,36 @@ class Pooling:
         return lambda alive=tensors: run()
 
 
+class RoiAlign(Pooling):
+    def __init__(self, work: workloads.Pooling) -> None:
+        super().__init__(work)
+        self.work, self.params = work, sized(*self.sampling, 0, 0)
+
+    def torchvision(self, inputs: Tensors, grad: torch.Tensor | None) -> Any:
+        work, ops = self.work, torch.ops.torchvision
+        common = (self.rows[0].to(inputs[0].device), work.spatial_scale, *self.bins)
+        sampling = (work.sampling_ratio, False)
+        if grad is None:
+            return lambda: [ops.roi_align(inputs[0], *common, *sampling)]
+        return lambda: [ops._roi_align_backward(grad, *common, *work.shape, *sampling)]
+
+
+class ZeroRows(RoiAlign):
+    """Half of the rows are zeros, as when a detector pads its boxes to a fixed number."""
+
+    def __init__(self, work: workloads.Pooling) -> None:
+        super().__init__(work)
+        self.rows[0][work.num_rois // 2 :] = 0
+
+
+class Crowded(RoiAlign):
+    """All the boxes are proposals for one object."""
+
+    def __init__(self, work: workloads.Pooling) -> None:
+        super().__init__(work)
+        self.rows[0][:, 1:] = self.rows[0][0, 1:] + 2 * torch.randn(work.num_rois, 4)
+
+
 class Maximum(Pooling):
     """Whole numbers at quarter pixels add up exactly, so no rounding decides which sample wins."""
 
@@ -58,12 +88,17 @@ class Maximum(Pooling):
         self.params = sized(*self.sampling, 0, mode)
 
 
-class MovingBoxes(Pooling):
+class BoxGradient(Pooling):
     def __init__(self, work: workloads.Pooling) -> None:
         super().__init__(work)
         self.inputs.append(self.rows.pop())
         # `mode` and `rois_gradient` are the halves of the last field.
         self.params = sized(*self.sampling, 0, 1 << 32)
+
+    def gradients(self, results: Tensors) -> list[Any]:
+        """The map's is skipped, and so is zeroed here for the comparison."""
+        results[0].zero_()
+        return [*SKIPPED, *written(results[1:])]
 
 
 class Rotated(Pooling):
@@ -112,22 +147,40 @@ class Pyramid(Pooling):
         return [listed(results), None, *SKIPPED]
 
 
-def problems(small: bool) -> Iterator[tuple[str, Problem]]:
-    def fitted(work: workloads.Pooling) -> workloads.Pooling:
-        if not small:
-            return work
-        shape = (1, min(work.shape[1], 4), *work.shape[2:])
-        return work._replace(shape=shape, num_rois=8, pooled=min(work.pooled, 14))
+def fitted(work: workloads.Pooling, small: bool) -> workloads.Pooling:
+    if not small:
+        return work
+    images, channels, *sides = work.shape
+    shape = (min(images, 2), min(channels, 4), *sides)
+    return work._replace(shape=shape, num_rois=8, pooled=min(work.pooled, 14))
 
-    box = fitted(workloads.ROI_ALIGN["box"])
-    yield "pyramid", Pyramid(fitted(workloads.PYRAMID))
+
+def roi_align_rows(small: bool) -> Iterator[Row]:
+    for name, work in workloads.ROI_ALIGN.items():
+        yield Row(name, partial(RoiAlign, fitted(work, small)))
+
+    # Shapes that are hard for one direction of the GPU's kernels.
+    box, train = workloads.ROI_ALIGN["box"], workloads.ROI_ALIGN["train"]
+    small_object = workloads.Pooling((1, 256, 200, 304), 128, 14, 1 / 4, 2, (24, 32))
+    batch = train._replace(shape=(16, *train.shape[1:]), num_rois=16 * 512)
+    masks = workloads.Pooling((16, 1, 800, 1216), 128, 28, 1.0, 0, (64, 700))
+    for name, kind, work, directions in [
+        ("tiny-map", RoiAlign, workloads.SWEEP["map 7x7"], BACKWARD),
+        ("small-map", RoiAlign, workloads.SWEEP["map 25x38"], BACKWARD),
+        ("zero-rows", ZeroRows, box, BACKWARD),
+        ("crowded", Crowded, small_object, BACKWARD),
+        ("mask-targets", RoiAlign, masks, FORWARD),
+        ("batch-16", RoiAlign, batch, BACKWARD),
+    ]:
+        yield Row(name, partial(kind, fitted(work, small)), directions, (torch.float32,))
+
+
+def other_rows(small: bool) -> Iterator[Row]:
+    box = fitted(workloads.ROI_ALIGN["box"], small)
+    yield Row("pyramid", partial(Pyramid, fitted(workloads.PYRAMID, small)))
     for name in workloads.CROP_AND_RESIZE:
-        yield f"crop {name}", Crop(fitted(workloads.ROI_ALIGN[name]))
-    yield "max box", Maximum(box, 1)
-    yield "onnx_max box", Maximum(box, 2)
-    yield "rotated box", Rotated(box)
-    yield "moving box", MovingBoxes(box)
-
-
-def run(device: str) -> bool:
-    return report("other forms", problems(small=device == "cpu"), device, has_peer=False)
+        yield Row(f"crop {name}", partial(Crop, fitted(workloads.ROI_ALIGN[name], small)))
+    yield Row("max", partial(Maximum, box, 1))
+    yield Row("onnx_max", partial(Maximum, box, 2))
+    yield Row("rotated", partial(Rotated, box))
+    yield Row("box-gradient", partial(BoxGradient, box), BACKWARD)

@@ -9,6 +9,7 @@
 
 #define DEVICE inline
 #define UNROLL
+#define UNROLL_BY_4
 #define NO_UNROLL
 #define BLOCK_SHARED(Type, name) Type& name = *static_cast<Type*>(stand_in::shared(sizeof(Type)))
 
@@ -45,6 +46,7 @@ inline float from_half_bits(uint16_t bits) { return same_bits<_Float16>(bits); }
 inline uint16_t to_half_bits(float value) { return same_bits<uint16_t>(_Float16(value)); }
 inline void sincospi(double x, double* sine, double* cosine) { sincos(x * M_PI, sine, cosine); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 
 inline void atomicMin(uint32_t* at, uint32_t value) {
   if (value < *at) *at = value;

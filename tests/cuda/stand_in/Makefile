@@ -1,7 +1,7 @@
-# Builds the stand-ins as $(OUT)/{plain,sanitized}/{libcuda.so,libcublas.so.13}.
+# Builds the stand-ins as $(OUT)/{plain,sanitized}/{libcuda.so.1,libcublas.so.13}.
 # GENERATED is build.rs's OUT_DIR, and CUDA_INCLUDE the folder of NVIDIA's cuda.h.
-kernels := $(abspath ../../cuda)
-headers := shim.h threads.h $(wildcard $(kernels)/*) $(GENERATED)/abi.h $(GENERATED)/kernels.cu
+kernels := $(abspath ../../../cuda)
+headers := shim.h threads.h $(wildcard $(kernels)/*/*) $(GENERATED)/abi.h $(GENERATED)/kernels.cu
 
 flags := -std=c++17 -O1 -g1 -march=native -ffp-contract=off -fno-strict-aliasing -fPIC
 flags += -fvisibility=hidden -Wall -Wextra -Werror
@@ -11,12 +11,14 @@ $(OUT)/sanitized/%: sanitize := -fsanitize=address,bounds,alignment,signed-integ
 
 .SECONDARY:
 
-$(OUT)/%/libcuda.so: $(OUT)/%/kernels.o $(OUT)/driver.o $(OUT)/threads.o
-	$(CXX) -shared -Wl,-soname,libcuda.so $(sanitize) $^ -o $@
+# The tester's own calls go through cudarc, which opens the link.
+$(OUT)/%/libcuda.so.1: $(OUT)/%/kernels.o $(OUT)/driver.o $(OUT)/threads.o
+	$(CXX) -shared -Wl,-soname,libcuda.so.1 $(sanitize) $^ -o $@
+	ln -sf libcuda.so.1 $(@D)/libcuda.so
 
 # The file has the name that is sought first. Its soname does not, so PyTorch can still load its own.
-$(OUT)/%/libcublas.so.13: cublas.cc $(OUT)/%/libcuda.so Makefile
-	$(CXX) $(flags) $(sanitize) -isystem $(CUDA_INCLUDE) -shared -Wl,-soname,libcublas.so $< $(@D)/libcuda.so -o $@
+$(OUT)/%/libcublas.so.13: cublas.cc $(OUT)/%/libcuda.so.1 Makefile
+	$(CXX) $(flags) $(sanitize) -isystem $(CUDA_INCLUDE) -shared -Wl,-soname,libcublas.so $< $(@D)/libcuda.so.1 -o $@
 
 $(OUT)/%/kernels.o: $(headers) Makefile
 	mkdir -p $(@D)

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -59,11 +60,16 @@ std::function<void()> product(Matrix a, Matrix b, Matrix c, int m, int n, int k,
   };
 }
 
+std::atomic<void (*)()> hook;
+
 }  // namespace
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define REQUIRE(condition, status) \
   if (!(condition)) return status
+
+// The next product calls this before it is queued, so a test can act in the middle of a call.
+EXPORT void stand_in_before_next_product(void (*function)()) { hook = function; }
 
 EXPORT const char* cublasGetStatusName(Status status) {
 #define NAME(code) \
@@ -105,6 +111,7 @@ EXPORT Status cublasGemmStridedBatchedEx(Handle* handle, int a_op, int b_op, int
                                          int ldc, long long c_step, int batches, int compute,
                                          int algorithm) {
   REQUIRE(handle, NOT_INITIALIZED);
+  if (const auto function = hook.exchange(nullptr)) function();
   REQUIRE(0 <= std::min({a_op, b_op, m, n, k, batches}) && a_op <= 2 && b_op <= 2, INVALID_VALUE);
   REQUIRE(lda >= std::max(1, a_op ? k : m) && ldb >= std::max(1, b_op ? n : k), INVALID_VALUE);
   REQUIRE(ldc >= std::max(1, m) && alpha && beta, INVALID_VALUE);

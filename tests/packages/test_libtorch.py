@@ -1,0 +1,181 @@
+"""The CMake target roikit::torch, from build/c installed, in programs without roikit's Python."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision.ops
+
+import roikit.torch
+import support
+import support_attention
+from commands import ROOT, WARNINGS, run
+from libtorch.run_calls import outcome
+
+PROJECT = ROOT / "tests/packages/libtorch"
+TORCH = Path(torch.__file__).parent
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("libtorch")
+    prefix, build = folder / "prefix", folder / "build"
+    run("cmake", "--install", ROOT / "build/c", "--prefix", folder / "installed")
+    (folder / "installed").rename(prefix)
+    paths = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DTORCH_FOLDER={TORCH}"]
+    run("cmake", "-G", "Ninja", "-S", PROJECT, "-B", build, *paths, CXXFLAGS=" ".join(WARNINGS))
+    run("cmake", "--build", build)
+    return build
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    """The expected values are roikit's bits, which are not torchvision's."""
+    roikit.torch.install()
+    yield
+    roikit.torch.uninstall()
+
+
+class Pooler(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pooler = torchvision.ops.MultiScaleRoIAlign(list("abcd"), (3, 2), 2)
+
+    def forward(self, boxes, *maps):
+        return self.pooler(dict(zip("abcd", maps)), [boxes], [(160, 192)])
+
+
+@pytest.mark.parametrize("namespace", ["roikit", "torchvision"])
+def test_a_program_runs_an_aotinductor_package_of_a_pooler(build, namespace, tmp_path):
+    """The program links no torchvision, so any kernel that it finds is roikit's."""
+    maps, rois = support.pyramid()
+    maps = [torch.from_numpy(each[:1].copy()) for each in maps]
+    boxes = torch.from_numpy(rois[:, 1:].copy())
+    model = roikit.torch.convert(Pooler()) if namespace == "roikit" else Pooler()
+    model(boxes, *maps)  # It infers its scales.
+    # torchvision's pooler fixes the number of boxes, and roikit's does not.
+    shapes = ({0: torch.export.Dim.AUTO}, (None,) * len(maps))
+    program = torch.export.export(model, (boxes, *maps), dynamic_shapes=shapes)
+    assert f"torch.ops.{namespace}." in program.graph_module.code
+    package = torch._inductor.aoti_compile_and_package(
+        program,
+        package_path=str(tmp_path / "pooler.pt2"),
+        # A search for the CPU's vector instructions would take longer than the rest.
+        inductor_configs={"cpp.vec_isa_ok": False, "aot_inductor.precompile_headers": False},
+    )
+    inputs = [boxes[7 if namespace == "roikit" else 0 :].flip(0), *maps]
+    torch.save(inputs, tmp_path / "inputs.pt")
+    files = (package, tmp_path / "inputs.pt", tmp_path / "output.pt")
+    run(build / "run_package", *files, LD_LIBRARY_PATH=TORCH / "lib")
+    assert torch.equal(torch.load(tmp_path / "output.pt"), model(*inputs))
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def leaf(tensor):
+    return tensor.clone().requires_grad_()
+
+
+DATA, ROIS = map(torch.from_numpy, support.inputs((2, 12, 7, 9), 24, 0.5))
+ROTATED = torch.from_numpy(support.rotated(ROIS.numpy()))
+IMAGE, BOXES, INDICES = map(torch.from_numpy, support.crops())
+MAPS = [DATA, DATA[..., ::2, ::2]]
+LEVELS = torch.arange(24) % 2
+FLAT = torch.tensor([[0.5, 2, 2, 2, 9], [1, 1, 2, 9, 9]])
+OFFSET, WEIGHT, BIAS, MASK = noise(2, 36, 4, 5), noise(4, 6, 2, 3), noise(4), noise(2, 18, 4, 5)
+STEPS = ([2, 1], [1, 0], [1, 2])
+CONVOLVED = (leaf(DATA), leaf(WEIGHT), leaf(OFFSET), leaf(MASK), leaf(BIAS), 2, 1, 1, 0, 1, 2)
+ATTENDED = tuple(map(torch.from_numpy, support_attention.inputs()))
+
+# Each case's operator and arguments.
+CALLS = {
+    "align": ("roikit::roi_align", (DATA.bfloat16(), ROIS, [3, 2], 0.5, 2, True, True, True)),
+    "threads": (
+        "roikit::roi_align",
+        (noise(2, 256, 30, 30), ROIS.repeat(8, 1), [7, 7], 2.0, 2, False, False, False),
+    ),
+    "maximum": (
+        "roikit::roi_align_general",
+        (DATA, ROIS, [3, 2], 0.5, 2, False, False, "onnx_max", False, False),
+    ),
+    "rotated": ("roikit::roi_align_rotated", (DATA, ROTATED, [3, 2], 0.5, 0, True, False)),
+    "pyramid": (
+        "roikit::multi_scale_roi_align",
+        (MAPS, ROIS, None, [3, 2], [0.5, 0.25], 2, True, 6.0, 2, True),
+    ),
+    "levels": (
+        "roikit::multi_scale_roi_align",
+        (MAPS, ROIS, LEVELS, [3, 2], [0.5, 0.25], 2, False, 224.0, 4, False),
+    ),
+    "crop": (
+        "roikit::crop_and_resize",
+        ((IMAGE * 9).char(), BOXES, INDICES, [3, 2], "nearest", 0.5, False),
+    ),
+    "deformable pooling": (
+        "roikit::deform_psroi_pool",
+        (DATA, ROIS, noise(24, 2, 3, 3), [4, 4], 0.5, 3, 2, 3, 2, 0.1, False),
+    ),
+    "convolution": ("roikit::deform_conv2d", (DATA, OFFSET, WEIGHT, None, MASK, *STEPS, True)),
+    "attention": ("roikit::multi_scale_deformable_attention", ATTENDED),
+    "roi_align": ("torchvision::roi_align", (leaf(DATA), ROIS, 0.5, 3, 2, -1, False)),
+    "no boxes": ("torchvision::roi_align", (leaf(DATA), ROIS[:0], 0.5, 3, 2, -1, True)),
+    "ps_roi_align": ("torchvision::ps_roi_align", (leaf(DATA), ROIS, 0.5, 3, 2, 2)),
+    "modulated": ("torchvision::deform_conv2d", (*CONVOLVED, 2, 3, True)),
+    "unmodulated": ("torchvision::deform_conv2d", (*CONVOLVED, 2, 3, False)),
+}
+WITHOUT_SAMPLES = ("torchvision::ps_roi_align", (DATA, FLAT, 0.5, 3, 2, -1))
+# By the start of the error's message.
+REFUSED = {
+    "rois: row 1 has a negative": (
+        "torchvision::roi_align",
+        (DATA, FLAT * -1, 0.5, 3, 2, 2, False),
+    ),
+    "rois: row 1": ("torchvision::roi_align", (DATA, FLAT * 2, 0.5, 3, 2, 2, False)),
+    "input: expected 4": ("torchvision::roi_align", (DATA[0], ROIS, 0.5, 3, 2, 2, False)),
+    "groups: expected": ("torchvision::deform_conv2d", (*CONVOLVED, 0, 3, True)),
+    "sampling_locations: expected 6": (
+        "roikit::multi_scale_deformable_attention",
+        (*ATTENDED[:2], ATTENDED[3], ATTENDED[3]),
+    ),
+    "inputs: expected a map for each": (
+        "roikit::multi_scale_roi_align",
+        (MAPS, ROIS, None, [3, 2], [0.5], 2, True, 6.0, 2, True),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(build):
+    torch.save({**CALLS, **REFUSED, "without samples": WITHOUT_SAMPLES}, build / "calls.pt")
+    files = [build / name for name in ("libkernels.so", "calls.pt", "results.pt")]
+    command = [sys.executable, PROJECT / "run_calls.py", *files]
+    child = subprocess.run(command, capture_output=True, text=True)
+    assert (child.returncode, child.stderr) == (0, "")
+    return torch.load(files[-1])
+
+
+@pytest.mark.parametrize("case", CALLS)
+def test_schemas_and_results_are_those_of_the_python_binding(outcomes, case):
+    schema, expected = outcome(*CALLS[case])
+    assert outcomes[case][0] == schema
+    torch.testing.assert_close(outcomes[case][1], expected, rtol=0, atol=0, check_stride=True)
+
+
+def test_every_forward_operator_is_among_the_cases():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("roikit::")]
+    assert {name for name in names if "backward" not in name} <= {op for op, _ in CALLS.values()}
+
+
+def test_a_box_without_samples_gives_nan_as_in_torchvision(outcomes):
+    _, expected = outcome(*WITHOUT_SAMPLES)
+    assert expected[0][0].isnan().all()
+    torch.testing.assert_close(outcomes["without samples"][1], expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_an_error_names_the_argument(outcomes, message):
+    assert outcomes[message][1].startswith(message)
