@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 from typing import Iterator
 
-from measure import Job
-from report import figure
-from suite_roi_align import COLUMNS, LIMIT, OURS, PEERS, fastest_peer
+from harness.measure import Job
+from harness.report import figure
+from suites.roi_align.suite import COLUMNS, LIMIT, OURS, PEERS, fastest_peer
 from workloads import HEADS
 
 # In the picture's units: a panel, the room for its rows' names, a tenfold step in time, and a bar.
@@ -33,7 +33,7 @@ def panel(times: dict[str, dict[Job, float]], direction: str, layout: str) -> It
     for index, row in enumerate(HEADS):
         job, top = Job(row, direction, layout), 24 + index * (4 * BAR + 2)
         name, theirs = fastest_peer(peers, job)
-        limit = times[LIMIT.name][job._replace(layout="NCHW")]
+        limit = times[LIMIT.name][job]
         yield text(LEFT - 8, top + 2 * BAR - 2, row, 'text-anchor="end"')
         bars = [(theirs, name), (times[OURS.name][job], ""), (limit, "")]
         for place, ((ms, label), color) in enumerate(zip(bars, SERIES.values())):

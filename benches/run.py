@@ -1,7 +1,8 @@
 """roikit beside its peers. Prints Markdown; `make bench ARGS=--help` lists the options.
 
 A suite is a module with `ROWS`, `SMOKE_ROWS`, `PEERS` and `run(bench, rows)`, which yields Markdown
-blocks. To add one, write the module and name it in `SUITES`.
+blocks. Its runners, which make the timed calls, are in the same folder under `suites/`. To add a
+suite, write the two modules and name it in `SUITES`.
 """
 
 from __future__ import annotations
@@ -14,26 +15,40 @@ import re
 import tempfile
 from pathlib import Path
 
-import suite_crop
-import suite_deform_conv
-import suite_deform_pool
-import suite_forms
-import suite_hosts
-import suite_roi_align
-import suite_sweep
-import suite_torch
-from measure import CORES, Bench
+from harness.measure import CORES, Bench
+from suites.attention import suite as attention
+from suites.compat import suite as compat
+from suites.crop_and_resize import suite as crop_and_resize
+from suites.deform_conv import suite as deform_conv
+from suites.deform_pool import suite as deform_pool
+from suites.hosts import suite as hosts
+from suites.onnxruntime import suite as onnxruntime
+from suites.roi_align import suite as roi_align
+from suites.roi_align import sweep
+from suites.roi_align_max import suite as roi_align_max
+from suites.roi_align_rotated import suite as roi_align_rotated
+from suites.search import growth
+from suites.search import suite as search
+from suites.torch import suite as torch
 
 SUITES = {
-    "roi_align": suite_roi_align,
-    "torch": suite_torch,
-    "hosts": suite_hosts,
-    "crop": suite_crop,
-    "forms": suite_forms,
-    "deform_conv": suite_deform_conv,
-    "deform_pool": suite_deform_pool,
-    "sweep": suite_sweep,
+    "roi_align": roi_align,
+    "torch": torch,
+    "hosts": hosts,
+    "compat": compat,
+    "onnxruntime": onnxruntime,
+    "crop_and_resize": crop_and_resize,
+    "roi_align_max": roi_align_max,
+    "roi_align_rotated": roi_align_rotated,
+    "deform_conv": deform_conv,
+    "deform_pool": deform_pool,
+    "attention": attention,
+    "sweep": sweep,
+    "search": search,
+    "growth": growth,
 }
+# Other names that `--suites` takes.
+ALIASES = {"crop": ["crop_and_resize"], "forms": ["roi_align_max", "roi_align_rotated"]}
 
 
 def processor() -> str:
@@ -44,15 +59,17 @@ def processor() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--suites", nargs="+", choices=[*SUITES, *ALIASES], default=list(SUITES))
     parser.add_argument("--rows", nargs="+", help="rows of workloads.py (default: all)")
     parser.add_argument("--peers", nargs="*", help="time only these peers (default: all)")
     parser.add_argument(
         "--smoke", action="store_true", help="small rows, once each: checks results, not speed"
     )
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="every timing")
+    parser.add_argument("--seed", type=int, default=0, help="of the search's random shapes")
+    parser.add_argument("--cases", type=int, default=40, help="random shapes for each operator")
     args = parser.parse_args()
-    suites = [SUITES[name] for name in args.suites]
+    suites = [SUITES[name] for given in args.suites for name in ALIASES.get(given, [given])]
     for flag, given, known in [
         ("--rows", args.rows, {row for suite in suites for row in suite.ROWS}),
         ("--peers", args.peers, {peer for suite in suites for peer in suite.PEERS}),
@@ -65,16 +82,17 @@ def main() -> None:
     if args.smoke:
         print("Smoke run: results are checked, but the times mean nothing.\n")
     envs = Path(os.environ.get("ROIKIT_ENVS", "build/envs"))
+    args.json.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(envs, Path(folder), args.smoke, args.peers)
+        bench = Bench(envs, Path(folder), args.smoke, args.peers, args.seed, args.cases)
         for suite in suites:
             wanted = args.rows or (suite.SMOKE_ROWS if args.smoke else suite.ROWS)
             if rows := [row for row in suite.ROWS if row in wanted]:
                 for block in suite.run(bench, rows):
                     print(block, end="\n\n", flush=True)
-    args.json.parent.mkdir(parents=True, exist_ok=True)
-    report = {"machine": machine, "smoke": args.smoke, "timings": bench.records}
-    args.json.write_text(json.dumps(report, indent=1) + "\n")
+            # After each suite, so that a later one's failure does not lose its timings.
+            report = {"machine": machine, "smoke": args.smoke, "timings": bench.records}
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
 
 
 if __name__ == "__main__":

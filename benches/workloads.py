@@ -1,12 +1,11 @@
 """The standard benchmark workloads: shapes from real detectors, inputs drawn from a seed.
 
 Arrays are float32 and NCHW. `rois` rows are (image, x1, y1, x2, y2) in image pixels.
-Every speed target names a row of this file.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,12 +18,37 @@ class Pooling(NamedTuple):
     sampling_ratio: int
     side: tuple[float, float]  # range of sqrt(box area), image pixels
     dtype: str = "float32"
+    pooled_cols: int = 0  # 0: as many as rows
+    past_line: int | None = None  # bytes from a cache line to each array; None: as NumPy allocates
+    position_sensitive: bool = False  # for deformable pooling, a group for each bin
+    classes: int = 1  # of deformable pooling's offsets
+
+    @property
+    def bins(self) -> tuple[int, int]:
+        return self.pooled, self.pooled_cols or self.pooled
+
+    @property
+    def output_shape(self) -> tuple[int, int, int, int]:
+        groups = self.bins[0] * self.bins[1] if self.position_sensitive else 1
+        return self.num_rois, self.shape[1] // groups, *self.bins
 
 
 class Conv(NamedTuple):
     shape: tuple[int, int, int, int]
     out_channels: int
-    offset_groups: int  # 3x3 kernel, stride 1, padding 1, with mask and bias
+    offset_groups: int
+    groups: int = 1
+    kernel: int = 3  # stride 1, the padding that keeps the size, with mask and bias
+    dtype: str = "float32"
+
+
+class Attention(NamedTuple):
+    batch: int
+    levels: tuple[tuple[int, int], ...]
+    queries: int  # 0: one for each pixel, sampling around it
+    heads: int = 8
+    channels: int = 32  # for each head
+    points: int = 4
 
 
 ROI_ALIGN = {
@@ -68,6 +92,30 @@ SWEEP = {
     **{dtype: _BASE._replace(dtype=dtype) for dtype in ("float16", "float64")},
 }
 
+# Shapes that are little work for each box, or are lopsided, by the operator that they are for.
+_SMALL = Pooling((1, 1, 100, 152), 2000, 7, 1.0, 2, (7, 28))
+_RFCN = Pooling((1, 21 * 49, 38, 50), 300, 7, 1.0, 4, (7, 28), position_sensitive=True)
+ODD_POOLING = {
+    "roi_align": {
+        "100,000 boxes": _SMALL._replace(num_rois=100_000, pooled=1),
+        "photo, 1x1": _SMALL._replace(shape=(1, 3, 720, 1280), num_rois=10_000, pooled=1),
+        "thin map": _SMALL._replace(
+            shape=(1, 1, 100_000, 1), pooled=16, pooled_cols=1, side=(60_000, 70_000)
+        ),
+        "position-sensitive": _SMALL._replace(shape=(1, 49, 100, 152), position_sensitive=True),
+    },
+    "deform_pool": {
+        "21 classes": _RFCN._replace(classes=21),
+        "81 classes": _RFCN._replace(shape=(1, 81 * 49, 38, 50), classes=81),
+    },
+    "crop_and_resize": {
+        "50,000 crops": _SMALL._replace(num_rois=50_000, pooled=2),
+        "RGB crops": _SMALL._replace(shape=(1, 3, 100, 152), num_rois=5000),
+        "deep crops": _SMALL._replace(shape=(1, 1024, 100, 152), num_rois=100, pooled=14),
+        "uint8 frame": Pooling((1, 3, 1080, 1920), 32, 256, 1.0, 1, (100, 400), "uint8", 128),
+    },
+}
+
 # The first map of a pyramid on such an image; each of the others has half the sides and scale.
 IMAGE = (800, 1216)
 PYRAMID = Pooling((1, 256, 200, 304), 1000, 7, 1 / 4, 2, (16, 700))
@@ -82,6 +130,39 @@ DEFORM_CONV = {
     "res4": Conv((1, 256, 50, 76), 256, 1),
     "res5": Conv((2, 512, 25, 38), 512, 1),
 }
+# Shapes that defeat a convolution tuned for those layers alone.
+ODD_DEFORM_CONV = {
+    "dcnv3": Conv((2, 64, 56, 56), 64, 4, groups=64),
+    "dcnv3_deep": Conv((2, 256, 14, 14), 256, 16, groups=256),
+    "depthwise31": Conv((1, 1024, 7, 7), 1024, 1, groups=1024, kernel=31),
+    "offset_groups": Conv((1, 64, 48, 48), 64, 64),
+    "one_pixel": Conv((1, 1024, 1, 1), 1024, 1),
+    "wide": Conv((1, 256, 16, 4000), 64, 1),
+    "tall": Conv((1, 256, 4000, 16), 64, 1),
+    "photo512": Conv((1, 3, 512, 512), 8, 1),
+    "photo1024": Conv((1, 3, 1024, 1024), 8, 1),
+}
+
+ATTENTION = {
+    "encoder": Attention(1, ((100, 152), (50, 76), (25, 38), (13, 19)), 0),  # Deformable DETR
+    "pixel_decoder": Attention(2, ((16, 16), (32, 32), (64, 64)), 0),  # Mask2Former
+    "decoder": Attention(1, ((80, 80), (40, 40), (20, 20)), 300),  # RT-DETR
+}
+
+
+def _tenfold(name: str, base: Any, *fields: str) -> dict[str, Any]:
+    """`base`, and then that with each dimension of its map, or one of `fields`, ten times it."""
+    rows = {name: base}
+    for axis, word in enumerate(["images", "channels", "height", "width"]):
+        shape = tuple(size * 10 if index == axis else size for index, size in enumerate(base.shape))
+        rows[f"{name}, 10x {word}"] = base._replace(shape=shape)
+    for field in fields:
+        rows[f"{name}, 10x {field}"] = base._replace(**{field: 10 * getattr(base, field)})
+    return rows
+
+
+TENFOLD_POOLING = _tenfold("pooling", _BASE._replace(pooled_cols=7), "num_rois", "pooled_cols")
+TENFOLD_CONV = _tenfold("convolution", Conv((1, 32, 40, 40), 32, 1), "out_channels")
 
 
 def pooling_inputs(work: Pooling, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -95,6 +176,8 @@ def pooling_inputs(work: Pooling, seed: int = 0) -> tuple[np.ndarray, np.ndarray
     corner = rng.uniform(0, 1, size.shape) * (limit - size)
     image = np.sort(rng.integers(0, batch, (work.num_rois, 1)), axis=0)
     rois = np.hstack([image, corner, corner + size]).astype(np.float32)
+    if work.dtype == "uint8":
+        return rng.integers(0, 256, work.shape, np.uint8).astype(np.float32), rois
     return rng.standard_normal(work.shape, dtype=np.float32), rois
 
 
@@ -110,11 +193,29 @@ def conv_inputs(work: Conv, seed: int = 0) -> tuple[np.ndarray, ...]:
     """Input, offset, mask, weight and bias; offsets have a deviation of two pixels."""
     rng = np.random.default_rng(seed)
     batch, channels, height, width = work.shape
-    taps = 9 * work.offset_groups
+    taps = work.kernel**2 * work.offset_groups
+    weight_shape = (work.out_channels, channels // work.groups, work.kernel, work.kernel)
     return (
         rng.standard_normal(work.shape, dtype=np.float32),
         2 * rng.standard_normal((batch, 2 * taps, height, width), dtype=np.float32),
         rng.random((batch, taps, height, width), dtype=np.float32),
-        rng.standard_normal((work.out_channels, channels, 3, 3), dtype=np.float32) / 32,
+        rng.standard_normal(weight_shape, dtype=np.float32) / 32,
         rng.standard_normal(work.out_channels, dtype=np.float32),
+    )
+
+
+def attention_inputs(work: Attention, seed: int = 0) -> tuple[np.ndarray, ...]:
+    """Value, shapes, locations and weights; points deviate three pixels from their query."""
+    rng = np.random.default_rng(seed)
+    shapes = np.array(work.levels, np.int64)
+    pixels = np.vstack([(np.indices(s).reshape(2, -1).T + 0.5)[:, ::-1] / s[::-1] for s in shapes])
+    centres = rng.random((work.queries, 2)) if work.queries else pixels
+    points = (work.batch, len(centres), work.heads, len(shapes), work.points)
+    offsets = 3 * rng.standard_normal((*points, 2)) / shapes[:, None, ::-1]
+    weights = rng.random(points, dtype=np.float32)
+    return (
+        rng.standard_normal((work.batch, len(pixels), work.heads, work.channels), dtype=np.float32),
+        shapes,
+        (centres[:, None, None, None] + offsets).astype(np.float32),
+        weights / weights.sum((3, 4), keepdims=True),
     )

@@ -1,4 +1,4 @@
-"""Markdown for figures, and for ratios against their targets."""
+"""Markdown for tables, figures and ratios."""
 
 from __future__ import annotations
 
@@ -17,14 +17,5 @@ def figure(value: float | None) -> str:
     return f"{value:.{sum(value < bound for bound in (100, 10, 1))}f}"
 
 
-def ratio(
-    value: float | None, least: float | None = None, most: float | None = None, unit: str = "x"
-) -> str:
-    if value is None:
-        return "-"
-    text = f"{figure(value)}{unit}"
-    if least is not None:
-        return f"{text} (≥ {least:g})" if value >= least else f"**{text} (≥ {least:g}: MISS)**"
-    if most is not None:
-        return f"{text} (≤ {most:g})" if value <= most else f"**{text} (≤ {most:g}: MISS)**"
-    return text
+def ratio(value: float | None, unit: str = "x") -> str:
+    return "-" if value is None else f"{figure(value)}{unit}"

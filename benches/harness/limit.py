@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from measure import CORES, Call, seconds_of
+from harness.measure import CORES, Call
 
 LINE = 64
 
@@ -47,4 +47,4 @@ def read_and_write(input_bytes: int, output_bytes: int) -> Call:
     longer = max(len(source), len(target))
     ways = itertools.product([CORES, max(CORES, longer // 32)], [True, False])
     calls = [Call(functools.partial(run, *way), None) for way in ways]
-    return min(calls, key=lambda call: min(seconds_of(call) for _ in range(4)))
+    return min(calls, key=lambda call: min(call.seconds() for _ in range(4)))

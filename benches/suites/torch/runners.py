@@ -8,9 +8,10 @@ from typing import Any, Callable
 
 import numpy as np
 
-from measure import CORES, Call, Job
-from runners_roi_align import inputs
-from workloads import IMAGE, PYRAMID, PYRAMID_LEVELS, pyramid_inputs
+from harness.measure import CORES, Call, Job
+from suites.roi_align.runners import inputs
+from suites.roi_align.runners import roikit as roi_align
+from workloads import HEADS, IMAGE, PYRAMID, PYRAMID_LEVELS, pyramid_inputs
 
 # Calls in one timing of a single box, which is too short for the clock alone.
 REPEATS = 200
@@ -156,3 +157,21 @@ def pytorch(job: Job, module: str) -> Call:
     runner = {"one_box": one_box, "detector": detector}.get(job.row, operator)
     call = runner(job, importlib.import_module(module))
     return call._replace(version=importlib.import_module(module.split(".")[0]).__version__)
+
+
+def under_install(job: Job) -> Call | None:
+    import roikit.torch
+
+    roikit.torch.install()
+    return pytorch(job, "torchvision.ops") if job.row in HEADS and job.layout == "NCHW" else None
+
+
+def into_reused_array(job: Job) -> Call | None:
+    """What is left without PyTorch: the array function, on memory that is aligned as a tensor's."""
+    if job.row not in HEADS or job.layout != "NCHW":
+        return None
+    return roi_align(job, {"past_line": 0})._replace(result=None)
+
+
+def torchvision(job: Job) -> Call | None:
+    return None if job.layout == "NHWC" else pytorch(job, "torchvision.ops")

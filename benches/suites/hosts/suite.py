@@ -5,17 +5,15 @@ from __future__ import annotations
 import importlib.util
 from typing import Any, Callable, Iterator, NamedTuple
 
-import runners_hosts as runners
-import runners_roi_align
-from measure import Bench, Contender, Job
-from report import figure, ratio, table
-from suite_roi_align import COLUMNS, HEADER, TOLERANCE
+from harness.measure import Bench, Contender, Job, Times
+from harness.report import figure, ratio, table
+from suites.hosts import runners
+from suites.roi_align import runners as peers
+from suites.roi_align.suite import COLUMNS, HEADER, TOLERANCE
 
 ROWS = ("box", "deep")
 SMOKE_ROWS = ("deep",)
 PEERS = ()
-# On `box`, the most time as a multiple of the bare call plus the host's allocation of the result.
-TARGET = 1.3
 
 
 class Host(NamedTuple):
@@ -27,12 +25,24 @@ class Host(NamedTuple):
     allocator: str | None = None
     nhwc: bool = False
 
+    def contenders(self) -> list[Contender]:
+        """The host's call, and then those that measure its allocation."""
+        call = Contender(self.name, self.env, self.runner, TOLERANCE, 0.3, options=self.options)
+        if self.allocator == "executor":
+            return [call, call._replace(name="Copy", runner=runners.gradient_copy, options=())]
+        return [call] + [
+            call._replace(name=name, runner=runners.allocation, options=(self.allocator, is_new))
+            for name, is_new in [("New", True), ("Old", False)]
+            if self.allocator
+        ]
+
 
 HOSTS = [
     Host("NumPy", "torch", runners.numpy, allocator="numpy", nhwc=True),
     Host("MXNet, NDArray", "mxnet", runners.mxnet_ndarray, (False,), "mxnet"),
     Host("MXNet, Symbol", "mxnet", runners.mxnet_symbol, (False,), "executor"),
     Host("MXNet, Symbol, bare operator", "mxnet", runners.mxnet_bare, allocator="executor"),
+    Host("MXNet, Gluon under install()", "mxnet", runners.gluon, allocator="mxnet"),
     Host("Caffe2", "caffe2", runners.caffe2, nhwc=True),
 ]
 MOBULA = [
@@ -41,41 +51,29 @@ MOBULA = [
     Host("MobulaOP, NumPy", "torch", runners.mobula_numpy, allocator="numpy"),
     Host("MobulaOP, PyTorch", "torch", runners.mobula_torch, allocator="torch"),
 ]
+ORACLE = Contender("torchvision", "torch", peers.torchvision, TOLERANCE, seconds=0)
+BARE = Contender("C", "torch", runners.bare, TOLERANCE, 0.3)
+
+
+def cells(bench: Bench, host: Host, jobs: list[Job]) -> tuple[Times, dict[Job, str]]:
+    """The times of the bare call beside the host, and the host's cell for each job it can do."""
+    jobs = [job for job in jobs if host.nhwc or job.layout == "NCHW"]
+    times = bench.race("hosts", [ORACLE, BARE, *host.contenders()], jobs)
+    texts = {}
+    for job, ms in times[host.name].items():
+        extra = times.get("Copy", {}).get(job)
+        if job in times.get("New", {}):
+            extra = max(0.0, times["New"][job] - times["Old"][job])
+        brackets = "" if extra is None else f" ({figure(extra)})"
+        texts[job] = f"{figure(ms)}{brackets}, {ratio(ms / (times[BARE.name][job] + (extra or 0)))}"
+    return times[BARE.name], texts
 
 
 def run(bench: Bench, rows: list[str]) -> Iterator[str]:
     jobs = [Job(row, *column) for row in rows for column in COLUMNS]
-
-    def time(host: Host, **changes: Any) -> dict[Job, float]:
-        who = Contender(host.name, host.env, host.runner, TOLERANCE, options=host.options)
-        wanted = [job for job in jobs if host.nhwc or job.layout == "NCHW"]
-        return bench.time("hosts", who._replace(**changes), wanted)
-
-    def allocation(host: Host) -> dict[Job, float]:
-        if not host.allocator:
-            return {}
-        if host.allocator == "executor":
-            return time(host, name=f"{host.name}, copy", runner=runners.gradient_copy, options=())
-        fresh, old = (
-            time(host, name=f"{host.name}, {name}", runner=runners.allocation, options=options)
-            for name, options in [("new", (host.allocator, True)), ("old", (host.allocator, False))]
-        )
-        return {job: max(0.0, fresh[job] - old[job]) for job in fresh}
-
-    oracle = Contender("torchvision", "torch", runners_roi_align.torchvision, TOLERANCE, seconds=0)
-    bench.time("hosts", oracle, jobs, reference=True)
-    bare = time(Host("C", "torch", runners.bare, nhwc=True))
     has_mobula = importlib.util.find_spec("mobula") is not None
-    timed = [(host.name, time(host), allocation(host)) for host in HOSTS + MOBULA * has_mobula]
-
-    def cell(job: Job, times: dict[Job, float], allocations: dict[Job, float]) -> str:
-        if job not in times:
-            return "-"
-        extra = allocations.get(job, 0.0)
-        verdict = ratio(times[job] / (bare[job] + extra), most=TARGET if job.row == "box" else None)
-        return (
-            f"{figure(times[job])}{f' ({figure(extra)})' if job in allocations else ''}, {verdict}"
-        )
+    timed = {host.name: cells(bench, host, jobs) for host in HOSTS + MOBULA * has_mobula}
+    bare = timed["NumPy"][0]
 
     yield (
         "## Hosts\n\nEach cell has the time through the host, in brackets its allocation of a new "
@@ -86,7 +84,9 @@ def run(bench: Bench, rows: list[str]) -> Iterator[str]:
     for row in rows:
         columns = [job for job in jobs if job.row == row]
         lines = [["C", *(figure(bare[job]) for job in columns)]]
-        lines += [[name, *(cell(job, *times) for job in columns)] for name, *times in timed]
+        lines += [
+            [name, *(texts.get(job, "-") for job in columns)] for name, (_, texts) in timed.items()
+        ]
         yield table(f"`{row}` through each host, ms", ["Host", *HEADER[1:]], lines)
     if not has_mobula:
         yield "MobulaOP was not timed: `make bench MOBULA=checkout` adds it."

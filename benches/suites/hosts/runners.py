@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-import runners_roi_align as peers
-from measure import Call, Job
-from runners_roi_align import as_nchw, blank, inputs, stored
+from harness.measure import Call, Job
+from suites.roi_align import runners as peers
+from suites.roi_align.runners import as_nchw, blank, inputs, stored
 
 
 def settings(job: Job) -> tuple[tuple[int, int], float, int]:
@@ -27,7 +27,7 @@ def bare(job: Job) -> Call:
     """One C function, on arguments that are ready and buffers that start on a cache line."""
     from roikit._ffi import ffi
     from roikit._library import check, lib
-    from roikit._roi_align import make_params
+    from roikit._roi_align import ROI_ALIGN
     from roikit._tensor import as_input, layout_axes
 
     _, data, rois, grad = inputs(job.row)
@@ -35,7 +35,7 @@ def bare(job: Job) -> Call:
     out = blank(grad if forward else data, job.layout)
     arrays = stored(data if forward else grad, job.layout), rois, out
     source, boxes, target = (as_input(a, "", layout_axes(job.layout)) for a in arrays)
-    params, null, write = make_params(*settings(job), False, False), ffi.NULL, lib.ROIKIT_WRITE
+    params, null, write = ROI_ALIGN.params(settings(job)), ffi.NULL, lib.ROIKIT_WRITE
 
     def run() -> None:
         if forward:
@@ -137,6 +137,36 @@ def mxnet_ndarray(job: Job, mobula: bool) -> Call:
 
     function = forward if job.direction == "forward" else functools.partial(backward, forward())
     return keeping(function, lambda array: array.asnumpy())
+
+
+def gluon(job: Job) -> Call:
+    """MXNet's own operator in a hybridized block. The forward pass is inference."""
+    import mxnet as mx
+
+    import roikit.mxnet
+
+    roikit.mxnet.install()
+    data, rois, grad = map(mx.nd.array, inputs(job.row)[1:])
+    block = mx.gluon.nn.HybridLambda(lambda F, *given: F.contrib.ROIAlign(*given, *settings(job)))
+    block.hybridize()
+
+    def forward() -> Any:
+        output = block(data, rois)
+        mx.nd.waitall()
+        return output
+
+    if job.direction == "forward":
+        return keeping(forward, lambda array: array.asnumpy())
+    data.attach_grad()
+    with mx.autograd.record():
+        output = forward()
+
+    def backward() -> Any:
+        output.backward(grad, retain_graph=True)
+        mx.nd.waitall()
+        return data.grad
+
+    return keeping(backward, lambda array: array.asnumpy())
 
 
 def caffe2(job: Job) -> Call | None:

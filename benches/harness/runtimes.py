@@ -7,7 +7,7 @@ from typing import Any, Callable, Collection, Iterable
 
 import numpy as np
 
-from measure import CORES, Call, Job
+from harness.measure import CORES, Call, Job
 
 OPENVINO_CONFIG = {
     "INFERENCE_PRECISION_HINT": "f32",
@@ -25,6 +25,20 @@ def import_openvino() -> Any:
     return openvino
 
 
+def onnx_session(model: bytes | str, plugin: bool) -> Any:
+    """With `plugin`, roikit's custom-op library is registered."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = CORES
+    if plugin:
+        import roikit.onnxruntime
+
+        roikit.onnxruntime.register(options)
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
 def onnx_call(
     operator: str,
     opset: int,
@@ -32,12 +46,12 @@ def onnx_call(
     like: np.ndarray,
     attributes: dict[str, Any],
     constants: Collection[str] = (),
+    plugin: bool = False,
 ) -> Call:
     """One node, from `arrays` to an output `like` this one. `constants` are stored in the model."""
     import onnxruntime
     from onnx import helper, numpy_helper
 
-    onnxruntime.disable_telemetry_events()
     feed = {name: array for name, array in arrays.items() if name not in constants}
     out = np.full_like(like, np.nan)
     node = helper.make_node(operator, list(arrays), ["out"], **attributes)
@@ -48,11 +62,7 @@ def onnx_call(
     stored = [numpy_helper.from_array(arrays[name], name) for name in constants]
     graph = helper.make_graph([node], operator, sources, [target], stored)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = CORES
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
+    session = onnx_session(model.SerializeToString(), plugin)
     binding, view = session.io_binding(), onnxruntime.OrtValue.ortvalue_from_numpy
     for name, array in feed.items():
         binding.bind_ortvalue_input(name, view(array))

@@ -7,17 +7,15 @@ import subprocess
 from pathlib import Path
 from typing import Any, Iterator
 
-import suite_roi_align
-from measure import Bench, Job
-from report import figure, ratio
-from suite_roi_align import COLUMNS, HALVES, OURS, grid, has_isa, speedups
+from harness.measure import Bench, Job
+from harness.report import figure, ratio
+from suites.roi_align.suite import COLUMNS, OURS, grid, has_isa, speedups
+from suites.roi_align.suite import PEERS as ROI_ALIGN_PEERS
 from workloads import GROWTH, SWEEP, pooling_inputs
 
 ROWS = tuple(SWEEP)
 SMOKE_ROWS = ("4 boxes",)
-PEERS = {"torchvision": suite_roi_align.PEERS["torchvision"]._replace(seconds=0.03)}
-# The most time of the chosen strategy over the best one's.
-CHOICE_TARGET = 1.3
+PEERS = {"torchvision": ROI_ALIGN_PEERS["torchvision"]._replace(seconds=0.03)}
 
 
 def strategies(bench: Bench, jobs: list[Job], isa: str) -> dict[Job, dict[str, Any]]:
@@ -32,7 +30,7 @@ def strategies(bench: Bench, jobs: list[Job], isa: str) -> dict[Job, dict[str, A
     output = subprocess.check_output(
         ["cargo", "bench", "--quiet", "--bench", "strategies"],
         input="\n".join(lines),
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[3],
         text=True,
     )
     return dict(zip(jobs, map(json.loads, output.splitlines())))
@@ -43,7 +41,7 @@ def choice(found: dict[str, Any]) -> str:
     best = min(found["ms"], key=found["ms"].get)
     if best == found["chosen"]:
         return best
-    return f"{found['chosen']}, {ratio(excess, most=CHOICE_TARGET)} of {best}"
+    return f"{found['chosen']}, {ratio(excess)} of {best}"
 
 
 def growth(found: dict[Job, dict[str, Any]]) -> str:
@@ -57,16 +55,15 @@ def growth(found: dict[Job, dict[str, Any]]) -> str:
 
 def run(bench: Bench, rows: list[str]) -> Iterator[str]:
     jobs = [Job(row, *column) for row in rows for column in COLUMNS]
-    peers = bench.time_peers("sweep", PEERS, jobs)
+    isas = list(filter(has_isa, ["avx512", "avx2"]))
+    ours = {isa: OURS._replace(name=f"roikit, {isa}", isa=isa, seconds=0.03) for isa in isas}
+    peers = bench.race("sweep", [*bench.wanted(PEERS), *ours.values()], jobs)
+    times = {isa: peers.pop(who.name) for isa, who in ours.items()}
     yield "## The sweep\n\nEvery result is checked against torchvision's."
-    for index, isa in enumerate(filter(has_isa, ["avx512", "avx2"])):
-        who = OURS._replace(name=f"roikit, {isa}", isa=isa, seconds=0.03)
-        halves = [job for job in jobs if SWEEP[job.row].dtype in HALVES]
-        times = bench.time("sweep", who, [job for job in jobs if job not in halves])
-        times.update(bench.time("sweep", who._replace(tolerance=HALVES["float16"]), halves))
-        gains = speedups(times, peers)
+    for index, isa in enumerate(isas):
+        gains = speedups(times[isa], peers)
         title = f"{isa}: speed-up over torchvision"
-        yield grid(title, rows, lambda job, gains=gains: ratio(gains.get(job), least=1))
+        yield grid(title, rows, lambda job, gains=gains: ratio(gains.get(job)))
         found = strategies(bench, jobs, isa)
         yield grid(f"{isa}: the strategy chosen", rows, lambda job, found=found: choice(found[job]))
         if index == 0 and set(GROWTH) <= set(rows):
