@@ -152,6 +152,19 @@ fn every_target_fills_what_is_outside_and_reads_uint8_on_cpu_and_gpu() {
 }
 
 #[test]
+fn a_fill_of_negative_zero_keeps_its_sign_on_cpu_and_gpu() {
+    let params = CropAndResizeParams::new([3, 3]).extrapolation_value(-0.0);
+    let case = Case::new([1, 32, 5, 6], &[[2.0, 2.0, 3.0, 3.0]], params);
+    let [call, _] = Call::both(&case, F32);
+    let expected = Array::full(F32, &[1, 32, 3, 3], -0.0);
+    for target in targets() {
+        for plan in [Plan::NCHW, Plan::NHWC] {
+            call.run(&*target, plan)[0].assert_same_bits(&expected, &(&target, plan));
+        }
+    }
+}
+
+#[test]
 fn every_target_reads_images_of_every_integer_type_on_cpu_and_gpu() {
     let case = Case::scattered([2, 17, 5, 19], 8, CropAndResizeParams::new([3, 4]));
     let mut rng = Rng(9);

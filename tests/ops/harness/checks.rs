@@ -147,10 +147,12 @@ pub fn forward_bits_are_the_same_under_every_strategy(cases: &[impl Operator]) {
     let cpus = Cpu::all();
     for call in calls(cases, &[DType::F32]).filter(|call| !call.is_backward) {
         for cpus in cpus.chunk_by(|a, b| a.isa == b.isa) {
-            let first = call.run(&cpus[0], Plan::NCHW);
-            for cpu in cpus.iter().filter(|&cpu| cpu.threads == 1 && call.suits(cpu)) {
-                let plan = rng.pick(&DENSE);
-                call.run(cpu, plan)[0].assert_same_bits(&first[0], &(&call, cpu, plan));
+            for adding in [false, true] {
+                let first = call.run(&cpus[0], Plan::NCHW.adding(adding));
+                for cpu in cpus.iter().filter(|&cpu| cpu.threads == 1 && call.suits(cpu)) {
+                    let plan = rng.pick(&DENSE).adding(adding);
+                    call.run(cpu, plan)[0].assert_same_bits(&first[0], &(&call, cpu, plan));
+                }
             }
         }
     }

@@ -133,9 +133,10 @@ impl<'a> Call<'a> {
         self.operator.has_strategies() || !target.forces_strategy()
     }
 
-    /// What each output holds beforehand. Numbers to add to are exact in every type.
+    /// What each output holds beforehand. Numbers to add to are exact in every type. One is -0.0, which
+    /// shows whether a zero was added or skipped.
     fn prefill(&self, plan: Plan) -> Vec<Array> {
-        let value = |i| if plan.accumulate { (i % 13) as f64 / 16.0 - 0.25 } else { f64::NAN };
+        let value = |i| if plan.accumulate { -(0.25 - (i % 13) as f64 / 16.0) } else { f64::NAN };
         self.expected.iter().map(|like| Array::from_fn(like.dtype, &like.shape, value)).collect()
     }
 
