@@ -166,6 +166,7 @@ fn padding_rows_and_empty_inputs_give_zeros_on_cpu_and_gpu() {
     let params = RoiAlignRotatedParams::new([2, 2]).aligned(true);
     let rois = [[-1.0, 2.0, 2.0, 4.0, 4.0, 10.0], [0.0, 2.0, 2.0, 0.0, 0.0, 10.0]];
     assert_all_zero(&Case::new([1, 17, 5, 5], &rois, params));
+    assert_all_zero(&Case::new([0, 17, 5, 5], &rois[..1], params));
     assert_all_zero(&Case::new::<6>([2, 3, 5, 5], &[], params));
     for shape in [[1, 0, 5, 5], [1, 3, 0, 5], [1, 17, 5, 0]] {
         assert_all_zero(&Case::new(shape, &[[0.0, 0.0, 4.0, 4.0, 10.0]], params));

@@ -82,8 +82,10 @@ fn a_nan_gradient_reaches_the_offsets_of_its_bin_alone_on_cpu_and_gpu() {
 
 #[test]
 fn padding_rows_give_zeros_and_no_gradient_on_cpu_and_gpu() {
-    for corner in [2.0, f64::NAN] {
-        assert_all_zero(&one_box([1, 4, 7, 8], [-1.0, 0.0, 0.0, corner, 4.0]).moved(2, 1, F32));
+    for (images, corner) in [(1, 2.0), (1, f64::NAN), (0, 2.0)] {
+        assert_all_zero(
+            &one_box([images, 4, 7, 8], [-1.0, 0.0, 0.0, corner, 4.0]).moved(2, 1, F32),
+        );
     }
 }
 

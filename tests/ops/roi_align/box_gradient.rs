@@ -53,6 +53,7 @@ fn it_matches_finite_differences_on_cpu_and_gpu() {
 #[test]
 fn padding_rows_and_empty_maps_give_zeros_on_cpu_and_gpu() {
     assert_all_zero(&Case::new([1, 17, 5, 5], &[[-1.0, 0.0, 0.0, 4.0, 4.0]], pooled([2, 2])));
+    assert_all_zero(&Case::new([0, 17, 5, 5], &[[-1.0, 0.0, 0.0, 4.0, 4.0]], pooled([2, 2])));
     assert_all_zero(&Case::new::<5>([2, 3, 5, 5], &[], pooled([2, 2])));
     for shape in [[1, 0, 5, 5], [1, 3, 0, 5]] {
         assert_all_zero(&Case::new(shape, &[[0.0, 0.0, 4.0, 4.0]], pooled([2, 2])));

@@ -137,6 +137,7 @@ fn scratch_is_bounded_whichever_boxes_are_long() {
             let pooled_shape = [rows.len(), shape[1], bins[0], bins[1]];
             let map = vec![1.0f32; shape.iter().product()];
             let mut pooled = vec![0.0f32; pooled_shape.iter().product()];
+            let mut grad_map = vec![f32::NAN; map.len()];
             let mut grad_rois = vec![f32::NAN; 4 * rows.len()];
             let (result, peak) = watch_allocations(isize::MAX, || {
                 let map = Tensor::new(&map, &shape)?;
@@ -144,14 +145,57 @@ fn scratch_is_bounded_whichever_boxes_are_long() {
                 let output = TensorMut::new(&mut pooled, &pooled_shape)?;
                 roikit::roi_align(map, rois, &params, output, &cpu)?;
                 let from = Tensor::new(&pooled, &pooled_shape)?;
-                let to = TensorMut::new(&mut grad_rois, &[rows.len(), 4])?;
-                roikit::roi_align_backward(from, Some(map), rois, &params, None, Some(to), &cpu)
+                let to_map = Some(TensorMut::new(&mut grad_map, &shape)?);
+                let to_rois = Some(TensorMut::new(&mut grad_rois, &[rows.len(), 4])?);
+                roikit::roi_align_backward(from, Some(map), rois, &params, to_map, to_rois, &cpu)
             });
             result.unwrap();
             assert!((1..=32 << 20).contains(&peak), "{peak} bytes for {shape:?}");
             assert!(pooled.iter().all(|value| (value - 1.0).abs() < 1e-4));
             assert!(grad_rois.iter().all(|&value| value == 0.0));
         }
+    });
+}
+
+/// The most that is allocated for both passes and both gradients, on a map of ones and one thread.
+fn peak_scratch(shape: [usize; 4], rows: &[[f32; 5]], params: RoiAlignParams) -> Result<usize> {
+    let cpu = Cpu::parallel(1).options();
+    let params = params.rois_gradient(true);
+    let pooled_shape = roikit::roi_align_output_shape(shape, rows.len(), &params)?;
+    let map = vec![1.0f32; shape.iter().product()];
+    let mut pooled = vec![0.0f32; pooled_shape.iter().product()];
+    let mut grad_map = map.clone();
+    let mut grad_rois = rows.to_vec();
+    let (result, peak) = watch_allocations(isize::MAX, || {
+        let map = Tensor::new(&map, &shape)?;
+        let rois = Tensor::new(rows.as_flattened(), &[rows.len(), 5])?;
+        roikit::roi_align(map, rois, &params, TensorMut::new(&mut pooled, &pooled_shape)?, &cpu)?;
+        let from = Tensor::new(&pooled, &pooled_shape)?;
+        let to_map = Some(TensorMut::new(&mut grad_map, &shape)?);
+        let to_rois = Some(TensorMut::new(grad_rois.as_flattened_mut(), &[rows.len(), 5])?);
+        roikit::roi_align_backward(from, Some(map), rois, &params, to_map, to_rois, &cpu)
+    });
+    result.map(|()| peak)
+}
+
+/// A record for each row of pixels between these boxes would take 128 MB.
+#[test]
+fn scratch_is_bounded_between_boxes_at_the_ends_of_a_tall_map() {
+    isolated(&[&[]], |_| {
+        let rows = [0.0, 7_999_900.0].map(|top| [0.0, 0.0, top, 2.0, top + 28.0]);
+        let params = RoiAlignParams::new([14, 14]).sampling_ratio(2);
+        let peak = peak_scratch([1, 1, 8_000_000, 2], &rows, params).unwrap();
+        assert!((1..=32 << 20).contains(&peak), "{peak} bytes");
+    });
+}
+
+/// The empty lists of taps of these rows would take 80 MB.
+#[test]
+fn scratch_is_bounded_for_padding_rows_of_many_bins() {
+    isolated(&[&[]], |_| {
+        let params = RoiAlignParams::new([16_384, 1]);
+        let peak = peak_scratch([1, 1, 4, 4], &[[-1.0; 5]; 600], params).unwrap();
+        assert!((1..=32 << 20).contains(&peak), "{peak} bytes");
     });
 }
 

@@ -1,9 +1,10 @@
 //! Long runs, and too little memory.
 
-use roikit::{ErrorKind, Result};
+use roikit::DType::F32;
+use roikit::{ErrorKind, Result, RoiAlignParams};
 
 use super::gate::while_a_call_is_held;
-use super::{CALLS, by_rows, calls, footprint, in_child, operators, with_address_space};
+use super::{CALLS, POOLERS, by_rows, calls, footprint, in_child, operators, with_address_space};
 use crate::harness::process::{isolated, left_allocated, watch_allocations};
 use crate::harness::{Body, Buffer, Call, Cpu, Plan, Target};
 use crate::roi_align;
@@ -43,25 +44,54 @@ fn memory_is_flat_over_100_000_calls() {
     });
 }
 
+/// One thread, which must allocate less than 16 MB.
+#[derive(Debug)]
+struct Watched;
+
+impl Target for Watched {
+    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        let (result, peak) =
+            watch_allocations(isize::MAX, || Cpu::parallel(1).run(inputs, outputs, body));
+        assert!((1..16 << 20).contains(&peak), "{peak} bytes");
+        result
+    }
+}
+
 /// Tables for all of these boxes would take over 100 MB.
 #[test]
 fn scratch_does_not_grow_with_the_number_of_boxes() {
-    #[derive(Debug)]
-    struct Watched;
-
-    impl Target for Watched {
-        fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
-            let (result, peak) =
-                watch_allocations(isize::MAX, || Cpu::parallel(1).run(inputs, outputs, body));
-            assert!((1..16 << 20).contains(&peak), "{peak} bytes");
-            result
-        }
-    }
-
     isolated(&[&[]], |_| {
         let operators = operators([1, 2, 9, 9], 200_000, [1, 1]);
         let (_convolution, with_boxes) = operators.split_last().unwrap();
         calls(with_boxes).iter().for_each(|call| drop(call.check(&Watched, Plan::NCHW)));
+    });
+}
+
+#[test]
+fn scratch_does_not_grow_with_the_number_of_boxes_on_an_empty_map() {
+    isolated(&[&[]], |_| {
+        for shape in [[1, 0, 9, 9], [1, 2, 0, 9], [1, 2, 9, 0]] {
+            let operators = operators(shape, 60_000, [1, 1]);
+            let pooling = calls(&operators[..POOLERS]);
+            pooling.iter().for_each(|call| drop(call.check(&Watched, Plan::NCHW)));
+        }
+    });
+}
+
+/// The bad row is one of those that the choice of strategy is estimated from.
+#[test]
+fn scratch_does_not_grow_with_the_boxes_before_a_bad_row() {
+    isolated(&[&[]], |_| {
+        let case = roi_align::Case::scattered([1, 2, 9, 9], 200_000, RoiAlignParams::new([1, 1]));
+        for mut call in Call::both(&case, F32) {
+            let rois = call.inputs.last_mut().unwrap();
+            let columns = rois.shape[1];
+            for row in [174_999, 175_000] {
+                rois.values[row * columns..][..columns].fill(f64::NAN);
+            }
+            let error = call.try_run(&Watched, Plan::NCHW).unwrap_err().to_string();
+            assert!(error.contains("row 174999"), "{error}");
+        }
     });
 }
 

@@ -28,7 +28,7 @@ use crate::geometry::patch::Kind;
 use crate::geometry::{Extent, Pooling};
 use crate::options::Strategy;
 
-/// A box's [`Extent`], in less memory than its row of `rois` takes.
+/// A box's [`Extent`], in the 16 bytes that four f32 coordinates take.
 struct Reach {
     map: u32,
     image: u32,
@@ -83,12 +83,17 @@ pub(crate) fn try_run<R: Compute>(
     let pooled = call.grad_output();
     let mut gradients = Vec::new();
     for (map, gradient) in call.gradients(FEATURES).enumerate() {
+        let gradient = gradient.filter(|gradient| !gradient.view().is_empty());
         gradient.map_or(Ok(()), |gradient| gradients.try_push((map, gradient)))?;
     }
     let views = gradients.iter().map(|(_, gradient)| gradient.view());
     let [images, channels, ..] = call.features_shape();
     assert!(views.clone().all(|view| view.dtype() == pooled.dtype() && view.dims()[1] == channels));
     let kernels = table::<R, dyn Kernels<R>>(context.isa, pooled.dtype());
+    if gradients.is_empty() {
+        batches::only_check::<R>(context, geometry, kernels.isa())?;
+        return Ok(true);
+    }
     // The sums and their totals share the limit.
     let limit = window_limit::<R>(context) / 2;
     let widest = views.clone().map(|view| view.dims()[3]).max().unwrap_or(0);

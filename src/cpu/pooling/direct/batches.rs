@@ -2,7 +2,7 @@
 
 use super::choice::Shapes;
 use crate::cpu::pooling::sheet::{assert_inside, window_limit};
-use crate::cpu::pooling::table_budget::count_elements;
+use crate::cpu::pooling::table_budget::{TableBudget, count_lists};
 use crate::cpu::runtime::context::Context;
 use crate::cpu::runtime::parallel;
 use crate::cpu::runtime::tasks::part;
@@ -11,6 +11,7 @@ use crate::error::{Result, TryGrow, try_collect};
 use crate::geometry::table::{Order, Table};
 use crate::geometry::taps::Tap;
 use crate::geometry::{Extent, Group, Pooling};
+use crate::options::Isa;
 use crate::tensor::Tensor;
 
 /// About what checking one box takes, and describing one list of taps.
@@ -22,14 +23,14 @@ pub(super) const BATCH_TAPS: usize = 1 << 16;
 /// Fewer adjacent channels than this are one block, which the kernel for any strides does as well.
 const ADJACENT_FROM: usize = 4;
 
-/// `None` if a map or the bins are empty, which is left to the other strategies.
+/// `None` if the bins are empty.
 pub(super) fn shapes<'a>(
     geometry: &impl Pooling,
     maps: impl Iterator<Item = &'a Tensor<'a>> + Clone,
     pooled: &'a Tensor<'a>,
     lanes: usize,
 ) -> Option<Shapes> {
-    if pooled.is_empty() || geometry.num_groups() == 0 || maps.clone().any(Tensor::is_empty) {
+    if pooled.is_empty() || geometry.num_groups() == 0 {
         return None;
     }
     let group = geometry.group(0);
@@ -39,7 +40,7 @@ pub(super) fn shapes<'a>(
         adjacent: adjacent && group.channel_step == 1 && group.channels >= ADJACENT_FROM,
         widens_slowly: false,
         pixels: maps.clone().map(|map| map.len() / map.dims()[1]).fold(0, usize::saturating_add),
-        elements: count_elements(maps, pooled),
+        budget: TableBudget::new(geometry, maps, pooled),
     })
 }
 
@@ -102,6 +103,17 @@ pub(super) fn check_boxes<R: Real, Kept: Send>(
     Ok((bounds, all))
 }
 
+/// All that there is to do for a call whose outputs have no elements.
+pub(super) fn only_check<R: Real>(
+    context: &Context,
+    geometry: &impl Pooling,
+    isa: Isa,
+) -> Result<()> {
+    check_boxes::<R, ()>(context, geometry, drop)?;
+    context.record(isa, 1, std::iter::empty());
+    Ok(())
+}
+
 /// A thread's table. It is aligned so that no two threads' share a cache line.
 #[repr(align(128))]
 pub(super) struct OwnTable<R>(pub Table<R>);
@@ -129,7 +141,7 @@ impl Batches {
     ) -> Result<Self> {
         let groups = try_collect((0..geometry.num_groups()).map(|index| geometry.group(index)))?;
         groups.iter().for_each(|group| assert_inside(group, channels, pooled));
-        let lists: usize = groups.iter().map(|group| geometry.lists_in(group)).sum();
+        let lists = count_lists(geometry);
         let boxes = (BATCH_LISTS / lists.max(1)).min(BATCH_TAPS / taps.max(1));
         Ok(Self { groups, boxes: boxes.clamp(1, geometry.num_rois()), lists, taps })
     }

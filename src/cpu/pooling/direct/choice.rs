@@ -6,7 +6,7 @@
 use super::batches::check_boxes;
 use crate::cpu::pooling::cost::{NEAR_BYTES, Work};
 use crate::cpu::pooling::factors::{Bill, CostFactor};
-use crate::cpu::pooling::table_budget::TableBudget;
+use crate::cpu::pooling::table_budget::{TableBudget, count_lists};
 use crate::cpu::runtime::context::Context;
 use crate::cpu::simd::LINE;
 use crate::dtype::Real;
@@ -34,8 +34,8 @@ pub(super) struct Shapes {
     pub widens_slowly: bool,
     /// Of all the maps and images, for one channel.
     pub pixels: usize,
-    /// Of the maps and the bins together.
-    pub elements: usize,
+    /// For the other strategies' tables.
+    pub budget: TableBudget,
 }
 
 impl Shapes {
@@ -83,9 +83,10 @@ pub(super) fn estimate<R: Real>(
     let mut table = Table::new(Order::ByBin)?;
     let sampled_rois = (0..sampled).map(|index| boxes / sampled * index);
     for roi in sampled_rois.clone() {
-        // The other strategies will report the first bad row, which this need not be.
-        if geometry.describe::<R>(roi, &mut table).is_err() {
-            return Ok(None);
+        if let Err(error) = geometry.describe::<R>(roi, &mut table) {
+            // An earlier row may be bad too, and the first is the one to report.
+            check_boxes::<R, ()>(context, geometry, drop)?;
+            return Err(error);
         }
     }
     let patches = try_collect(table.patches())?;
@@ -108,7 +109,10 @@ pub(super) fn estimate<R: Real>(
     let covered = work.area.min(shapes.pixels as f64 * groups as f64 / scale);
     let sample = Sample { patches: &patches, work, channels, covered, scale };
     let estimate = Estimate { cycles: scale * direct, has_points };
-    if forced.is_some() || direct < sample.sorted_cycles(shapes, pass) {
+    if forced.is_some()
+        || direct < sample.sorted_cycles(shapes, pass)
+        || !shapes.budget.holds_rows()
+    {
         return Ok(Some(estimate));
     }
     // For slopes, the other strategies take the boxes in rounds that fit the budget.
@@ -119,7 +123,8 @@ pub(super) fn estimate<R: Real>(
     // The rest looks at every box, as those of the sample may be the only small ones.
     let (bounds, _) = check_boxes::<R, ()>(context, geometry, drop)?;
     let all_patches = boxes as f64 * groups as f64;
-    if !TableBudget::new(shapes.elements).holds(all_patches, bounds.taps_in_all as f64) {
+    let all_lists = if has_points { 0.0 } else { boxes as f64 * count_lists(geometry) as f64 };
+    if !shapes.budget.holds(all_patches, all_lists, bounds.taps_in_all as f64) {
         return Ok(Some(estimate));
     }
     if pass != Pass::Forward || is_tiled || !shapes.reads_vectors_cheaply(channels) {

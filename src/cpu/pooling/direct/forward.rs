@@ -33,6 +33,10 @@ pub(crate) fn try_pool<R: Compute>(
     assert!(maps.iter().all(|map| map.dtype() == dtype && map.dims()[1] == channels));
     assert_eq!(pooled.dtype(), dtype.result());
     let kernels = table::<R, dyn Kernels<R>>(context.isa, dtype);
+    if pooled.is_empty() {
+        batches::only_check::<R>(context, geometry, kernels.isa())?;
+        return Ok(true);
+    }
     let Some(mut shapes) = batches::shapes(geometry, maps.iter(), pooled, kernels.lanes()) else {
         return Ok(false);
     };

@@ -17,7 +17,7 @@ use crate::cpu::memory::window::Pitches;
 use crate::cpu::pooling::direct::coordinate_gradient::try_compute;
 use crate::cpu::pooling::kernels::{Slopes, Totals};
 use crate::cpu::pooling::schedule;
-use crate::cpu::pooling::table_budget::{TableBudget, count_elements};
+use crate::cpu::pooling::table_budget::TableBudget;
 use crate::cpu::runtime::context::Context;
 use crate::cpu::runtime::tasks::pieces;
 use crate::cpu::simd::SLAB_BYTES;
@@ -80,8 +80,7 @@ impl<'a> CoordinateGradient<'a> {
         if try_compute::<R, G>(context, geometry, call, dims, &mut values)? {
             return Ok(Self { output, values });
         }
-        let elements = count_elements(call.list(FEATURES).iter(), call.grad_output());
-        let budget = TableBudget::new(elements);
+        let budget = TableBudget::new(geometry, call.list(FEATURES).iter(), call.grad_output());
         let mut rows = GradientRows { values: &mut values, first_roi: 0, dims };
         let mut done = 0;
         while done < geometry.num_rois() {

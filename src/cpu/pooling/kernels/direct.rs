@@ -40,12 +40,17 @@ impl<R: Real> Batch<'_, R> {
     }
 
     /// The channels of the image that a patch reads. A padding row is filed under image 0 even in an
-    /// empty batch, but such a call does not come here.
+    /// empty batch, where it gets a block without pixels.
     #[inline(always)]
     pub fn map_of(&self, patch: &Patch<R>, group: &Group) -> Block {
         let map = &self.maps[patch.owner.sheet.map];
-        assert!(patch.owner.sheet.image < map.dims()[0]);
-        Block::of(map, patch.owner.sheet.image).read_by(group)
+        let images = map.dims()[0];
+        assert!(patch.owner.sheet.image < images.max(1));
+        let mut block = Block::of(map, patch.owner.sheet.image).read_by(group);
+        if images == 0 {
+            block.shape[1] = 0;
+        }
+        block
     }
 }
 
