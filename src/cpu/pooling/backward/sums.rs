@@ -1,7 +1,7 @@
 //! The sums of one slab of one band, in a ring buffer that rolls down it.
 //!
 //! ```text
-//! band.rows.start ┬ stored: complete, and written to the gradient
+//! band.rows.start ┬ complete: their sums are written to the gradient
 //!      open.start ┼ open: in the ring buffer, and still being added to
 //!        open.end ┼ untouched: no patch has reached them yet
 //!   band.rows.end ┴
@@ -11,6 +11,7 @@ use std::ops::Range;
 
 use super::plan::BackwardPlan;
 use crate::cpu::carry::{carry, settle};
+use crate::cpu::memory::block::BlockMut;
 use crate::cpu::memory::transfers::Transfers;
 use crate::cpu::memory::unpack::Staging;
 use crate::cpu::memory::window::{Pixels, Window};
@@ -31,6 +32,8 @@ pub(super) struct BandSums<'a, R: 'static> {
     totals: Option<Region<'a, R>>,
     staging: Staging<'a, R>,
     open: Range<usize>,
+    /// The pixels of the band, counted row by row, up to the last whose sums have been stored.
+    stored: usize,
 }
 
 impl<'a, R: Compute> BandSums<'a, R> {
@@ -48,7 +51,7 @@ impl<'a, R: Compute> BandSums<'a, R> {
         let ring = plan.ring(&intersect(&band.cols, &plan.sheet.coverage.bounds.cols));
         let totals = (!plan.carries.is_empty()).then_some(totals);
         let open = band.rows.start..band.rows.start;
-        Self { transfers, plan, slab, band, ring, sums, totals, staging, open }
+        Self { transfers, plan, slab, band, ring, sums, totals, staging, open, stored: 0 }
     }
 
     /// The columns of a row that some patch touches within the band.
@@ -116,24 +119,23 @@ impl<'a, R: Compute> BandSums<'a, R> {
     /// Stores all the rows that are left.
     pub fn finish(mut self) {
         self.store_until(self.band.rows.end);
+        self.store_zeros(self.stored..self.band.rows.len() * self.band.cols.len());
         // SAFETY: the backlog's lines are in this value's staging, and go to its part of the gradient.
         unsafe { self.transfers.finish(self.staging.backlog) };
     }
 
-    /// Stores the rows from the first open one to `end`: sums where there are any, and zeros elsewhere.
+    /// Stores the sums of the open rows above `end`, and the zeros that come before each row's.
     fn store_until(&mut self, end: usize) {
-        let band_cols = self.band.cols.clone();
         let [channels, wrapped] = self.plan.slabs.rotated(self.slab, self.plan.rotation);
-        let mut blank_from = self.open.start;
         for y in self.open.start..end.min(self.open.end) {
             let cols = self.touched(y);
             if cols.is_empty() {
                 continue;
             }
-            self.store_zeros(blank_from..y, band_cols.clone());
-            self.store_zeros(y..y + 1, band_cols.start..cols.start);
-            self.store_zeros(y..y + 1, cols.end..band_cols.end);
-            blank_from = y + 1;
+            let first = (y - self.band.rows.start) * self.band.cols.len()
+                + (cols.start - self.band.cols.start);
+            self.store_zeros(self.stored..first);
+            self.stored = first + cols.len();
             if self.totals.is_some() {
                 self.with_row(y, |sums, totals| {
                     totals.into_iter().for_each(|totals| settle(sums, totals))
@@ -158,15 +160,32 @@ impl<'a, R: Compute> BandSums<'a, R> {
                 }
             }
         }
-        self.store_zeros(blank_from..end, band_cols);
     }
 
-    fn store_zeros(&self, rows: Range<usize>, cols: Range<usize>) {
+    /// Stores zeros to some pixels of the band, counted row by row. Where rows follow each other in
+    /// memory these are one run, so the cache line that two rows share is streamed and not read first.
+    fn store_zeros(&self, pixels: Range<usize>) {
+        if pixels.is_empty() {
+            return;
+        }
+        let band = self.plan.gradient.crop(self.band).flatten();
+        let width = band.shape[2];
+        let [top, bottom] = [pixels.start / width, (pixels.end - 1) / width];
+        let [left, right] = [pixels.start - top * width, pixels.end - bottom * width];
+        if top == bottom {
+            return self.store_share_of_zeros(band.rows(top..top + 1).cols(left..right));
+        }
+        self.store_share_of_zeros(band.rows(top..top + 1).cols(left..width));
+        self.store_share_of_zeros(band.rows(top + 1..bottom));
+        self.store_share_of_zeros(band.rows(bottom..bottom + 1).cols(0..right));
+    }
+
+    /// Stores this slab's share of zeros to `blank`, which has all the channels.
+    fn store_share_of_zeros(&self, blank: BlockMut) {
         let BackwardPlan { gradient, slabs, store, .. } = self.plan;
-        let blank = gradient.rows(rows).cols(cols.clone());
         // Where channels are adjacent, a share of the columns makes longer runs than a slab does.
         let own = match gradient.is_interleaved() {
-            true => blank.cols(part(cols.len(), slabs.count(), self.slab)),
+            true => blank.cols(part(blank.shape[2], slabs.count(), self.slab)),
             false => blank.channels(slabs.get(self.slab)),
         };
         if !own.shape.contains(&0) {
