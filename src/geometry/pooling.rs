@@ -75,9 +75,9 @@ pub(crate) unsafe trait Pooling: Sync {
     /// Checks one box as [`describe`](Self::describe) does, and bounds its taps.
     fn extent<R: Real>(&self, roi: usize) -> Result<Extent>;
 
-    /// The value of a bin that has no taps.
-    fn fill(&self) -> f64 {
-        0.0
+    /// The value of a bin that has no taps. It is never -0.0, whose sign only some kernels would keep.
+    fn fill<R: Real>(&self) -> R {
+        R::ZERO
     }
 
     /// Whether a bin is the largest of its samples, so that backward must read the map.

@@ -361,8 +361,9 @@ unsafe impl Pooling for Crop<'_> {
         Ok(Extent { map: 0, image: owner.sheet.image, rows, samples: 1, taps })
     }
 
-    fn fill(&self) -> f64 {
-        self.params.extrapolation_value
+    fn fill<R: Real>(&self) -> R {
+        // The sum turns -0.0 into 0.0.
+        R::of(self.params.extrapolation_value) + R::ZERO
     }
 
     fn describe<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {

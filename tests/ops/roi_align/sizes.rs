@@ -194,8 +194,10 @@ fn scratch_is_bounded_between_boxes_at_the_ends_of_a_tall_map() {
 fn scratch_is_bounded_for_padding_rows_of_many_bins() {
     isolated(&[&[]], |_| {
         let params = RoiAlignParams::new([16_384, 1]);
-        let peak = peak_scratch([1, 1, 4, 4], &[[-1.0; 5]; 600], params).unwrap();
-        assert!((1..=32 << 20).contains(&peak), "{peak} bytes");
+        for channels in [1, 0] {
+            let peak = peak_scratch([1, channels, 4, 4], &[[-1.0; 5]; 600], params).unwrap();
+            assert!((1..=32 << 20).contains(&peak), "{peak} bytes for {channels} channels");
+        }
     });
 }
 

@@ -103,7 +103,7 @@ pub(super) fn check_boxes<R: Real, Kept: Send>(
     Ok((bounds, all))
 }
 
-/// All that there is to do for a call whose outputs have no elements.
+/// All that there is to do for a call without bins, or without gradients that have elements.
 pub(super) fn only_check<R: Real>(
     context: &Context,
     geometry: &impl Pooling,

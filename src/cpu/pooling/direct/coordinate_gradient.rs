@@ -27,6 +27,10 @@ pub(crate) fn try_compute<R: Compute, G: Derivatives>(
     let dtype = maps[0].dtype();
     assert!(maps.len() == 1 && pooled.dtype() == dtype.result());
     let kernels = table::<R, dyn Kernels<R>>(context.isa, dtype);
+    if pooled.is_empty() {
+        batches::only_check::<R>(context, geometry, kernels.isa())?;
+        return Ok(true);
+    }
     let Some(mut shapes) = batches::shapes(geometry, maps.iter(), pooled, kernels.lanes()) else {
         return Ok(false);
     };

@@ -56,7 +56,7 @@ pub(crate) fn try_pool<R: Compute>(
     let threads = context.threads(estimate.cycles + batches.describing(boxes)).min(boxes);
     let size = batches.boxes.min(boxes.div_ceil(threads));
     context.record(kernels.isa(), threads, [Strategy::Direct].into_iter());
-    let fill = R::of(geometry.fill());
+    let fill = geometry.fill::<R>();
     let transfers = table::<R, dyn Transfers<R>>(context.isa, pooled.dtype());
     let store = if output.accumulates() { Store::Add } else { Store::Write };
     let may_tile = estimate.has_points || may_have_long_taps(samples);

@@ -46,7 +46,7 @@ impl<R: Compute> Sink<R> for Destination<'_, R> {
         let Visit { task, patch, .. } = *visit;
         let bins = task.output_of(patch.owner.roi, self);
         // Adding zeros is not skipped, as that would keep a -0.0 which the direct strategy does not.
-        let stores_zeros = task.sweep.fill.into_f64().to_bits() == 0 && self.store != Store::Add;
+        let stores_zeros = task.sweep.fill == R::ZERO && self.store != Store::Add;
         if patch.footprint.is_empty() && stores_zeros {
             // SAFETY: the bins are in the output, and no other thread has this slab of them.
             return unsafe { self.transfers.zero(bins, self.store) };

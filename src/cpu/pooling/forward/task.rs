@@ -62,7 +62,7 @@ impl<'a, R: Compute> Sweep<'a, R> {
         context: &'a Context,
         maps: &'a [Tensor<'a>],
         pooled: &'a Tensor<'a>,
-        fill: f64,
+        fill: R,
         sink: &'a dyn Sink<R>,
     ) -> Self {
         let dtype = maps[0].dtype();
@@ -72,7 +72,7 @@ impl<'a, R: Compute> Sweep<'a, R> {
             maps,
             pooled,
             sink,
-            fill: R::of(fill),
+            fill,
             from_map: table::<R, dyn Transfers<R>>(context.isa, dtype),
             on_map: table::<R, dyn Kernels<R>>(context.isa, dtype),
             on_scratch: table::<R, dyn Kernels<R>>(context.isa, R::DTYPE),
