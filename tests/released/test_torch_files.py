@@ -10,9 +10,9 @@ import torch
 import torch_files
 
 HERE = Path(__file__).resolve().parent
-each_release = pytest.mark.parametrize(
-    "folder", sorted(HERE.glob("torch-*")), ids=lambda folder: folder.name
-)
+FOLDERS = sorted(HERE.glob("torch-*"))
+each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+each_later_release = pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
 
 
 def check(folder, name, run):
@@ -29,6 +29,11 @@ def check(folder, name, run):
 def test_the_first_program_holds_every_operator_of_its_release():
     program = torch.export.load(HERE / "torch-0.1.0/program.pt2")
     assert len(set(re.findall(r"torch\.ops\.roikit\.(\w+)", program.graph_module.code))) == 15
+
+
+def test_the_second_release_adds_both_of_attentions():
+    program = torch.export.load(HERE / "torch-0.1.1/attention.pt2")
+    assert len(set(re.findall(r"torch\.ops\.roikit\.(\w+)", program.graph_module.code))) == 2
 
 
 @each_release
@@ -63,3 +68,24 @@ def test_a_dcn_state_dict(folder):
     modules = torch_files.dcn_modules()
     modules.load_state_dict(torch.load(folder / "dcn_state_dict.pt"), strict=True)
     check(folder, "dcn", lambda **inputs: torch_files.run_dcn_modules(modules, **inputs))
+
+
+@each_later_release
+def test_exported_and_traced_attention(folder):
+    exported = torch.export.load(folder / "attention.pt2").module()
+    traced = pickle.loads((folder / "traced_attention.pickle").read_bytes())
+    check(folder, "attention", lambda **x: exported(*torch_files.attention_inputs(**x)))
+    check(folder, "traced_attention", lambda **x: traced(*torch_files.attention_inputs(**x)))
+
+
+@each_later_release
+def test_converted_attention_and_a_pyramid_with_a_gap_give_their_hosts_values(folder):
+    modules = torch.load(folder / "converted_hosts.pt", weights_only=False)
+    assert all(type(module).__module__.startswith("roikit.") for module in modules.values())
+    check(folder, "converted_hosts", lambda **x: torch_files.run_host_modules(modules, **x))
+
+
+@each_later_release
+def test_modules_that_were_saved_whole(folder):
+    modules = torch.load(folder / "whole_modules.pt", weights_only=False)
+    check(folder, "whole_modules", lambda **x: torch_files.run_whole_modules(modules, **x))

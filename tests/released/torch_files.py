@@ -8,7 +8,7 @@ import torch
 import torchvision.ops
 
 import roikit.torch as ops
-from roikit.compat import dcn_v2
+from roikit.compat import dcn_v2, roi_align
 
 
 def make_inputs():
@@ -27,8 +27,17 @@ def make_inputs():
     }
 
 
+def attention_inputs(data, offset, mask, **_):
+    return (
+        data.reshape(2, 80, 2, 2)[:, :18],
+        torch.tensor([[3, 4], [2, 3]]),
+        offset.flatten()[:240].reshape(2, 5, 2, 2, 3, 2) / 3 + 0.5,
+        mask.flatten()[:120].reshape(2, 5, 2, 2, 3),
+    )
+
+
 class EveryOperator(torch.nn.Module):
-    """Returns the result of each operator in `torch.ops.roikit`, the backward ones included."""
+    """Returns the result of each of the first release's operators, the backward ones included."""
 
     def forward(self, data, rois, offset, mask, weight, bias):
         size, scales, rule = (3, 2), [0.5, 0.25], (16.0, 2)
@@ -62,6 +71,18 @@ class EveryOperator(torch.nn.Module):
             *raw.deform_conv2d_backward(convolved, *convolution, [True] * 5),
             *raw.deform_psroi_pool_backward(pooled, *pooling, [True, False, True]),
         ]
+
+
+class Attention(torch.nn.Module):
+    def forward(self, value, shapes, locations, weights):
+        return [ops.multi_scale_deformable_attention(value, shapes, locations, weights)]
+
+
+class BothAttentionOperators(Attention):
+    def forward(self, *inputs):
+        [output] = super().forward(*inputs)
+        backward = torch.ops.roikit.multi_scale_deformable_attention_backward
+        return [output, *backward(output, *inputs, [True] * 3)]
 
 
 def torchvision_modules():
@@ -124,14 +145,65 @@ def run_dcn_modules(modules, data, rois, **_):
     return [modules["pool"](modules["conv"](data), rois)]
 
 
+def host_modules():
+    from transformers.models.deformable_detr.modeling_deformable_detr import (
+        MultiScaleDeformableAttention,
+    )
+
+    return torch.nn.ModuleDict(
+        {
+            "attention": MultiScaleDeformableAttention(),
+            "gap": torchvision.ops.MultiScaleRoIAlign(["a", "b"], 2, 2, canonical_scale=32),
+        }
+    )
+
+
+def run_host_modules(modules, data, rois, **inputs):
+    """The pyramid skips a level, so that torchvision gives zeros for its largest box."""
+    value, shapes, *points = attention_inputs(data, **inputs)
+    maps = {"a": data, "b": data[:, :, ::4, ::4]}
+    return [
+        modules["attention"](value, shapes, shapes.tolist(), torch.tensor([0, 12]), *points, 64),
+        modules["gap"](maps, [rois[:1, 1:], rois[1:, 1:]], [(16, 20)] * 2),
+    ]
+
+
+def whole_modules(dcn):
+    others = {
+        "crop": roi_align.CropAndResize(2, 3),
+        "align": roi_align.RoIAlign(2, 3),
+        "unmoved": ops.DeformPSRoIPool(2, 0.5),
+    }
+    return torch.nn.ModuleDict({**dcn, **others})
+
+
+def run_whole_modules(modules, data, rois, offset, **_):
+    images = rois[:, 0].int()
+    return [
+        *run_dcn_modules(modules, data, rois),
+        modules["crop"](data, rois[:, 1:] / 20, images),
+        modules["align"](data, rois[:, 1:] / 2, images),
+        modules["unmoved"](data, rois, offset[0, :6, :2, :2].reshape(3, 2, 2, 2)),
+    ]
+
+
+def export(model, inputs, path):
+    program = torch.export.export(model, inputs)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
+    torch.export.save(program, path)
+    return program.module()(*inputs)
+
+
 @torch.no_grad()
 def save(folder):
     torch.manual_seed(0)
     inputs = make_inputs()
-    program = torch.export.export(EveryOperator(), tuple(inputs.values()))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
-    torch.export.save(program, folder / "program.pt2")
+    by_program = export(EveryOperator(), tuple(inputs.values()), folder / "program.pt2")
+    points = tuple(each.clone() for each in attention_inputs(**inputs))
+    by_attention = export(BothAttentionOperators(), points, folder / "attention.pt2")
+    traced = torch.fx.symbolic_trace(Attention())
+    (folder / "traced_attention.pickle").write_bytes(pickle.dumps(traced, protocol=4))
 
     converted = torchvision_modules()
     by_torchvision = run_torchvision_modules(converted, **inputs)
@@ -148,9 +220,21 @@ def save(folder):
         parameter.normal_(std=0.3)  # Offsets start at zero, which would test little.
     torch.save(dcn.state_dict(), folder / "dcn_state_dict.pt")
 
+    whole = whole_modules(dcn)
+    torch.save(whole, folder / "whole_modules.pt")
+
+    hosts = host_modules()
+    by_hosts = run_host_modules(hosts, **inputs)
+    assert [each.any() for each in by_hosts[1]] == [True, True, False]
+    torch.save(ops.convert(hosts), folder / "converted_hosts.pt")
+
     values = {
         "inputs": inputs,
-        "program": program.module()(*inputs.values()),
+        "program": by_program,
+        "attention": by_attention,
+        "traced_attention": by_attention[:1],
+        "converted_hosts": by_hosts,
+        "whole_modules": run_whole_modules(whole, **inputs),
         "converted": by_torchvision,
         "modules": run_own_modules(own, **inputs),
         "dcn": run_dcn_modules(dcn, **inputs),
