@@ -128,6 +128,10 @@ typedef struct roikit_options {
                        void *data);
   // The first argument of `parallel_for`.
   void *parallel_context;
+  // With 1, a point of deformable attention whose location is not finite, or that has no corner
+  // on its level, adds nothing whatever its weight and has zero gradients, as in Deformable
+  // DETR's kernel. Default 0: a NaN or Inf there propagates, as in `grid_sample`.
+  int64_t skip_non_finite_points;
 } roikit_options;
 
 // What `roikit_crop_and_resize` computes.
@@ -273,7 +277,8 @@ roikit_status roikit_multi_scale_deformable_attention_output_shape(const int64_t
 // surrounded by zeros. It has no parameters. On a GPU it returns `ROIKIT_UNSUPPORTED`.
 //
 // `value` is (N, S, heads, D): the pixels of each level in turn, row by row. `spatial_shapes` is
-// (L, 2) integers: each level's height and width, whose products add up to S.
+// (L, 2) integers: each level's height and width, whose products add up to S. Or it is (L, 3), with
+// each level's first pixel too: the levels may then lie anywhere within S, with gaps or overlaps.
 // `sampling_locations` is (N, Q, heads, L, P, 2): x and then y, from 0 to 1. `attention_weights`
 // is (N, Q, heads, L, P). Each input but `spatial_shapes` is float32, float64, float16 or
 // bfloat16. `output` is (N, Q, heads * D), with the dtype of `value`.

@@ -129,6 +129,7 @@ pub struct Options {
     pub(crate) parallel: Option<Parallel>,
     pub(crate) parallel_for: Option<HostLoop>,
     pub(crate) truncate_image_index: bool,
+    pub(crate) skip_non_finite_points: bool,
     pub(crate) isa: Option<Isa>,
     pub(crate) tuning: Tuning,
     /// Addresses that only the GPU driver follows.
@@ -176,6 +177,14 @@ impl Options {
     #[must_use]
     pub fn truncate_image_index(self, truncate_image_index: bool) -> Self {
         Self { truncate_image_index, ..self }
+    }
+
+    /// With `true`, a point of deformable attention whose location is not finite, or that has no
+    /// corner on its level, adds nothing whatever its weight, and has zero gradients. Without it a
+    /// NaN or Inf there propagates. It is for code that stands in for Deformable DETR's kernel.
+    #[must_use]
+    pub fn skip_non_finite_points(self, skip_non_finite_points: bool) -> Self {
+        Self { skip_non_finite_points, ..self }
     }
 
     /// Uses this instruction set. A call fails if the CPU lacks it.

@@ -105,6 +105,7 @@ functions! {
     Options::workspace => unsafe fn(Options, *mut c_void, usize) -> Options;
     |host| host => fn(unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint)) -> Parallel;
     Options::truncate_image_index => fn(Options, bool) -> Options;
+    Options::skip_non_finite_points => fn(Options, bool) -> Options;
     Options::parallel_for => unsafe fn(Options, Option<ParallelFor>, *mut c_void) -> Options;
     |host| host => fn(unsafe extern "C" fn(*mut c_void, usize, unsafe extern "C" fn(*mut c_void, usize), *mut c_void)) -> ParallelFor;
 

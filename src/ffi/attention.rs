@@ -52,7 +52,8 @@ pub unsafe extern "C" fn roikit_multi_scale_deformable_attention_output_shape(
 /// surrounded by zeros. It has no parameters. On a GPU it returns `ROIKIT_UNSUPPORTED`.
 ///
 /// `value` is (N, S, heads, D): the pixels of each level in turn, row by row. `spatial_shapes` is
-/// (L, 2) integers: each level's height and width, whose products add up to S.
+/// (L, 2) integers: each level's height and width, whose products add up to S. Or it is (L, 3), with
+/// each level's first pixel too: the levels may then lie anywhere within S, with gaps or overlaps.
 /// `sampling_locations` is (N, Q, heads, L, P, 2): x and then y, from 0 to 1. `attention_weights`
 /// is (N, Q, heads, L, P). Each input but `spatial_shapes` is float32, float64, float16 or
 /// bfloat16. `output` is (N, Q, heads * D), with the dtype of `value`.

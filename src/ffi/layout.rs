@@ -64,7 +64,7 @@ assert_layout! {
 }
 
 assert_layout! {
-    roikit_options, size 72,
+    roikit_options, size 80,
     size at 0,
     stream at 8,
     workspace at 16,
@@ -74,6 +74,7 @@ assert_layout! {
     truncate_image_index at 48,
     parallel_for at 56,
     parallel_context at 64,
+    skip_non_finite_points at 72,
 }
 
 assert_layout! {

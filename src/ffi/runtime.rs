@@ -51,6 +51,10 @@ pub struct roikit_options {
     >,
     /// The first argument of `parallel_for`.
     pub parallel_context: *mut c_void,
+    /// With 1, a point of deformable attention whose location is not finite, or that has no corner
+    /// on its level, adds nothing whatever its weight and has zero gradients, as in Deformable
+    /// DETR's kernel. Default 0: a NaN or Inf there propagates, as in `grid_sample`.
+    pub skip_non_finite_points: i64,
 }
 
 // SAFETY: the struct begins with its size, its fields are integers and nullable pointers, and
@@ -66,6 +70,7 @@ unsafe impl Growable for roikit_options {
         truncate_image_index: 0,
         parallel_for: None,
         parallel_context: std::ptr::null_mut(),
+        skip_non_finite_points: 0,
     };
 }
 
@@ -84,6 +89,7 @@ pub(super) unsafe fn read_options(options: *const roikit_options) -> Result<Opti
             .parallel(given.parallel)
             .truncate_image_index(flag("truncate_image_index", given.truncate_image_index)?)
             .parallel_for(given.parallel_for, given.parallel_context)
+            .skip_non_finite_points(flag("skip_non_finite_points", given.skip_non_finite_points)?)
             .stream(given.stream)
             .workspace(given.workspace, given.workspace_size))
     }

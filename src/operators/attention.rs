@@ -18,6 +18,9 @@ pub struct DeformableAttentionInputs<'a> {
     /// (N, S, heads, D): the pixels of each level in turn, row by row.
     pub value: Tensor<'a>,
     /// (L, 2) integers: each level's height and width. Their products add up to S.
+    ///
+    /// Or (L, 3), with each level's first pixel too. The levels may then lie anywhere within S, in
+    /// any order, with gaps or overlaps. A pixel of no level gets a gradient of zero.
     pub spatial_shapes: Tensor<'a>,
     /// (N, Q, heads, L, P, 2): x and then y, from 0 to 1 between the outer edges of a level.
     pub sampling_locations: Tensor<'a>,
@@ -108,7 +111,7 @@ impl Operator for DeformableAttention {
             Input {
                 dtypes: DTypes::Integer,
                 gradient: Gradient::Zero,
-                ..Input::new("spatial_shapes", &["L", "2"])
+                ..Input::new("spatial_shapes", &["L", "2 or 3"])
             },
             Input::new("sampling_locations", &["N", "Q", "heads", "L", "P", "2"]),
             Input::new("attention_weights", &["N", "Q", "heads", "L", "P"]),
@@ -126,7 +129,13 @@ impl Operator for DeformableAttention {
         let locations: [usize; 6] = locations.try_into().expect("the rank was checked");
         let shape = multi_scale_deformable_attention_output_shape(value.tensor.dims(), locations)?;
         let [.., levels, _, _] = locations;
-        arguments.one(SHAPES).expect_shape(&[levels, 2])?;
+        let shapes = arguments.one(SHAPES).tensor.shape();
+        if shapes != [levels, 2] && shapes != [levels, 3] {
+            fail!(
+                InvalidArgument,
+                "spatial_shapes: has shape {shapes:?}, expected [{levels}, 2] or [{levels}, 3]"
+            );
+        }
         arguments.one(WEIGHTS).expect_shape(&locations[..5])?;
         let [_, pixels, ..] = value.tensor.dims();
         if pixels > MAX_PIXELS {
@@ -144,9 +153,10 @@ impl Operator for DeformableAttention {
     }
 }
 
-/// The levels that `shapes` describes, once they are checked to make up the pixels of `value`.
+/// The levels that `shapes` describes, once they are checked against the pixels of `value`.
 fn read_levels(shapes: &Tensor, value: &Tensor) -> Result<Vec<Level>> {
-    let [count, ..] = shapes.dims();
+    let [count, columns, ..] = shapes.dims();
+    let has_starts = columns == 3;
     let [_, pixels, ..] = value.dims();
     let mut levels = Vec::new();
     levels.try_reserve_exact(count)?;
@@ -161,15 +171,24 @@ fn read_levels(shapes: &Tensor, value: &Tensor) -> Result<Vec<Level>> {
                  {MAX_PIXELS}"
             );
         }
+        let start = if has_starts { shapes.get([row, 2]) } else { total as f64 };
+        let end = start + height * width;
+        if has_starts && (start < 0.0 || end > pixels as f64) {
+            fail!(
+                InvalidArgument,
+                "spatial_shapes: level {row} has the pixels from {start} to {end}, expected them \
+                 within the {pixels} of value"
+            );
+        }
         // A start that is cut short here makes the total wrong too.
         levels.try_push(Level {
-            start: total as u32,
+            start: start as u32,
             height: height as u32,
             width: width as u32,
         })?;
         total += height as u128 * width as u128;
     }
-    if total != pixels as u128 {
+    if !has_starts && total != pixels as u128 {
         fail!(
             InvalidArgument,
             "spatial_shapes: the levels add up to {total} pixels, expected the {pixels} of value"

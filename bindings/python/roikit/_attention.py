@@ -40,6 +40,7 @@ def multi_scale_deformable_attention(
     Args:
         value: (N, S, heads, D): the pixels of each level in turn, row by row.
         spatial_shapes: (L, 2) integers: each level's height and width. Their products add up to S.
+            Or (L, 3), with each level's first pixel too: the levels may then lie anywhere within S.
         sampling_locations: (N, Q, heads, L, P, 2): x and then y, from 0 to 1.
         attention_weights: (N, Q, heads, L, P).
         out: An array to hold the result, in place of a new NumPy array.

@@ -76,6 +76,11 @@ impl<'a, R: Compute> Call<'a, R> {
         self.context.record(self.kernels.isa(), threads, strategies.into_iter().flatten());
     }
 
+    /// Whether a point with no corner on its level is left out, rather than given zeros to sample.
+    pub fn skips(&self) -> bool {
+        self.context.options.skip_non_finite_points
+    }
+
     pub fn slabs(&self) -> Slabs {
         Slabs { channels: self.channels, width: MAX_SLAB }
     }
@@ -152,7 +157,7 @@ impl<'a, R: Compute> Call<'a, R> {
         let locations = PointBlock::of(self.locations, batch);
         let weights = PointBlock::of(self.weights, batch);
         // SAFETY: a batch lies within the sizes of this call, which are those of both tensors.
-        unsafe { self.kernels.locate(&locations, &weights, owned, workspace.points) };
+        unsafe { self.kernels.locate(&locations, &weights, owned, self.skips(), workspace.points) };
         let mut lookahead = Lookahead::NONE;
         lookahead.after_points(&locations);
         lookahead.after_points(&weights);

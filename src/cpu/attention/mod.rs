@@ -13,6 +13,7 @@
 //! A pixel's gradient gets its terms in the order of the queries whichever band it is in, so the
 //! bands may follow the number of threads without changing a bit.
 
+mod bands;
 mod batch;
 mod call;
 mod forward;
@@ -47,10 +48,10 @@ pub(crate) mod input {
 /// The most pixels in a plane, and along a side of a level. Corners are located in 32 bits.
 pub(crate) const MAX_PIXELS: usize = i32::MAX as usize;
 
-/// One map among the pixels of a plane.
+/// One map among the pixels of a plane. Levels may overlap, and leave pixels out.
 #[derive(Clone, Copy)]
 pub(crate) struct Level {
-    /// The pixels of the levels before it.
+    /// Its first pixel.
     pub start: u32,
     pub height: u32,
     pub width: u32,

@@ -65,7 +65,7 @@ impl<R: Compute> PointGrads<'_, R> {
             };
         }
         // SAFETY: the blocks are the gradients of this batch, whose queries no other thread has.
-        unsafe { call.kernels.differentiate(workspace.points, locations, weights) };
+        unsafe { call.kernels.differentiate(workspace.points, call.skips(), locations, weights) };
     }
 }
 

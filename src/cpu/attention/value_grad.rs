@@ -2,13 +2,14 @@
 //!
 //! Queries overlap, so threads that took queries would need atomics. They take *bands* instead: runs
 //! of a plane's pixels. A band is a whole plane if there are enough of those, and otherwise part of
-//! one level, so that a task reads only that level's points.
+//! one level, or of some that overlap, so that a task reads only their points.
 //!
 //! A band is summed in scratch and then stored. Where points are few, most of that work would be storing
 //! zeros with gaps between them, so the whole gradient is zeroed in one sweep and summed in place.
 
 use std::ops::Range;
 
+use super::bands::{self, Extent};
 use super::batch::{Batch, Batching, Plane};
 use super::call::Call;
 use super::gather::{Gather, pass_cost, spread};
@@ -21,9 +22,9 @@ use crate::cpu::memory::block::{Block, BlockMut};
 use crate::cpu::memory::non_temporal::Store;
 use crate::cpu::memory::zero::{zero_images, zeroing_cost};
 use crate::cpu::runtime::parallel;
-use crate::cpu::runtime::tasks::{part, pieces};
+use crate::cpu::runtime::tasks::pieces;
 use crate::cpu::simd::dispatch::Compute;
-use crate::error::{Result, TryGrow};
+use crate::error::{Result, try_collect};
 use crate::options::Strategy;
 use crate::tensor::Tensor;
 
@@ -33,17 +34,6 @@ const TASKS_PER_THREAD: usize = 2;
 /// With fewer points than this for each pixel, the gradient is summed in place.
 const IN_PLACE_BELOW_POINTS_PER_PIXEL: f64 = 1.5;
 
-struct Extent {
-    pixels: Range<usize>,
-    /// The levels that those pixels are in.
-    levels: Range<usize>,
-}
-
-/// Whether one pixel could take too many terms to add one by one.
-fn carries<R>(call: &Call<R>) -> bool {
-    call.queries.saturating_mul(call.points) > MAX_TERMS
-}
-
 pub(super) struct ValueGrad<'a, R: 'static> {
     call: &'a Call<'a, R>,
     grad_output: &'a Tensor<'a>,
@@ -52,6 +42,8 @@ pub(super) struct ValueGrad<'a, R: 'static> {
     pub strategy: Strategy,
     /// The bands of each plane.
     bands: Vec<Extent>,
+    /// Whether one pixel could take too many terms to add one by one.
+    carries: bool,
     pub threads: usize,
     tasks: usize,
 }
@@ -75,30 +67,21 @@ impl<'a, R: Compute> ValueGrad<'a, R> {
             _ => call.points_per_pixel() < IN_PLACE_BELOW_POINTS_PER_PIXEL,
         };
         let strategy = if applies && pays { Strategy::InPlace } else { Strategy::Packed };
+        let runs = bands::runs(call.levels, call.pixels)?;
+        let overlap = runs.iter().map(|run| run.levels.len()).max().unwrap_or(0);
+        let carries = call.queries.saturating_mul(call.points).saturating_mul(overlap) > MAX_TERMS;
         let most_pixels = match strategy {
-            Strategy::InPlace if !carries(call) => call.pixels,
+            Strategy::InPlace if !carries => call.pixels,
             _ => (call.map_limit() / call.slab_pitch()).max(1),
         };
 
-        let mut bands = Vec::new();
-        if wanted == 1 && call.pixels <= most_pixels {
-            bands.try_push(Extent { pixels: 0..call.pixels, levels: 0..call.levels.len() })?;
+        let levels = call.levels.len();
+        let bands = if wanted == 1 && call.pixels <= most_pixels {
+            let plane = Extent { pixels: 0..call.pixels, levels: 0..levels, is_partial: false };
+            try_collect(std::iter::once(plane))?
         } else {
-            // Every level has as many points, so each is cut into as many bands.
-            for (index, level) in call.levels.iter().enumerate() {
-                let Range { start, end } = level.pixels();
-                let len = end - start;
-                let count = wanted.div_ceil(call.levels.len()).max(len.div_ceil(most_pixels));
-                let count = count.min(len);
-                bands.try_extend((0..count).map(|band| {
-                    let pixels = part(len, count, band);
-                    Extent {
-                        pixels: start + pixels.start..start + pixels.end,
-                        levels: index..index + 1,
-                    }
-                }))?;
-            }
-        }
+            bands::cut(&runs, wanted.div_ceil(levels.max(1)), most_pixels)?
+        };
         let tasks = slabs * bands.len();
         let store = call.store_for(output);
         Ok(Self {
@@ -108,6 +91,7 @@ impl<'a, R: Compute> ValueGrad<'a, R> {
             store,
             strategy,
             bands,
+            carries,
             threads: threads.min(tasks),
             tasks,
         })
@@ -119,7 +103,7 @@ impl<'a, R: Compute> ValueGrad<'a, R> {
         let pitch = self.call.slab_pitch();
         let sums = pitch * if self.strategy == Strategy::InPlace { SPARE_PIXELS } else { pixels };
         let lengths = Lengths { sums, ..Lengths::default() };
-        match carries(self.call) {
+        match self.carries {
             true => Lengths {
                 totals: pixels * pitch,
                 counts: Carries::<R>::counts_len(pixels),
@@ -169,19 +153,18 @@ impl<'a, R: Compute> ValueGrad<'a, R> {
         workspace: &mut Workspace<R>,
         plane: Plane,
         channels: Range<usize>,
-        Extent { pixels, levels }: &Extent,
+        Extent { pixels, levels, is_partial }: &Extent,
         point_grads: Option<&(Gather<R>, PointGrads<R>)>,
     ) {
         let call = self.call;
         let pitch = call.pitch(channels.len());
-        let is_partial = call.levels[levels.start].pixels().len() > pixels.len();
         let image = BlockMut::of_output(self.output, plane.image);
         let target = Call::<R>::pixels_of(image, plane.head, pixels.clone(), channels.clone());
         let in_place = (self.strategy == Strategy::InPlace).then_some(target);
-        let carries = carries(call).then_some([workspace.totals, workspace.counts]);
+        let carries = self.carries.then_some([workspace.totals, workspace.counts]);
         let regions = BandRegions { sums: workspace.sums, carries };
         // SAFETY: scratch is this thread's own.
-        let band = unsafe { Band::open(regions, in_place, pixels.len(), pitch, is_partial) };
+        let band = unsafe { Band::open(regions, in_place, pixels.len(), pitch, *is_partial) };
 
         let point_grads =
             point_grads.map(|(gather, point_grads)| (point_grads, gather.reach(workspace, plane)));

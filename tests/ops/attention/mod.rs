@@ -21,6 +21,8 @@ pub struct Case {
     pub images: usize,
     /// The height and width of each.
     pub levels: Vec<[usize; 2]>,
+    /// With `None` the levels follow each other.
+    pub placement: Option<Placement>,
     pub heads: usize,
     pub channels: usize,
     pub queries: usize,
@@ -29,13 +31,47 @@ pub struct Case {
     pub dtypes: [Option<DType>; 2],
     /// Whether some points lie exactly on a pixel's centre, where there is no derivative.
     pub hits_centres: bool,
+    /// The option `skip_non_finite_points`.
+    pub skips: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Placement {
+    /// The first pixel of each level.
+    pub starts: Vec<usize>,
+    /// Those of the value.
+    pub pixels: usize,
 }
 
 impl Case {
     pub fn new(levels: &[[usize; 2]], channels: usize, queries: usize, points: usize) -> Self {
-        let levels = levels.to_vec();
-        let dtypes = [None; 2];
-        Self { images: 1, levels, heads: 2, channels, queries, points, dtypes, hits_centres: true }
+        Self {
+            images: 1,
+            levels: levels.to_vec(),
+            placement: None,
+            heads: 2,
+            channels,
+            queries,
+            points,
+            dtypes: [None; 2],
+            hits_centres: true,
+            skips: false,
+        }
+    }
+
+    pub fn placed(self, starts: &[usize], pixels: usize) -> Self {
+        Self { placement: Some(Placement { starts: starts.to_vec(), pixels }), ..self }
+    }
+
+    fn spatial_shapes(&self) -> Array {
+        let columns = if self.placement.is_some() { 3 } else { 2 };
+        Array::from_fn(DType::I64, &[self.levels.len(), columns], |i| {
+            let (level, column) = (i / columns, i % columns);
+            match &self.placement {
+                Some(placement) if column == 2 => placement.starts[level] as f64,
+                _ => self.levels[level][column] as f64,
+            }
+        })
     }
 }
 
@@ -51,7 +87,8 @@ fn views<'a>(inputs: &[Tensor<'a>]) -> DeformableAttentionInputs<'a> {
 impl Operator for Case {
     fn inputs(&self, dtype: DType) -> Vec<Array> {
         let Self { images, ref levels, heads, channels, queries, points, .. } = *self;
-        let pixels = levels.iter().map(|[height, width]| height * width).sum();
+        let in_turn = levels.iter().map(|[height, width]| height * width).sum();
+        let pixels = self.placement.as_ref().map_or(in_turn, |placement| placement.pixels);
         let mut rng = Rng(7);
         let location = |i: usize| {
             let size = levels[i / 2 / points % levels.len()][1 - i % 2].max(1);
@@ -70,7 +107,7 @@ impl Operator for Case {
             Array::random(dtype, &[images, pixels, heads, channels], 0),
             Array::from_fn(for_locations, &shape, location),
             Array::random(for_weights, &shape[..5], 2),
-            Array::from_fn(DType::I64, &[levels.len(), 2], |i| levels[i / 2][i % 2] as f64),
+            self.spatial_shapes(),
         ]
     }
 
@@ -80,14 +117,15 @@ impl Operator for Case {
     }
 
     fn oracle(&self, inputs: &[Array]) -> Array {
-        oracle::forward(inputs)
+        oracle::forward(inputs, self.skips)
     }
 
     fn oracle_backward(&self, grad_output: &Array, inputs: &[Array]) -> Vec<Array> {
-        oracle::backward(grad_output, inputs)
+        oracle::backward(grad_output, inputs, self.skips)
     }
 
     fn forward(&self, inputs: &[Tensor], output: TensorMut, options: &Options) -> Result<()> {
+        let options = &options.skip_non_finite_points(self.skips);
         roikit::multi_scale_deformable_attention(&views(inputs), output, options)
     }
 
@@ -101,6 +139,7 @@ impl Operator for Case {
         let [value, sampling_locations, attention_weights] = grads.try_into().unwrap();
         let grads = DeformableAttentionGrads { value, sampling_locations, attention_weights };
         let inputs = views(inputs);
+        let options = &options.skip_non_finite_points(self.skips);
         roikit::multi_scale_deformable_attention_backward(grad_output, &inputs, grads, options)
     }
 }
@@ -122,6 +161,8 @@ fn cases() -> Vec<Case> {
         Case { heads: 1, ..Case::new(&[[2, 2], [1, 2]], 275, 3, 1) },
         Case { heads: 1, ..Case::new(&[[4, 3], [2, 2]], 8, 2, 259) },
         Case { heads: 1, ..Case::new(&[[1, 2]; 7], 4, 2, 41) },
+        // Out of order, with a gap at each end and in the middle. The first and last levels overlap.
+        Case::new(&[[3, 4], [2, 2], [0, 1], [2, 5]], 16, 9, 2).placed(&[9, 1, 27, 15], 27),
     ]
 }
 
@@ -132,7 +173,14 @@ fn random_case(rng: &mut Rng) -> Case {
     // A gradient in f64 would be held to a bound that sums in f32 cannot meet.
     let narrow = [DType::F32, DType::F16, DType::BF16];
     let dtypes = [(); 2].map(|()| (rng.int(0..4) == 0).then(|| rng.pick(&narrow)));
-    Case { images: rng.int(1..3), heads: rng.int(1..4), dtypes, ..case }
+    let case = Case { images: rng.int(1..3), heads: rng.int(1..4), dtypes, ..case };
+    if rng.int(0..3) != 0 {
+        return case;
+    }
+    let sizes = levels.iter().map(|[height, width]| height * width);
+    let pixels = sizes.clone().sum::<usize>() + rng.int(0..9);
+    let starts: Vec<_> = sizes.map(|size| rng.int(0..pixels - size + 1)).collect();
+    Case { skips: rng.flip(), ..case }.placed(&starts, pixels)
 }
 
 // No name here has `gpu` in it, as the operator runs on the CPU only.

@@ -23,7 +23,7 @@ fn position(location: f64, size: f64, dtype: DType) -> f64 {
 
 /// Calls `visit(point, first index in the output, corner)` for each corner of each point. `inputs`
 /// are the value, the locations, the weights and the shapes.
-fn for_each_corner(inputs: &[Array], mut visit: impl FnMut(usize, usize, Corner)) {
+fn for_each_corner(inputs: &[Array], skips: bool, mut visit: impl FnMut(usize, usize, Corner)) {
     let [value, locations, weights, shapes] = inputs else { panic!("four inputs") };
     let [_, pixels, heads, channels] = value.dims();
     let [_, queries, _, levels, points] = weights.shape[..] else { panic!("five dimensions") };
@@ -32,11 +32,19 @@ fn for_each_corner(inputs: &[Array], mut visit: impl FnMut(usize, usize, Corner)
         let row = point / points / levels;
         let head = row % heads;
         let image = row / heads / queries;
-        let (earlier, own) = shapes.values.split_at(2 * level);
-        let start: f64 = earlier.chunks(2).map(|sides| sides[0] * sides[1]).sum();
+        let columns = shapes.shape[1];
+        let (earlier, own) = shapes.values.split_at(columns * level);
+        let start = match columns {
+            3 => own[2],
+            _ => earlier.chunks(2).map(|sides| sides[0] * sides[1]).sum(),
+        };
         let [height, width] = [own[0], own[1]];
         let x = position(locations.values[2 * point], width, value.dtype);
         let y = position(locations.values[2 * point + 1], height, value.dtype);
+        let is_near = |at: f64, size: f64| size > 0.0 && (-1.0..size).contains(&at);
+        if skips && !(is_near(x, width) && is_near(y, height)) {
+            continue;
+        }
         for (right, down) in [(0.0, 0.0), (1.0, 0.0), (0.0, 1.0), (1.0, 1.0)] {
             let share = |at: f64, far: f64| {
                 let fraction = at - at.floor();
@@ -58,11 +66,11 @@ fn for_each_corner(inputs: &[Array], mut visit: impl FnMut(usize, usize, Corner)
     }
 }
 
-pub fn forward(inputs: &[Array]) -> Array {
+pub fn forward(inputs: &[Array], skips: bool) -> Array {
     let [value, _, weights, _] = inputs else { panic!("four inputs") };
     let [images, _, heads, channels] = value.dims();
     let mut output = Array::full(value.dtype, &[images, weights.shape[1], heads * channels], 0.0);
-    for_each_corner(inputs, |point, out, corner| {
+    for_each_corner(inputs, skips, |point, out, corner| {
         for channel in 0..channels {
             let pixel = corner.first.map_or(0.0, |first| value.values[first + channel]);
             output.values[out + channel] += weights.values[point] * corner.weight * pixel;
@@ -72,11 +80,11 @@ pub fn forward(inputs: &[Array]) -> Array {
 }
 
 /// The gradients of the value, the locations and the weights.
-pub fn backward(grad_output: &Array, inputs: &[Array]) -> Vec<Array> {
+pub fn backward(grad_output: &Array, inputs: &[Array], skips: bool) -> Vec<Array> {
     let [value, locations, weights, _] = inputs else { panic!("four inputs") };
     let [mut by_value, mut by_location, mut by_weight] =
         [value, locations, weights].map(|like| Array::full(like.dtype, &like.shape, 0.0));
-    for_each_corner(inputs, |point, out, corner| {
+    for_each_corner(inputs, skips, |point, out, corner| {
         let attention = weights.values[point];
         let mut dot = 0.0;
         for channel in 0..value.shape[3] {

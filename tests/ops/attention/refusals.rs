@@ -22,7 +22,7 @@ fn assert_input_refused(index: usize, bad: &Array, kind: ErrorKind, words: &[&st
 
 #[test]
 fn shapes_must_fit_each_other() {
-    let cases: [(usize, &[usize], &[&str]); 9] = [
+    let cases: [(usize, &[usize], &[&str]); 10] = [
         (0, &[1, 16, 10], &["value", "[N, S, heads, D]"]),
         (LOCATIONS, &[1, 3, 2, 12, 2], &["sampling_locations", "[N, Q, heads, L, P, 2]"]),
         (LOCATIONS, &[2, 3, 2, 2, 6, 2], &["sampling_locations", "[1, Q, 2, L, P, 2]"]),
@@ -31,7 +31,8 @@ fn shapes_must_fit_each_other() {
         (WEIGHTS, &[1, 3, 2, 12], &["attention_weights", "[N, Q, heads, L, P]"]),
         (WEIGHTS, &[1, 3, 2, 6, 2], &["attention_weights", "[1, 3, 2, 2, 6]"]),
         (SHAPES, &[3, 2], &["spatial_shapes", "[3, 2]", "[2, 2]"]),
-        (SHAPES, &[4], &["spatial_shapes", "[L, 2]"]),
+        (SHAPES, &[2, 4], &["spatial_shapes", "[2, 4]", "[2, 3]"]),
+        (SHAPES, &[4], &["spatial_shapes", "[L, 2 or 3]"]),
     ];
     for (index, shape, words) in cases {
         let dtype = if index == SHAPES { I64 } else { F32 };
@@ -52,6 +53,23 @@ fn the_levels_must_add_up_to_the_pixels() {
     for (rows, words) in cases {
         let words = [words, &["spatial_shapes"]].concat();
         assert_input_refused(SHAPES, &Array::rows(I64, &rows), InvalidArgument, &words);
+    }
+}
+
+#[test]
+fn a_placed_level_must_lie_within_the_pixels() {
+    let wraps = 2f64.powi(16);
+    let cases = [
+        ([2.0, 2.0, 13.0], "from 13 to 17"),
+        ([2.0, 2.0, -1.0], "from -1 to 3"),
+        ([0.0, 2.0, 17.0], "from 17 to 17"),
+        ([2.0, 2.0, wraps * wraps], "from 4294967296 to"),
+        ([wraps, wraps, 0.0], "from 0 to 4294967296"),
+    ];
+    for (row, span) in cases {
+        let words = ["spatial_shapes: level 1", span, "the 16 of value"];
+        let shapes = Array::rows(I64, &[[3.0, 4.0, 4.0], row]);
+        assert_input_refused(SHAPES, &shapes, InvalidArgument, &words);
     }
 }
 

@@ -60,6 +60,34 @@ fn a_location_that_is_not_finite_never_becomes_an_index() {
     }
 }
 
+/// The second query has no other point, and a gradient that is not finite.
+#[test]
+fn a_skipped_point_adds_nothing_and_has_zero_gradients() {
+    let case = Case { heads: 1, skips: true, ..Case::new(&[[3, 4], [2, 2]], 16, 12, 2) };
+    let wild = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 3e38, -1e30, 9.0];
+    let skipped = 3..3 + wild.len();
+    for dtype in FLOATS {
+        let mut inputs = case.inputs(dtype);
+        for (point, location) in skipped.clone().zip(wild) {
+            inputs[LOCATIONS].values[2 * point + point % 2] = location;
+            inputs[WEIGHTS].values[point] = [f64::NAN, f64::INFINITY, 1.0][point % 3];
+        }
+        inputs[LOCATIONS] = inputs[LOCATIONS].cast(dtype);
+        let [forward, backward] = Call::both_from(&case, inputs);
+        let mut source = backward.inputs[0].clone();
+        source.values[16] = f64::INFINITY;
+        let backward = backward.with_source(source);
+        for cpu in cpus() {
+            let output = forward.check(&cpu, Plan::NCHW);
+            let grads = backward.check(&cpu, Plan::NCHW);
+            let all = output.iter().chain(&grads);
+            assert!(all.flat_map(|array| &array.values).all(|value| value.is_finite()));
+            assert_eq!(grads[LOCATIONS].values[2 * skipped.start..2 * skipped.end], [0.0; 12]);
+            assert_eq!(grads[WEIGHTS].values[skipped.clone()], [0.0; 6]);
+        }
+    }
+}
+
 #[test]
 fn any_size_may_be_zero() {
     let case = || Case::new(&[[3, 4], [2, 2]], 5, 3, 2);
@@ -67,6 +95,7 @@ fn any_size_may_be_zero() {
         Case { images: 0, ..case() },
         Case { levels: vec![], ..case() },
         Case { levels: vec![[0, 3], [2, 0]], ..case() },
+        Case { levels: vec![], ..case() }.placed(&[], 7),
         Case { heads: 0, ..case() },
         Case { channels: 0, ..case() },
         Case { queries: 0, ..case() },
@@ -115,4 +144,17 @@ fn a_pixel_under_any_number_of_queries_keeps_its_accuracy() {
         let cpu = Cpu { tuning: Tuning { strategy, ..cpu.tuning }, ..cpu };
         call.run(&cpu, Plan::NCHW)[0].assert_same_bits(&alone[0], &call);
     }
+}
+
+/// No one level gives the pixel enough terms to carry.
+#[test]
+fn a_pixel_under_many_overlapping_levels_keeps_its_accuracy() {
+    let case = Case { heads: 1, ..Case::new(&[[1, 1]; 40], 16, 500, 4) }.placed(&[0; 40], 1);
+    let mut inputs = case.inputs(F32);
+    for (input, value) in [(LOCATIONS, 0.4), (WEIGHTS, 0.1)] {
+        inputs[input] = Array::full(F32, &inputs[input].shape, value);
+    }
+    let [forward, backward] = Call::both_from(&case, inputs);
+    let call = backward.with_source(Array::full(F32, &forward.expected[0].shape, 0.7));
+    call.check(&Cpu::default(), Plan::NCHW);
 }

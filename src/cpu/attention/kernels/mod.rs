@@ -63,6 +63,7 @@ pub(super) trait AttentionKernels<R>: Sync {
         locations: &PointBlock,
         weights: &PointBlock,
         owned: Range<usize>,
+        skips: bool,
         points: &mut Points<R>,
     );
     unsafe fn sum(
@@ -77,6 +78,7 @@ pub(super) trait AttentionKernels<R>: Sync {
     unsafe fn differentiate(
         &self,
         points: &mut Points<R>,
+        skips: bool,
         locations: Option<PointOutput>,
         weights: Option<PointOutput>,
     );
@@ -107,17 +109,19 @@ impl<S: Simd, T: Element> AttentionKernels<S::R> for Instance<S, T> {
             locations: &PointBlock,
             weights: &PointBlock,
             owned: Range<usize>,
+            skips: bool,
             points: &mut Points<S::R>
-        ) if is_real::<S, T>() => points::locate(s, locations, weights, owned, points);
+        ) if is_real::<S, T>() => points::locate(s, locations, weights, owned, skips, points);
         sum(from: &Source, points: &mut Points<S::R>, to: Tile<S::R>, store: Store, ahead: &Lookahead)
             if T::DTYPE.is_float() => gather::sum::<S, T>(s, from, points, to, store, ahead);
         dot(of: &Source, points: &mut Points<S::R>, with: Tile<S::R>, ahead: &Lookahead)
             if T::DTYPE.is_float() => gather::dot::<S, T>(s, of, points, with, ahead);
         differentiate(
             points: &mut Points<S::R>,
+            skips: bool,
             locations: Option<PointOutput>,
             weights: Option<PointOutput>
-        ) if is_real::<S, T>() => points::differentiate(s, points, locations, weights);
+        ) if is_real::<S, T>() => points::differentiate(s, points, skips, locations, weights);
         scatter(to: &Band<S::R>, points: &Points<S::R>, from: Tile<S::R>, ahead: &Lookahead)
             if is_real::<S, T>() => scatter::scatter(s, to, points, from, ahead);
     }

@@ -54,6 +54,8 @@ pub(crate) struct Points<R> {
     pub(super) addresses: [[usize; MAX_BATCH]; 4],
     /// The dot product of each corner's pixel with the gradient of its query.
     pub(super) dots: [[R; MAX_BATCH]; 4],
+    /// In a call that skips points, 1 for each that is skipped.
+    skipped: [u32; MAX_BATCH],
     pub(super) queries: usize,
     pub(super) per_query: usize,
 }
@@ -69,6 +71,47 @@ impl<R: Real> Points<R> {
     pub fn clear_dots(&mut self) {
         self.dots.as_flattened_mut().fill(R::ZERO);
     }
+
+    /// Gives each point that has no corner on its level no weight, and a finite location off it.
+    #[inline(always)]
+    fn skip_those_off_their_level(&mut self, pairs: &mut [[R; 2]; MAX_BATCH]) {
+        let off = -(R::ONE + R::ONE);
+        for (i, pair) in pairs[..self.padded_len()].iter_mut().enumerate() {
+            let [x, y] = *pair;
+            let sizes = &self.levels.real_size;
+            let is_kept = is_near(x, sizes[0][i]) & is_near(y, sizes[1][i]);
+            *pair = [if is_kept { x } else { off }, if is_kept { y } else { off }];
+            self.weights[i] = if is_kept { self.weights[i] } else { R::ZERO };
+            self.skipped[i] = u32::from(!is_kept);
+        }
+    }
+
+    /// A skipped point's corners are zeros, but a query's gradient that is not finite spoils even
+    /// those products.
+    #[inline(always)]
+    fn clear_skipped_dots(&mut self) {
+        let len = self.padded_len();
+        for dots in &mut self.dots {
+            for (dot, &skipped) in dots[..len].iter_mut().zip(&self.skipped) {
+                *dot = if skipped == 0 { *dot } else { R::ZERO };
+            }
+        }
+    }
+}
+
+/// The arithmetic is that of `grid_sample` on the grid `2 * location - 1`. The derivative jumps at the
+/// centre of a pixel, where newly initialised models sample, so both must round alike.
+#[inline(always)]
+fn in_pixels<R: Real>(location: R, size: R) -> R {
+    let grid = (location + location) - R::ONE;
+    (grid + R::ONE).fused(size * R::HALF, -R::HALF)
+}
+
+/// Whether one of the two pixels around a location is on the level, along one axis.
+#[inline(always)]
+fn is_near<R: Real>(location: R, size: R) -> bool {
+    let position = in_pixels(location, size);
+    (position >= -R::ONE) & (position < size) & (size > R::ZERO)
 }
 
 /// A point along one axis of its level.
@@ -80,12 +123,9 @@ struct Position<R> {
 }
 
 impl<R: Real> Position<R> {
-    /// The arithmetic is that of `grid_sample` on the grid `2 * location - 1`. The derivative jumps at
-    /// the centre of a pixel, where newly initialised models sample, so both must round alike.
     #[inline(always)]
     fn new(location: R, size: R) -> Self {
-        let grid = (location + location) - R::ONE;
-        let position = (grid + R::ONE).fused(size * R::HALF, -R::HALF);
+        let position = in_pixels(location, size);
         let far = -(R::ONE + R::ONE);
         let near = if (position > far) & (position < size) { position } else { far };
         // SAFETY: `near` is a number from -2 up to but not including the size, which is at most 2^31.
@@ -105,6 +145,7 @@ pub(super) unsafe fn locate<S: Simd>(
     locations: &PointBlock,
     weights: &PointBlock,
     owned: Range<usize>,
+    skips: bool,
     points: &mut Points<S::R>,
 ) {
     let [queries, levels, per_level, _] = weights.shape;
@@ -116,6 +157,9 @@ pub(super) unsafe fn locate<S: Simd>(
     unsafe {
         read(s, locations, pairs.as_flattened_mut());
         read(s, weights, &mut points.weights);
+    }
+    if skips {
+        points.skip_those_off_their_level(&mut pairs);
     }
     let first_owned = owned.start as u32;
     let owned = owned.len() as u32;
@@ -152,9 +196,13 @@ pub(super) unsafe fn locate<S: Simd>(
 pub(super) unsafe fn differentiate<S: Simd>(
     s: S,
     points: &mut Points<S::R>,
+    skips: bool,
     locations: Option<PointOutput>,
     weights: Option<PointOutput>,
 ) {
+    if skips {
+        points.clear_skipped_dots();
+    }
     let mut pairs = [[S::R::ZERO; 2]; MAX_BATCH];
     for (i, pair) in pairs[..points.padded_len()].iter_mut().enumerate() {
         let upper_left = points.dots[0][i];
