@@ -1,4 +1,4 @@
-"""The operators and the graphs of the first release, in today's library."""
+"""The operators and the graphs of the releases, in today's library."""
 
 import json
 
@@ -36,20 +36,29 @@ def test_every_operator_is_recorded():
     assert registered == {line.call.operator for line in LINES}
 
 
-@pytest.mark.parametrize(("name", "operators"), [("wrapped", 6), ("converted", 3)])
+@pytest.mark.parametrize(
+    ("folder", "name", "operators"),
+    [
+        (".", "wrapped", 6),
+        (".", "converted", 3),
+        ("mxnet-0.1.1", "wrapped", 7),
+        ("mxnet-0.1.1", "converted", 4),
+    ],
+)
 @pytest.mark.parametrize("req", ["write", "add"])
-def test_a_saved_symbol_runs_in_both_directions(name, operators, req):
-    path = HERE / f"mxnet_{name}-symbol.json"
+def test_a_saved_symbol_runs_in_both_directions(folder, name, operators, req):
+    path = HERE / folder / f"mxnet_{name}-symbol.json"
     nodes = json.loads(path.read_text())["nodes"]
     assert len({node["op"] for node in nodes if node["op"].startswith("roikit_")}) == operators
     roikit.mxnet.load()
-    expected = np.load(HERE / "mxnet_symbol_results.npz")[f"{name} {req}"]
+    expected = np.load(path.with_name("mxnet_symbol_results.npz"))[f"{name} {req}"]
     assert matches(flattened(run(mx.sym.load(str(path)), req)), expected)
 
 
-def test_a_saved_converted_symbol_can_be_reverted():
+@pytest.mark.parametrize("folder", [".", "mxnet-0.1.1"])
+def test_a_saved_converted_symbol_can_be_reverted(folder):
     roikit.mxnet.load()
-    symbol = mx.sym.load(str(HERE / "mxnet_converted-symbol.json"))
+    symbol = mx.sym.load(str(HERE / folder / "mxnet_converted-symbol.json"))
     reverted = roikit.mxnet.revert(symbol)
     assert "roikit" not in reverted.tojson()
     assert "_guard" not in reverted.tojson()
