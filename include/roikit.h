@@ -272,6 +272,14 @@ roikit_status roikit_multi_scale_deformable_attention_output_shape(const int64_t
                                                                    const int64_t *sampling_locations_shape,
                                                                    int64_t *output_shape);
 
+// Gives the bytes of `options->workspace` that `roikit_multi_scale_deformable_attention` needs for
+// these inputs, or if `backward` is 1 that `roikit_multi_scale_deformable_attention_backward` does.
+// It is 0 on the CPU. No element is read.
+roikit_status roikit_multi_scale_deformable_attention_workspace_size(const struct roikit_tensor *value,
+                                                                     const struct roikit_tensor *sampling_locations,
+                                                                     int32_t backward,
+                                                                     size_t *workspace_size);
+
 // Multi-scale deformable attention: for each query and head, the weighted sum of bilinear samples
 // of several levels. A point lies at `location * size - 0.5` in pixels, and each level is
 // surrounded by zeros. It has no parameters. On a GPU it returns `ROIKIT_UNSUPPORTED`.

@@ -408,6 +408,15 @@ inline Shape<3> multi_scale_deformable_attention_output_shape(
   return shape;
 }
 
+inline size_t multi_scale_deformable_attention_workspace_size(Input<4> value,
+                                                              Input<6> sampling_locations,
+                                                              bool backward) {
+  size_t size = 0;
+  check(roikit_multi_scale_deformable_attention_workspace_size(value.c(), sampling_locations.c(),
+                                                               backward, &size));
+  return size;
+}
+
 inline void multi_scale_deformable_attention(DeformableAttentionInputs inputs, Output<3> output,
                                              const Options& options = {}) {
   check(roikit_multi_scale_deformable_attention(

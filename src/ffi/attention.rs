@@ -2,12 +2,14 @@
 
 use super::entry;
 use super::runtime::{read_options, roikit_options};
+use super::sized::{check_pointer, flag};
 use super::status::{guard, roikit_status};
 use super::tensor::{self, input, optional_output, roikit_tensor};
 use crate::error::Result;
 use crate::{
     DeformableAttentionGrads, DeformableAttentionInputs, multi_scale_deformable_attention,
     multi_scale_deformable_attention_backward, multi_scale_deformable_attention_output_shape,
+    multi_scale_deformable_attention_workspace_size,
 };
 
 /// # Safety
@@ -44,6 +46,29 @@ pub unsafe extern "C" fn roikit_multi_scale_deformable_attention_output_shape(
             tensor::read_shape("sampling_locations_shape", sampling_locations_shape)?,
         )?;
         tensor::write_shape("output_shape", output_shape, shape)
+    })
+}
+
+/// Gives the bytes of `options->workspace` that `roikit_multi_scale_deformable_attention` needs for
+/// these inputs, or if `backward` is 1 that `roikit_multi_scale_deformable_attention_backward` does.
+/// It is 0 on the CPU. No element is read.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_multi_scale_deformable_attention_workspace_size(
+    value: *const roikit_tensor,
+    sampling_locations: *const roikit_tensor,
+    backward: i32,
+    workspace_size: *mut usize,
+) -> roikit_status {
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensors describe live memory. No view outlives the call.
+    guard(|| unsafe {
+        check_pointer("workspace_size", workspace_size)?;
+        workspace_size.write(multi_scale_deformable_attention_workspace_size(
+            &input("value", value)?,
+            &input("sampling_locations", sampling_locations)?,
+            flag("backward", backward)?,
+        )?);
+        Ok(())
     })
 }
 

@@ -3,13 +3,13 @@
 use std::slice::from_ref;
 
 use super::operator::Operator;
-use crate::checker::{Argument, Arguments, Backward, DTypes, Forward, Gradient, Input};
+use crate::checker::{self, Argument, Arguments, Backward, DTypes, Forward, Gradient, Input};
 use crate::cpu::attention::input::{LOCATIONS, SHAPES, VALUE, WEIGHTS};
 use crate::cpu::attention::{self, Level, MAX_PIXELS};
 use crate::dtype::DType;
 use crate::error::{Result, TryGrow, fail};
 use crate::options::Options;
-use crate::tensor::{Tensor, TensorMut};
+use crate::tensor::{Device, Tensor, TensorMut};
 
 /// The inputs of [`multi_scale_deformable_attention`]. Each but `spatial_shapes` may have its own
 /// floating-point type.
@@ -64,6 +64,29 @@ pub fn multi_scale_deformable_attention_output_shape(
     match heads.checked_mul(channels).filter(|&width| isize::try_from(width).is_ok()) {
         Some(width) => Ok([images, queries, width]),
         None => fail!(InvalidArgument, "value: shape {value_shape:?} is too large to address"),
+    }
+}
+
+/// The bytes of [`Options::workspace`] that [`multi_scale_deformable_attention`] needs for these
+/// inputs, or with `backward` that [`multi_scale_deformable_attention_backward`] does. It is 0 on the
+/// CPU. No element is read.
+///
+/// # Errors
+/// If the inputs do not fit each other.
+pub fn multi_scale_deformable_attention_workspace_size(
+    value: &Tensor,
+    sampling_locations: &Tensor,
+    backward: bool,
+) -> Result<usize> {
+    let inputs = [from_ref(value), &[], from_ref(sampling_locations), &[]];
+    let arguments =
+        Arguments { described: DeformableAttention.inputs(), inputs: &inputs, gradients: &[] };
+    checker::check_inputs(arguments)?;
+    let locations = sampling_locations.shape().try_into().expect("the rank was checked");
+    multi_scale_deformable_attention_output_shape(value.dims(), locations)?;
+    match checker::common_device(arguments)? {
+        Device::Cpu => Ok(0),
+        Device::Cuda(_) => DeformableAttention.gpu_workspace(arguments, backward),
     }
 }
 

@@ -30,6 +30,12 @@ pub(super) trait Operator: Sized {
     /// Makes the [computed](Gradient::Computed) gradients, of which at least one is wanted.
     fn backward_cpu(&self, call: &Backward) -> Result<()>;
 
+    /// The bytes of workspace that one direction needs on a GPU. A call that lends fewer is refused
+    /// before it reaches the operator.
+    fn gpu_workspace(&self, _arguments: Arguments, _backward: bool) -> Result<usize> {
+        Ok(0)
+    }
+
     fn forward_gpu(&self, call: &Forward, _ordinal: u32) -> Result<()> {
         cpu_only(self.inputs(), call.device())
     }
@@ -48,7 +54,10 @@ pub(super) trait Operator: Sized {
         let call = Forward::check(arguments, &output, options, rules)?;
         match call.device() {
             Device::Cpu => self.forward_cpu(&call),
-            Device::Cuda(ordinal) => self.forward_gpu(&call, ordinal),
+            Device::Cuda(ordinal) => {
+                check_workspace(options, self.gpu_workspace(arguments, false)?)?;
+                self.forward_gpu(&call, ordinal)
+            }
         }
     }
 
@@ -70,7 +79,10 @@ pub(super) trait Operator: Sized {
         if call.wanted(Gradient::Computed).next().is_some() {
             match call.device() {
                 Device::Cpu => self.backward_cpu(&call)?,
-                Device::Cuda(ordinal) => self.backward_gpu(&call, ordinal)?,
+                Device::Cuda(ordinal) => {
+                    check_workspace(options, self.gpu_workspace(arguments, true)?)?;
+                    self.backward_gpu(&call, ordinal)?;
+                }
             }
         }
         for zeros in call.wanted(Gradient::Zero) {
@@ -81,6 +93,18 @@ pub(super) trait Operator: Sized {
         }
         Ok(())
     }
+}
+
+fn check_workspace(options: &Options, needed: usize) -> Result<()> {
+    let given = if options.workspace == 0 { 0 } else { options.workspace_size };
+    if given < needed {
+        fail!(
+            InvalidArgument,
+            "workspace: has {given} bytes, expected the {needed} that the operator's \
+             workspace_size function gives"
+        );
+    }
+    Ok(())
 }
 
 fn cpu_only(inputs: &[Input], device: Device) -> Result<()> {
