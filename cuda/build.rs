@@ -1,8 +1,8 @@
-//! The part of the build script that compiles cuda/*/*.cu into a fatbin for the library to embed.
-//! Without nvcc the fatbin is empty.
+//! The part of the build script that compiles each module of the table in src/gpu/abi.rs into a
+//! fatbin, and lists those in fatbins.rs for the library to embed. Without nvcc the list is empty.
 //!
 //! `OUT_DIR` also gets the files that the tests need to build the same kernels for the host and to
-//! check the real ones: abi.h, kernels.cu, kernels.ptx, ptxas's report and nvcc's path.
+//! check the real ones: abi.h, modules/*.{cu,ptx}, ptxas's report and nvcc's path.
 
 #[allow(dead_code, reason = "the library uses the rest")]
 #[path = "../src/gpu/abi.rs"]
@@ -50,7 +50,7 @@ fn cpu_only(out: &Path, reason: &str) -> Result<()> {
     println!("cargo::warning=building for the CPU alone: {reason}");
     println!("cargo::rustc-env=ROIKIT_KERNELS={reason}");
     println!("cargo::rustc-env=ROIKIT_CUDA_MAJOR=0");
-    Ok(fs::write(out.join("kernels.fatbin"), [])?)
+    Ok(fs::write(out.join("fatbins.rs"), "[]")?)
 }
 
 /// Cargo is not told to watch `PATH`, or activating any Python environment would rebuild the
@@ -109,61 +109,61 @@ fn architectures(nvcc: &Path) -> Result<Architectures> {
     Ok(Architectures { machine_code: archs, ptx: ARCHS[0] })
 }
 
-/// Writes the one translation unit: every .cu file, then the entry points of the table.
-fn write_sources(out: &Path) -> Result<()> {
-    let mut files = Vec::new();
-    for folder in ["common", "operators"] {
-        for entry in fs::read_dir(Path::new("cuda").join(folder))? {
-            files.push(format!("{folder}/{}", entry?.file_name().display()));
+/// A module's translation unit: its sources, and then its entry points.
+fn translation_unit(module: &abi::Module) -> String {
+    let mut unit: String =
+        module.sources.iter().map(|file| format!("#include \"{file}\"\n")).collect();
+    for abi::Entry { name, dtypes, args, threads, blocks } in module.kernels {
+        for dtype in *dtypes {
+            unit += &format!("KERNEL({name}, {dtype}, {args}, {threads}, {blocks})\n");
         }
     }
-    files.sort();
-    let mut unit = String::new();
-    for file in files.iter().filter(|file| file.ends_with(".cu")) {
-        unit += &format!("#include \"{file}\"\n");
-    }
-    for abi::Entry { name, dtypes, args, blocks } in abi::TABLE {
-        unit.extend(
-            dtypes.iter().map(|dtype| format!("KERNEL({name}, {dtype}, {args}, {blocks})\n")),
-        );
-    }
-    fs::write(out.join("abi.h"), abi::declarations())?;
-    Ok(fs::write(out.join("kernels.cu"), unit)?)
+    unit
 }
 
 fn compile(nvcc: &Path, out: &Path) -> Result<()> {
     println!("cargo::rerun-if-changed=cuda");
     let Architectures { machine_code: archs, ptx: oldest } = architectures(nvcc)?;
-    write_sources(out)?;
+    fs::write(out.join("abi.h"), abi::declarations())?;
+    let folder = out.join("modules");
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir(&folder)?;
     // cc's own CUDA mode makes objects that link the CUDA runtime, so it only finds the C++
     // compiler, which nvcc preprocesses with. Its variables are not watched: pip sets `CXX`, and
     // would compile again what Cargo just has.
     let mut host = cc::Build::new();
     host.cpp(true).cargo_warnings(false).emit_rerun_if_env_changed(false);
     let host = host.try_get_compiler()?;
-    let command = |input: &str, output: &str| {
-        let mut command = Command::new(nvcc);
-        if env::var_os("NVCC_CCBIN").is_none() {
-            command.arg("-ccbin").arg(host.path());
-        }
-        // FMA contraction would round positions differently from the CPU, and so move samples
-        // across the border of the map.
-        command.arg("--fmad=false").arg(out.join(input)).arg("-o").arg(out.join(output));
-        command.envs(host.get_envs());
-        command
-    };
-
-    // The source is compiled once, and only assembled for each architecture.
     let arch = format!("-arch=compute_{oldest}");
-    let mut ptx = command("kernels.cu", "kernels.ptx");
-    let warnings = run(ptx.args(["--ptx", "-std=c++17", &arch, "-Icuda", "-I"]).arg(out))?;
-    warnings.lines().for_each(|line| println!("cargo::warning={line}"));
-
     let names: Vec<String> = archs.iter().map(|arch| format!("sm_{arch}")).collect();
     let code = format!("-code=compute_{oldest},{}", names.join(","));
     let jobs = format!("--threads={}", env::var("NUM_JOBS")?);
-    let options = ["--fatbin", &arch, &code, &jobs, "-Xptxas=-v", "-Xfatbin=-compress-all"];
-    let report = run(command("kernels.ptx", "kernels.fatbin").args(options))?;
+
+    let mut report = String::new();
+    let mut fatbins = String::new();
+    for module in abi::MODULES {
+        let file = |extension| folder.join(module.name).with_extension(extension);
+        let command = |input, output| {
+            let mut command = Command::new(nvcc);
+            if env::var_os("NVCC_CCBIN").is_none() {
+                command.arg("-ccbin").arg(host.path());
+            }
+            command.arg(format!("--fmad={}", module.fuses)).envs(host.get_envs());
+            command.arg(file(input)).arg("-o").arg(file(output));
+            command
+        };
+        fs::write(file("cu"), translation_unit(module))?;
+        // The source is compiled once, and only assembled for each architecture.
+        let options = ["--ptx", "-std=c++17", &arch, "-Icuda", "-I"];
+        let warnings = run(command("cu", "ptx").args(options).arg(out))?;
+        warnings.lines().for_each(|line| println!("cargo::warning={line}"));
+        let options = ["--fatbin", &arch, &code, &jobs, "-Xptxas=-v", "-Xfatbin=-compress-all"];
+        report += &run(command("ptx", "fatbin").args(options))?;
+        fatbins += &format!("&Image(*include_bytes!(\"modules/{}.fatbin\")),", module.name);
+    }
+    fs::write(out.join("fatbins.rs"), format!("[{fatbins}]"))?;
     fs::write(out.join("ptxas.txt"), report)?;
     fs::write(out.join("nvcc.txt"), nvcc.as_os_str().as_encoded_bytes())?;
 

@@ -44,7 +44,7 @@ struct Strip {
     if (HAS_VECTORS && vectors) {
       UNROLL
       for (int i = 0; i < BYTES / VECTOR_BYTES; ++i) {
-        const uint4 vector = __ldg(reinterpret_cast<const uint4*>(at) + i);
+        const uint4 vector = load_vector(reinterpret_cast<const uint4*>(at) + i);
         memcpy(loaded + i * (VECTOR_BYTES / sizeof(T)), &vector, VECTOR_BYTES);
       }
     } else {

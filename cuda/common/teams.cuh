@@ -25,7 +25,7 @@ DEVICE void sum_in_teams(i64 items, int lanes, Add add, Finish finish) {
     NO_UNROLL
     for (int distance = 1; distance < lanes; distance *= 2) {
       UNROLL
-      for (int i = 0; i < N; ++i) sums[i] += __shfl_xor_sync(WHOLE_WARP, sums[i], distance);
+      for (int i = 0; i < N; ++i) sums[i] += shuffle_xor(sums[i], distance);
     }
     if (item < items && lane == 0) finish(item, sums);
   });

@@ -96,7 +96,7 @@ struct BoxList {
     for (; unsurveyed < rows(); unsurveyed += THREADS) {
       const i64 row = unsurveyed + threadIdx.x;
       const bool near = row < rows() && may_reach(box(row, region), region);
-      const u32 votes = __ballot_sync(WHOLE_WARP, near);
+      const u32 votes = warp_ballot(near);
       if (lane == 0) shared.found_by_warp[warp] = __popc(votes);
       if (!__syncthreads_or(near)) continue;
       int place = listed + __popc(votes & ((1u << lane) - 1));
@@ -126,10 +126,10 @@ struct BoxList {
       if (down.size() != 0) across = bins_near(own, false);
     }
     u64 running = ceil_div<u32>(down.size(), PIECE_SIDE) * ceil_div<u32>(across.size(), PIECE_SIDE);
-    if (__ballot_sync(WHOLE_WARP, running != 0)) {
+    if (warp_ballot(running != 0)) {
       UNROLL
       for (int distance = 1; distance < WARP; distance *= 2) {
-        const u64 earlier = __shfl_up_sync(WHOLE_WARP, running, distance);
+        const u64 earlier = shuffle_up(running, distance);
         if (int(threadIdx.x % WARP) >= distance) running += earlier;
       }
     }
@@ -194,7 +194,7 @@ struct BoxList {
     }
     if (threadIdx.x == 0) shared.next_image = UINT32_MAX;
     if (!__syncthreads_or(lowest != UINT32_MAX)) return NO_IMAGE;
-    atomicMin(&shared.next_image, lowest);
+    atomic_min(&shared.next_image, lowest);
     __syncthreads();
     return shared.next_image;
   }

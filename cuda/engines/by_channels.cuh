@@ -81,7 +81,7 @@ struct ByChannels {
     const Real* row_weight = shared.row_weight[threadIdx.x / WARP];
     NO_UNROLL
     for (int first = 0; first < SLOTS; first += WARP) {
-      u32 left = __ballot_sync(WHOLE_WARP, row_weight[first + lane] != 0);
+      u32 left = warp_ballot(row_weight[first + lane] != 0);
       for (; left != 0; left &= left - 1) {
         const int slot = first + __ffs(left) - 1;
         add_bin(slot, row_weight[slot], sums, [&](int x) { return shared.column_weight[slot][x]; });

@@ -62,12 +62,12 @@ struct ByPixels {
       }
     }
     // Transposes the bits, from the pixels of each bin to the bins of each pixel.
-    if (!__ballot_sync(WHOLE_WARP, index < batch.count)) return;
+    if (!warp_ballot(index < batch.count)) return;
     const int lane = threadIdx.x % WARP;
     u32 own = 0;
     UNROLL
     for (int pixel = 0; pixel < MAX_TILE_SIDE; ++pixel) {
-      const u32 lanes = __ballot_sync(WHOLE_WARP, taps >> pixel & 1);
+      const u32 lanes = warp_ballot(taps >> pixel & 1);
       if (lane == pixel) own = lanes;
     }
     if (lane < MAX_TILE_SIDE) shared.tapped[threadIdx.x / WARP][lane] = own;

@@ -75,13 +75,13 @@ struct Crowds {
     const bool here = own.image == image;
     const bool nominates = here && u32(top - first_nominated(own.down)) < 2 * TILE_SIDE &&
                            u32(left - first_nominated(own.across)) < 2 * TILE_SIDE;
-    const u32 nominators = __ballot_sync(WHOLE_WARP, nominates);
+    const u32 nominators = warp_ballot(nominates);
     if (nominators == 0) return -1;
     // A butterfly gives every lane the same bits.
     float boxes = here ? share_on(own.down, top) * share_on(own.across, left) : 0;
     UNROLL
     for (int distance = 1; distance < WARP; distance *= 2)
-      boxes += __shfl_xor_sync(WHOLE_WARP, boxes, distance);
+      boxes += shuffle_xor(boxes, distance);
     return boxes >= args.pooling.crowd ? __ffs(nominators) - 1 : -1;
   }
 

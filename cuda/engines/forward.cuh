@@ -111,7 +111,7 @@ struct ByVectors {
           UNROLL
           for (int k = 0; k < PARTS; ++k) {
             const In* at = plane + (down.offset + across[k].offset);
-            if (x + k < xs.count) loaded[k] = __ldg(reinterpret_cast<const uint4*>(at));
+            if (x + k < xs.count) loaded[k] = load_vector(at);
           }
           UNROLL
           for (int k = 0; k < PARTS; ++k) {
@@ -148,7 +148,7 @@ struct ByQuads {
     for (int c = 0; c < N; ++c) {
       const Real kept = higher ? values[c + N] : values[c];
       const Real sent = higher ? values[c] : values[c + N];
-      values[c] = kept + __shfl_xor_sync(WHOLE_WARP, sent, distance);
+      values[c] = kept + shuffle_xor(sent, distance);
     }
   }
 

@@ -8,7 +8,7 @@
 //   store each element of the square once
 #pragma once
 
-#include "engines/points.cuh"
+#include "engines/inseparable.cuh"
 
 template <class Op, class T>
 struct ToMaxima {

@@ -1,5 +1,5 @@
 // ROIAlign on rotated boxes, in Caffe2's order of operations.
-#include "engines/points.cuh"
+#include "engines/inseparable.cuh"
 #include "operators/roi_align.cuh"
 
 constexpr double PI = 3.141592653589793;

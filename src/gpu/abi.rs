@@ -24,20 +24,53 @@ impl<T: Field, const N: usize> Field for [T; N] {
 
 /// A function template in cuda/, instantiated once for each of `dtypes` as `<name>_<dtype>`. It
 /// takes one struct, `Args`.
+#[derive(Clone, Copy)]
 pub(crate) struct Kernel<Args> {
     pub name: &'static str,
+    /// The name of its [`Module`].
+    pub module: &'static str,
+    /// In each block.
+    pub threads: usize,
     args: std::marker::PhantomData<Args>,
 }
 
+/// The blocks of one launch. Each side is capped at the device's limit, so a kernel loops over its
+/// tasks with the grid as the stride.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    /// Along x and along y.
+    pub blocks: [usize; 2],
+    /// Each block's dynamic shared memory. With its static memory, that is at most 48 KB.
+    pub shared_bytes: usize,
+}
+
+impl From<[usize; 2]> for Grid {
+    fn from(blocks: [usize; 2]) -> Self {
+        Self { blocks, shared_bytes: 0 }
+    }
+}
+
+/// A family of kernels, which is compiled by itself and loaded when one of them is first launched.
+#[allow(dead_code, reason = "some fields are for build.rs")]
+pub(crate) struct Module {
+    pub name: &'static str,
+    /// Paths in cuda/.
+    pub sources: &'static [&'static str],
+    /// Whether nvcc may fuse a product with a sum. If so, the sources compute positions with
+    /// `rounded_sum` and `rounded_product`.
+    pub fuses: bool,
+    pub kernels: &'static [Entry],
+}
+
 /// A row of the table of kernels.
+#[allow(dead_code, reason = "some fields are for build.rs")]
 pub(crate) struct Entry {
     pub name: &'static str,
     pub dtypes: &'static [&'static str],
-    #[allow(dead_code, reason = "for build.rs")]
     pub args: &'static str,
-    /// The least number of resident blocks on a multiprocessor, for `__launch_bounds__`. With 3 a
-    /// thread may use 80 registers, and with 2 it may use 128.
-    #[allow(dead_code, reason = "for build.rs")]
+    pub threads: usize,
+    /// The least number of resident blocks on a multiprocessor, for `__launch_bounds__`. With 3
+    /// blocks of 256 a thread may use 80 registers, and with 2 it may use 128.
     pub blocks: usize,
 }
 
@@ -48,7 +81,14 @@ macro_rules! abi {
             $(#[$doc:meta])*
             struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* }
         )*
-        $(kernel $kernel:ident($args:ident) for $dtypes:ident, $blocks:literal blocks;)*
+        $(
+            module $module:ident {
+                sources: $sources:expr,
+                fuses: $fuses:literal,
+                $(kernel $kernel:ident($args:ident) for $dtypes:ident,
+                    $blocks:literal blocks $(of $threads:ident)?;)*
+            }
+        )*
     ) => {
         $($(#[$constant_doc])* pub(crate) const $constant: usize = $value;)*
         $(
@@ -65,15 +105,25 @@ macro_rules! abi {
         #[allow(non_upper_case_globals, reason = "named as in cuda/")]
         pub(crate) mod kernels {
             use super::*;
-            $(pub const $kernel: Kernel<$args> =
-                Kernel { name: stringify!($kernel), args: std::marker::PhantomData };)*
+            $($(pub const $kernel: Kernel<$args> = Kernel {
+                name: stringify!($kernel),
+                module: stringify!($module),
+                threads: [$($threads,)? THREADS][0],
+                args: std::marker::PhantomData,
+            };)*)*
         }
 
-        pub(crate) const TABLE: &[Entry] = &[$(Entry {
-            name: stringify!($kernel),
-            dtypes: $dtypes,
-            args: stringify!($args),
-            blocks: $blocks,
+        pub(crate) const MODULES: &[Module] = &[$(Module {
+            name: stringify!($module),
+            sources: &$sources,
+            fuses: $fuses,
+            kernels: &[$(Entry {
+                name: stringify!($kernel),
+                dtypes: $dtypes,
+                args: stringify!($args),
+                threads: kernels::$kernel.threads,
+                blocks: $blocks,
+            },)*],
         },)*];
 
         /// The constants and structs in C++, with assertions that the layouts are Rust's.
@@ -109,7 +159,7 @@ const IMAGES: &[&str] = &[
 
 abi! {
     constants {
-        /// Threads in every block: a warp for each row of a tile.
+        /// Threads in a block, unless its kernel says otherwise: a warp for each row of a tile.
         THREADS = 32 * TILE_SIDE;
         /// The side of a backward tile: 8 floats fill a 32-byte sector.
         TILE_SIDE = 8;
@@ -338,37 +388,53 @@ abi! {
         by_boxes: i32,
     }
 
-    kernel fill_reals(Filling) for REALS, 3 blocks;
-    kernel merge_keys(Merging) for REALS, 3 blocks;
-    kernel pack_pixels(Packing) for REALS, 3 blocks;
-    kernel unpack_pixels(Packing) for REALS, 3 blocks;
-    kernel deform_conv_add_bias_slices(BiasSums) for REALS, 3 blocks;
-    kernel deform_conv_join_bias_slices(BiasSums) for REALS, 3 blocks;
-    kernel deform_conv_locate(DeformConvArgs) for REALS, 3 blocks;
-    kernel deform_conv_columns(DeformConvArgs) for REALS, 3 blocks;
-    kernel deform_conv_grad_samples(DeformConvArgs) for REALS, 3 blocks;
-    kernel deform_conv_index_cells(DeformConvArgs) for REALS, 3 blocks;
-    kernel deform_conv_grad_map(DeformConvArgs) for REALS, 3 blocks;
-    kernel deform_pool_gather_vectors(DeformPoolArgs) for FLOATS, 3 blocks;
-    kernel deform_pool_gather_quads(DeformPoolArgs) for FLOATS, 3 blocks;
-    kernel deform_pool_gather_untabled(DeformPoolArgs) for FLOATS, 2 blocks;
-    kernel deform_pool_scatter(DeformPoolArgs) for FLOATS, 2 blocks;
-    kernel deform_pool_coordinate_gradient(DeformPoolArgs) for FLOATS, 2 blocks;
-    kernel store_zeros(View) for FLOATS, 3 blocks;
-    kernel roi_align_gather_vectors(RoiAlignArgs) for FLOATS, 3 blocks;
-    kernel roi_align_gather_quads(RoiAlignArgs) for FLOATS, 3 blocks;
-    kernel roi_align_gather_untabled(RoiAlignArgs) for FLOATS, 2 blocks;
-    kernel roi_align_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
-    kernel roi_align_scatter_pixels(RoiAlignArgs) for FLOATS, 3 blocks;
-    kernel roi_align_coordinate_gradient(RoiAlignArgs) for FLOATS, 2 blocks;
-    kernel maximum_gather(RoiAlignArgs) for FLOATS, 2 blocks;
-    kernel maximum_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
-    kernel rotated_gather(RoiAlignArgs) for FLOATS, 2 blocks;
-    kernel rotated_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
-    kernel crop_gather_vectors(CropArgs) for FLOATS, 3 blocks;
-    kernel crop_gather_quads(CropArgs) for IMAGES, 3 blocks;
-    kernel crop_gather_untabled(CropArgs) for IMAGES, 2 blocks;
-    kernel crop_scatter(CropArgs) for FLOATS, 2 blocks;
-    kernel crop_scatter_pixels(CropArgs) for FLOATS, 3 blocks;
-    kernel crop_coordinate_gradient(CropArgs) for IMAGES, 2 blocks;
+    module convolution {
+        sources: ["common/workspace.cu", "operators/deform_conv.cu"],
+        fuses: true,
+        kernel fill_reals(Filling) for REALS, 3 blocks;
+        kernel merge_keys(Merging) for REALS, 3 blocks;
+        kernel pack_pixels(Packing) for REALS, 3 blocks;
+        kernel unpack_pixels(Packing) for REALS, 3 blocks;
+        kernel deform_conv_add_bias_slices(BiasSums) for REALS, 3 blocks;
+        kernel deform_conv_join_bias_slices(BiasSums) for REALS, 3 blocks;
+        kernel deform_conv_locate(DeformConvArgs) for REALS, 3 blocks;
+        kernel deform_conv_columns(DeformConvArgs) for REALS, 3 blocks;
+        kernel deform_conv_grad_samples(DeformConvArgs) for REALS, 3 blocks;
+        kernel deform_conv_index_cells(DeformConvArgs) for REALS, 3 blocks;
+        kernel deform_conv_grad_map(DeformConvArgs) for REALS, 3 blocks;
+    }
+
+    // Positions are computed all through these kernels, and their sums call `fma` by name.
+    module boxes {
+        sources: [
+            "common/zeros.cu",
+            "operators/crop.cu",
+            "operators/deform_pool.cu",
+            "operators/roi_align.cu",
+            "operators/rotated.cu",
+        ],
+        fuses: false,
+        kernel deform_pool_gather_vectors(DeformPoolArgs) for FLOATS, 3 blocks;
+        kernel deform_pool_gather_quads(DeformPoolArgs) for FLOATS, 3 blocks;
+        kernel deform_pool_gather_untabled(DeformPoolArgs) for FLOATS, 2 blocks;
+        kernel deform_pool_scatter(DeformPoolArgs) for FLOATS, 2 blocks;
+        kernel deform_pool_coordinate_gradient(DeformPoolArgs) for FLOATS, 2 blocks;
+        kernel store_zeros(View) for FLOATS, 3 blocks;
+        kernel roi_align_gather_vectors(RoiAlignArgs) for FLOATS, 3 blocks;
+        kernel roi_align_gather_quads(RoiAlignArgs) for FLOATS, 3 blocks;
+        kernel roi_align_gather_untabled(RoiAlignArgs) for FLOATS, 2 blocks;
+        kernel roi_align_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
+        kernel roi_align_scatter_pixels(RoiAlignArgs) for FLOATS, 3 blocks;
+        kernel roi_align_coordinate_gradient(RoiAlignArgs) for FLOATS, 2 blocks;
+        kernel maximum_gather(RoiAlignArgs) for FLOATS, 2 blocks;
+        kernel maximum_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
+        kernel rotated_gather(RoiAlignArgs) for FLOATS, 2 blocks;
+        kernel rotated_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
+        kernel crop_gather_vectors(CropArgs) for FLOATS, 3 blocks;
+        kernel crop_gather_quads(CropArgs) for IMAGES, 3 blocks;
+        kernel crop_gather_untabled(CropArgs) for IMAGES, 2 blocks;
+        kernel crop_scatter(CropArgs) for FLOATS, 2 blocks;
+        kernel crop_scatter_pixels(CropArgs) for FLOATS, 3 blocks;
+        kernel crop_coordinate_gradient(CropArgs) for IMAGES, 2 blocks;
+    }
 }

@@ -7,25 +7,28 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUpointer_attribute, CUresult};
 
-use super::abi::{Field, Kernel, TABLE, THREADS};
+use super::abi::{Field, Grid, Kernel, MODULES};
 use super::libcuda::{Libcuda, Opened};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, fail};
 use crate::options::Options;
 use crate::tensor::Device;
 
-/// Aligns the fatbin, which the driver reads as 8-byte words.
+/// Aligns a fatbin, which the driver reads as 8-byte words.
 #[repr(align(8))]
 struct Image<Bytes: ?Sized>(Bytes);
 
-static FATBIN: &Image<[u8]> = &Image(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
-/// A description of what the fatbin holds or, if it is empty, the reason.
+/// One for each of [`MODULES`], or none in a build without nvcc.
+static FATBINS: &[&Image<[u8]>] = &include!(concat!(env!("OUT_DIR"), "/fatbins.rs"));
+/// A description of what the fatbins hold or, if there are none, the reason.
 const KERNELS: &str = env!("ROIKIT_KERNELS");
 /// The first CUDA with `cuCtxGetId`.
 const OLDEST_MAJOR: c_int = 12;
 /// `CU_STREAM_PER_THREAD`. Handles up to this one are default streams, which belong to whichever
 /// context is current.
 const LAST_DEFAULT_STREAM: usize = 2;
+/// The limit on a grid's height, which is the same on every card.
+const MAX_GRID_ROWS: usize = 65535;
 
 /// Converts a driver error into ours, with a description of the action that failed.
 trait During<T> {
@@ -67,7 +70,7 @@ fn driver() -> Result<&'static Driver> {
 
 impl Driver {
     fn load() -> Result<Self> {
-        if FATBIN.0.is_empty() {
+        if FATBINS.is_empty() {
             fail!(Unsupported, "this build has no GPU kernels, as {KERNELS}");
         }
         let opened = Opened::new()?;
@@ -137,32 +140,31 @@ struct Function {
     handle: usize,
 }
 
-/// The kernels as loaded into one context, and its device's limits.
-struct Module {
+/// The modules that are loaded into one context, and its device's limits.
+struct Context {
     /// Unlike its handle, a context's id is never reused.
-    context_id: u64,
-    functions: Vec<Function>,
+    id: u64,
     multiprocessors: usize,
     max_blocks: usize,
+    /// The functions of each of [`MODULES`].
+    modules: [OnceLock<Vec<Function>>; MODULES.len()],
+    /// Each context has its own, so that loading on one GPU does not hold up calls on another.
+    loading: Mutex<()>,
 }
 
-impl Module {
-    /// The module of the current context, which is on `device`.
+impl Context {
+    /// The record of the current context, which is on `device`.
     fn current(
         cuda: &Libcuda,
         context: sys::CUcontext,
         device: sys::CUdevice,
     ) -> Result<&'static Self, CUresult> {
-        /// Each context has its own lock, so that loading on one GPU does not hold up calls on another.
-        static SLOTS: Mutex<BTreeMap<u64, &Mutex<Option<&Module>>>> = Mutex::new(BTreeMap::new());
+        static ALL: Mutex<BTreeMap<u64, &Context>> = Mutex::new(BTreeMap::new());
         // SAFETY: the context must be alive, and it is, as `Queue::open` has made it current.
-        let context_id = query(0, |at| unsafe { (cuda.cuCtxGetId)(context, at) })?;
-        let mut slots = SLOTS.lock().unwrap_or_else(PoisonError::into_inner);
-        let slot = *slots.entry(context_id).or_insert_with(|| Box::leak(Box::default()));
-        drop(slots);
-        let mut loaded = slot.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(module) = *loaded {
-            return Ok(module);
+        let id = query(0, |at| unsafe { (cuda.cuCtxGetId)(context, at) })?;
+        let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = all.get(&id) {
+            return Ok(known);
         }
         // SAFETY: `device` is valid, as the driver returned it for the current context.
         let limit =
@@ -170,32 +172,59 @@ impl Module {
         let multiprocessors =
             limit(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         let max_blocks = limit(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)? as usize;
-        let image = FATBIN.0.as_ptr().cast();
-        // SAFETY: the image is a whole, aligned fatbin from nvcc: `Driver::load` refuses an empty
-        // one.
-        let handle = query(null_mut(), |at| unsafe { (cuda.cuModuleLoadData)(at, image) })?;
-        // The driver loads a function lazily, which allocates. Loading all of them now lets later
-        // calls be captured in a CUDA graph.
-        let mut functions = Vec::new();
-        for entry in TABLE {
-            for &dtype in entry.dtypes {
-                let symbol = CString::new(format!("{}_{dtype}", entry.name)).unwrap_or_default();
-                // SAFETY: the module is valid, as it was just loaded and is never unloaded.
-                let function = query(null_mut(), |at| unsafe {
-                    (cuda.cuModuleGetFunction)(at, handle, symbol.as_ptr())
-                })?;
-                functions.push(Function {
-                    name: entry.name,
-                    dtype,
-                    handle: function.expose_provenance(),
-                });
+        let modules = std::array::from_fn(|_| OnceLock::new());
+        let new = Self { id, multiprocessors, max_blocks, modules, loading: Mutex::new(()) };
+        Ok(all.entry(id).or_insert(Box::leak(Box::new(new))))
+    }
+
+    /// The functions of a module, which is loaded if this is its first use. The context is current.
+    fn functions(&self, cuda: &Libcuda, module: &str) -> Result<&[Function], CUresult> {
+        let index = MODULES.iter().position(|each| each.name == module);
+        let index = index.expect("one table makes both the kernels and the modules");
+        let slot = &self.modules[index];
+        if slot.get().is_none() {
+            let _turn = self.loading.lock().unwrap_or_else(PoisonError::into_inner);
+            if slot.get().is_none() {
+                let functions = despite_capture(cuda, || load_module(cuda, index))?;
+                slot.get_or_init(|| functions);
             }
         }
-        let module =
-            Box::leak(Box::new(Self { context_id, functions, multiprocessors, max_blocks }));
-        *loaded = Some(module);
-        Ok(module)
+        Ok(slot.wait())
     }
+}
+
+/// Runs `work`, which may allocate but queues nothing, even while a CUDA graph is being captured.
+fn despite_capture<T>(
+    cuda: &Libcuda,
+    work: impl FnOnce() -> Result<T, CUresult>,
+) -> Result<T, CUresult> {
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the driver is initialised, and it swaps one valid mode for another.
+    let mut exchange = || check(unsafe { (cuda.cuThreadExchangeStreamCaptureMode)(&mut mode) });
+    exchange()?;
+    let outcome = work();
+    exchange().and(outcome)
+}
+
+/// Loads one of [`MODULES`] into the current context. The driver would load each function at its
+/// first launch, which allocates, so all of them are asked for now.
+fn load_module(cuda: &Libcuda, index: usize) -> Result<Vec<Function>, CUresult> {
+    let image = FATBINS[index].0.as_ptr().cast();
+    // SAFETY: the image is a whole, aligned fatbin from nvcc.
+    let module = query(null_mut(), |at| unsafe { (cuda.cuModuleLoadData)(at, image) })?;
+    let mut functions = Vec::new();
+    for entry in MODULES[index].kernels {
+        for &dtype in entry.dtypes {
+            let symbol = CString::new(format!("{}_{dtype}", entry.name)).unwrap_or_default();
+            // SAFETY: the module is valid, as it was just loaded and is never unloaded.
+            let function = query(null_mut(), |at| unsafe {
+                (cuda.cuModuleGetFunction)(at, module, symbol.as_ptr())
+            })?;
+            let handle = function.expose_provenance();
+            functions.push(Function { name: entry.name, dtype, handle });
+        }
+    }
+    Ok(functions)
 }
 
 /// Restores the thread's context when dropped.
@@ -210,10 +239,10 @@ impl Drop for Pushed {
 
 /// A stream that kernels can be queued on. Its context is current for as long as this lives.
 pub(crate) struct Queue {
-    cuda: &'static Libcuda,
-    module: &'static Module,
+    driver: &'static Driver,
+    context: &'static Context,
     stream: sys::CUstream,
-    _context: Pushed,
+    _pushed: Pushed,
 }
 
 impl Queue {
@@ -241,27 +270,21 @@ impl Queue {
                 "stream: is on cuda:{device}, expected cuda:{ordinal} where the tensors are"
             );
         }
-        let module = Module::current(cuda, context, device).during(
-            cuda,
-            format_args!(
-                "cuda:{ordinal}: loading the {KERNELS} with a driver for CUDA {}",
-                driver.version
-            ),
-        )?;
-        Ok(Self { cuda, module, stream, _context: pushed })
+        let context = Context::current(cuda, context, device)
+            .during(cuda, format_args!("cuda:{ordinal}: reading its limits"))?;
+        Ok(Self { driver, context, stream, _pushed: pushed })
     }
 
     /// The context's id, and the stream's handle.
     pub(super) fn identity(&self) -> (u64, usize) {
-        (self.module.context_id, self.stream.expose_provenance())
+        (self.context.id, self.stream.expose_provenance())
     }
 
     pub(super) fn multiprocessors(&self) -> usize {
-        self.module.multiprocessors
+        self.context.multiprocessors
     }
 
-    /// Launches a grid of `tasks` by `rows` blocks. The width is capped at the device's limit, as
-    /// every kernel has a grid-stride loop over its tasks.
+    /// Launches a kernel, unless the grid is empty.
     ///
     /// # Safety
     /// The views in `args` are of this device's memory, with the shapes that the kernel expects
@@ -270,15 +293,19 @@ impl Queue {
         &self,
         kernel: Kernel<Args>,
         dtype: DType,
-        [tasks, rows]: [usize; 2],
+        grid: impl Into<Grid>,
         mut args: Args,
     ) -> Result<()> {
-        if tasks == 0 {
+        let Grid { blocks: blocks @ [tasks, rows], shared_bytes } = grid.into();
+        if blocks.contains(&0) {
             return Ok(());
         }
+        let Driver { cuda, version, .. } = self.driver;
         let name = kernel.name;
         let dtype = dtype.to_string();
-        let mut functions = self.module.functions.iter();
+        let mut functions = (self.context.functions(cuda, kernel.module))
+            .during(cuda, format_args!("loading the {KERNELS} with a driver for CUDA {version}"))?
+            .iter();
         let Some(function) = functions.find(|each| each.name == name && each.dtype == dtype) else {
             fail!(Unsupported, "there is no GPU kernel {name} for {dtype}");
         };
@@ -288,27 +315,27 @@ impl Queue {
         let key = std::ptr::without_provenance_mut::<c_void>;
         let mut buffer = [key(1), (&raw mut args).cast(), key(2), (&raw mut size).cast(), key(0)];
         let function = std::ptr::with_exposed_provenance_mut(function.handle);
-        let grid_x = tasks.min(self.module.max_blocks) as u32;
-        let grid_y = rows as u32;
+        let grid_x = tasks.min(self.context.max_blocks) as u32;
+        let grid_y = rows.min(MAX_GRID_ROWS) as u32;
         // SAFETY: the function belongs to the context that `self` keeps current. `Kernel<Args>`
         // proves that it takes `Args`, which the driver copies before it returns. The kernel stays
         // inside the views in `args`, which this function requires to be valid on the device.
         check(unsafe {
-            (self.cuda.cuLaunchKernel)(
+            (cuda.cuLaunchKernel)(
                 function,
                 grid_x,
                 grid_y,
                 1,
-                THREADS as u32,
+                kernel.threads as u32,
                 1,
                 1,
-                0,
+                shared_bytes as u32,
                 self.stream,
                 null_mut(),
                 buffer.as_mut_ptr(),
             )
         })
-        .during(self.cuda, format_args!("launching {name}_{dtype}"))
+        .during(cuda, format_args!("launching {name}_{dtype}"))
     }
 }
 
@@ -337,7 +364,7 @@ pub(crate) fn state() -> String {
             let devices = primaries.len();
             format!("available: {devices} device(s), a driver for CUDA {version}, {KERNELS}")
         }
-        Err(error) if FATBIN.0.is_empty() => format!("unavailable: {error}"),
+        Err(error) if FATBINS.is_empty() => format!("unavailable: {error}"),
         Err(error) => format!("unavailable: {error}; this build has {KERNELS}"),
     }
 }

@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUfunction, CUmodule,
-    CUpointer_attribute, CUresult, CUstream,
+    CUpointer_attribute, CUresult, CUstream, CUstreamCaptureMode,
 };
 use libloading::Library;
 
@@ -97,6 +97,7 @@ functions! {
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuStreamGetCtx(CUstream, *mut CUcontext);
     cuPointerGetAttribute(*mut c_void, CUpointer_attribute, CUdeviceptr);
+    cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuLaunchKernel(

@@ -1,7 +1,7 @@
 //! Takes the place of `driver` without the Cargo feature `cuda`. No queue can be opened, so a call
 //! on a GPU is checked and then refused, as in a build that found no nvcc.
 
-use super::abi::{Field, Kernel};
+use super::abi::{Field, Grid, Kernel};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result};
 use crate::options::Options;
@@ -33,7 +33,7 @@ impl Queue {
         &self,
         _: Kernel<Args>,
         _: DType,
-        _: [usize; 2],
+        _: impl Into<Grid>,
         _: Args,
     ) -> Result<()> {
         match *self {}

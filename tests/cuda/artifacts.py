@@ -23,7 +23,7 @@ def release() -> tuple[Path, Path]:
     """The shared library, and the folder of what build.rs made for it."""
     messages = _cargo("build", "--release", "--lib")
     generated = next(Path(m["out_dir"]) for m in messages if "out_dir" in m)
-    if not (generated / "kernels.fatbin").stat().st_size:
+    if ".fatbin" not in (generated / "fatbins.rs").read_text():
         raise RuntimeError("the library was built without GPU kernels: it needs nvcc")
     files = (Path(name) for m in messages for name in m.get("filenames", ()))
     return next(file for file in files if file.suffix == ".so"), generated

@@ -20,6 +20,10 @@ BARRIERS = [
 ]
 
 
+def of_all_modules(generated, extension):
+    return "".join(file.read_text() for file in generated.glob(f"modules/*.{extension}"))
+
+
 def test_every_test_that_needs_a_gpu_is_named_so():
     listing = subprocess.check_output([artifacts.tester(), "--list", "--ignored"], text=True)
     needs_gpu = set(re.findall(r"(\S+): test", listing))
@@ -99,9 +103,9 @@ def test_the_stand_in_refuses_bad_products(driver, context, stand_in):
 def test_the_stand_in_refuses_bad_launches(driver, context, generated):
     invalid_value, invalid_context = 1, 201
     module, function = c.c_void_p(), c.c_void_p()
-    assert (
-        driver.cuModuleLoadData(c.byref(module), (generated / "kernels.fatbin").read_bytes()) == 0
-    )
+    image = (generated / "modules/boxes.fatbin").read_bytes()
+    assert driver.cuModuleLoadData(c.byref(module), image) == 0
+    assert driver.cuModuleGetFunction(c.byref(function), module, b"pack_pixels_float32") != 0
     assert driver.cuModuleGetFunction(c.byref(function), module, b"store_zeros_float32") == 0
     view_size = int(re.search(r"sizeof\(View\) == (\d+)", (generated / "abi.h").read_text())[1])
 
@@ -125,7 +129,7 @@ def test_the_stand_in_refuses_bad_launches(driver, context, generated):
 def test_only_double_kernels_may_spill(generated):
     pattern = r"entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill"
     report = re.findall(pattern, (generated / "ptxas.txt").read_text(), re.DOTALL)
-    kernels = (generated / "kernels.cu").read_text().count("KERNEL(")
+    kernels = of_all_modules(generated, "cu").count("KERNEL(")
     assert len(report) == kernels * len({row[1] for row in report}) > 0
     assert [row for row in report if row[2:] != ("0", "0") and "float64" not in row[0]] == []
 
@@ -137,7 +141,7 @@ def test_forward_kernels_fit_32_kb_of_shared_memory(generated):
 
 
 def test_the_ptx_loads_vectors_and_has_no_float_atomics(generated):
-    ptx = (generated / "kernels.ptx").read_text()
+    ptx = of_all_modules(generated, "ptx")
     assert "ld.global.nc.v4.u32" in ptx
     assert set(re.findall(r"(?<=\s)(?:atom|red)\.\S+", ptx)) == {"atom.shared.min.u32"}
 

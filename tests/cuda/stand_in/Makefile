@@ -1,7 +1,8 @@
 # Builds the stand-ins as $(OUT)/{plain,sanitized}/{libcuda.so.1,libcublas.so.13}.
 # GENERATED is build.rs's OUT_DIR, and CUDA_INCLUDE the folder of NVIDIA's cuda.h.
 kernels := $(abspath ../../../cuda)
-headers := shim.h threads.h $(wildcard $(kernels)/*/*) $(GENERATED)/abi.h $(GENERATED)/kernels.cu
+headers := shim.h threads.h $(wildcard $(kernels)/*/*) $(GENERATED)/abi.h
+modules := $(basename $(notdir $(wildcard $(GENERATED)/modules/*.cu)))
 
 flags := -std=c++17 -O1 -g1 -march=native -ffp-contract=off -fno-strict-aliasing -fPIC
 flags += -fvisibility=hidden -Wall -Wextra -Werror
@@ -12,7 +13,7 @@ $(OUT)/sanitized/%: sanitize := -fsanitize=address,bounds,alignment,signed-integ
 .SECONDARY:
 
 # The tester's own calls go through cudarc, which opens the link.
-$(OUT)/%/libcuda.so.1: $(OUT)/%/kernels.o $(OUT)/driver.o $(OUT)/threads.o
+$(OUT)/%/libcuda.so.1: $(addprefix $(OUT)/%/,$(modules:=.o)) $(OUT)/driver.o $(OUT)/threads.o
 	$(CXX) -shared -Wl,-soname,libcuda.so.1 $(sanitize) $^ -o $@
 	ln -sf libcuda.so.1 $(@D)/libcuda.so
 
@@ -20,10 +21,12 @@ $(OUT)/%/libcuda.so.1: $(OUT)/%/kernels.o $(OUT)/driver.o $(OUT)/threads.o
 $(OUT)/%/libcublas.so.13: cublas.cc $(OUT)/%/libcuda.so.1 Makefile
 	$(CXX) $(flags) $(sanitize) -isystem $(CUDA_INCLUDE) -shared -Wl,-soname,libcublas.so $< $(@D)/libcuda.so.1 -o $@
 
-$(OUT)/%/kernels.o: $(headers) Makefile
+# Templates with the same name in two modules are the same, so one library can hold them all.
+.SECONDEXPANSION:
+$(foreach kind,plain sanitized,$(modules:%=$(OUT)/$(kind)/%.o)): %.o: $(GENERATED)/modules/$$(*F).cu $(headers) Makefile
 	mkdir -p $(@D)
-	$(CXX) $(flags) $(sanitize) -I$(kernels) -I$(GENERATED) -include shim.h -x c++ -c $(GENERATED)/kernels.cu -o $@
+	$(CXX) $(flags) $(sanitize) -I$(kernels) -I$(GENERATED) -include shim.h -x c++ -c $< -o $@
 
 $(OUT)/%.o: %.cc threads.h Makefile
 	mkdir -p $(@D)
-	$(CXX) $(flags) -O2 -isystem $(CUDA_INCLUDE) '-DPTX_PATH="$(GENERATED)/kernels.ptx"' -c $< -o $@
+	$(CXX) $(flags) -O2 -isystem $(CUDA_INCLUDE) '-DMODULES="$(GENERATED)/modules"' -c $< -o $@

@@ -8,11 +8,14 @@
 //   STAND_IN_NUDGE=n       adds n to the address that starts a kernel's argument
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <functional>
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <string>
@@ -42,6 +45,8 @@ struct CUctx_st {
 
 struct CUmod_st {
   CUcontext context;
+  // What the real build made of the same source.
+  std::string ptx;
 };
 
 struct CUfunc_st {
@@ -67,11 +72,13 @@ std::mutex mutex;
 bool initialised;
 unsigned long long contexts_made;
 int launches;
+int modules;
 CUcontext primaries[DEVICES];
 // From the end of each allocation to its start and device.
 std::map<CUdeviceptr, std::pair<CUdeviceptr, CUdevice>> allocations;
 thread_local std::vector<CUcontext> context_stack;
 thread_local bool capturing;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 std::map<std::string, stand_in::Kernel>& kernels() {
   static std::map<std::string, stand_in::Kernel> all;
@@ -94,12 +101,18 @@ CUresult enqueue_copy(CUstream stream, void* to, const void* from, size_t bytes)
   return enqueue(stream, [=] { return std::memcpy(to, from, bytes), CUDA_SUCCESS; });
 }
 
+std::string contents(const std::filesystem::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
 // Reads a kernel's one parameter and its bound on threads.
-bool read_ptx(const std::string& name, CUfunc_st& function) {
-  std::ifstream ptx(PTX_PATH);
-  std::string line, declaration;
-  while (std::getline(ptx, line) && line != ".visible .entry " + name + "(") continue;
-  std::getline(ptx, declaration, '{');
+bool read_ptx(const std::string& ptx, const std::string& name, CUfunc_st& function) {
+  const std::string entry = ".visible .entry " + name + "(";
+  const size_t found = ptx.find(entry);
+  if (found == ptx.npos) return false;
+  const size_t start = found + entry.size();
+  const std::string declaration = ptx.substr(start, ptx.find('{', start) - start);
   return std::sscanf(declaration.c_str(), " .param .align 8 .b8 %*[^[][%zu] ) .maxntid %u",
                      &function.args_size, &function.max_threads) == 2;
 }
@@ -139,7 +152,7 @@ __attribute__((visibility("default"))) CUresult enqueue_library_work(CUstream st
 // For calls that allocate or wait.
 #define OUTSIDE_CAPTURE \
   IN_CONTEXT;           \
-  REQUIRE(!capturing, STREAM_CAPTURE_UNSUPPORTED)
+  REQUIRE(!capturing || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED, STREAM_CAPTURE_UNSUPPORTED)
 
 template <class T, class Value>
 static CUresult give(T* to, Value value) {
@@ -151,6 +164,12 @@ static CUresult give(T* to, Value value) {
 EXPORT stand_in_count_launches(int* count) {
   ENTER;
   return give(count, launches);
+}
+
+// How many modules have been loaded.
+EXPORT stand_in_count_modules(int* count) {
+  ENTER;
+  return give(count, modules);
 }
 
 EXPORT cuDriverGetVersion(int* version) {
@@ -299,8 +318,16 @@ EXPORT cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
   return give(&stream->capture, new CUgraph_st);
 }
 
+EXPORT cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  ENTER;
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
+}
+
 EXPORT cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   IN_CONTEXT;
+  // Whoever relaxed the mode must have restored it.
+  REQUIRE(capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL, ILLEGAL_STATE);
   capturing = false;
   *graph = stream->capture;
   return give(&stream->capture, nullptr);
@@ -321,14 +348,23 @@ EXPORT cuModuleLoadData(CUmodule* module, const void* image) {
   constexpr uint32_t FATBIN_MAGIC = 0xba55ed50;
   REQUIRE(reinterpret_cast<uintptr_t>(image) % 8 == 0, INVALID_IMAGE);
   REQUIRE(*static_cast<const uint32_t*>(image) == FATBIN_MAGIC, INVALID_IMAGE);
-  return give(module, new CUmod_st{current()});
+  for (std::filesystem::path path : std::filesystem::directory_iterator(MODULES)) {
+    if (path.extension() != ".fatbin") continue;
+    const std::string fatbin = contents(path);
+    // This stops at the first difference. The header has the size, so that is inside the image.
+    const char* bytes = static_cast<const char*>(image);
+    if (std::mismatch(fatbin.begin(), fatbin.end(), bytes).first != fatbin.end()) continue;
+    ++modules;
+    return give(module, new CUmod_st{current(), contents(path.replace_extension(".ptx"))});
+  }
+  return CUDA_ERROR_INVALID_IMAGE;
 }
 
 EXPORT cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   OUTSIDE_CAPTURE;
   REQUIRE(kernels().count(name), NOT_FOUND);
   CUfunc_st found{module->context, kernels()[name]};
-  REQUIRE(read_ptx(name, found), NOT_FOUND);
+  REQUIRE(read_ptx(module->ptx, name, found), NOT_FOUND);
   REQUIRE(found.args_size == found.kernel.args_size, INVALID_IMAGE);
   return give(function, new CUfunc_st(found));
 }
@@ -343,7 +379,7 @@ EXPORT cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, uns
   REQUIRE(shared_bytes <= stand_in::MAX_SHARED_BYTES, INVALID_VALUE);
   // What the kernels do not use is not modelled.
   REQUIRE(grid_z == 1 && block_y == 1 && block_z == 1 && block_x % 32 == 0, NOT_SUPPORTED);
-  REQUIRE(shared_bytes == 0 && !params && extra, NOT_SUPPORTED);
+  REQUIRE(!params && extra, NOT_SUPPORTED);
   REQUIRE(extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER && extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE &&
               extra[4] == CU_LAUNCH_PARAM_END,
           INVALID_VALUE);
@@ -353,7 +389,8 @@ EXPORT cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, uns
   tamper(args);
   ++launches;
   return enqueue(stream, [=] {
-    switch (stand_in::run(function->kernel, args.data(), {grid_x, grid_y, 1}, block_x)) {
+    const stand_in::Index grid{grid_x, grid_y, 1};
+    switch (stand_in::run(function->kernel, args.data(), grid, block_x, shared_bytes)) {
       case stand_in::Fault::NONE:
         return CUDA_SUCCESS;
       case stand_in::Fault::MISALIGNED:

@@ -1,4 +1,5 @@
-// What the kernels use of CUDA C++, for a host compiler. Included before kernels.cu.
+// What the kernels use of CUDA C++, for a host compiler. Included before each module. It
+// has the counterpart of each wrapper in cuda/common/instructions.cuh.
 #pragma once
 
 #include <math.h>
@@ -13,7 +14,7 @@
 #define NO_UNROLL
 #define BLOCK_SHARED(Type, name) Type& name = *static_cast<Type*>(stand_in::shared(sizeof(Type)))
 
-#define KERNEL(name, T, Args, blocks)                  \
+#define KERNEL(name, T, Args, threads, blocks)         \
   static const bool name##_##T = stand_in::add_kernel( \
       #name "_" #T,                                    \
       {sizeof(Args), [](const void* args) { name<T>(*static_cast<const Args*>(args)); }});
@@ -26,11 +27,16 @@ struct uint4 {
   uint32_t x, y, z, w;
 };
 
-inline uint4 __ldg(const uint4* at) {
-  if (reinterpret_cast<uintptr_t>(at) % sizeof(uint4) != 0) stand_in::misaligned();
-  uint4 value;
-  memcpy(&value, at, sizeof value);
-  return value;
+inline uint4 load_vector(const void* from) {
+  if (reinterpret_cast<uintptr_t>(from) % sizeof(uint4) != 0) stand_in::misaligned();
+  uint4 vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+inline void store_vector(void* to, uint4 vector) {
+  if (reinterpret_cast<uintptr_t>(to) % sizeof(uint4) != 0) stand_in::misaligned();
+  memcpy(to, &vector, sizeof vector);
 }
 
 template <class To, class From>
@@ -48,8 +54,26 @@ inline void sincospi(double x, double* sine, double* cosine) { sincos(x * M_PI, 
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 
-inline void atomicMin(uint32_t* at, uint32_t value) {
+template <class Real>
+inline Real rounded_sum(Real a, Real b) {
+  return a + b;
+}
+
+template <class Real>
+inline Real rounded_product(Real a, Real b) {
+  return a * b;
+}
+
+// Only one thread runs at a time.
+inline void atomic_min(uint32_t* at, uint32_t value) {
   if (value < *at) *at = value;
+}
+
+inline void atomic_add(uint32_t* at, uint32_t value) { *at += value; }
+
+template <class T>
+inline T* dynamic_shared() {
+  return static_cast<T*>(stand_in::dynamic_shared());
 }
 
 #define SITE stand_in::Site site = {__builtin_FILE(), __builtin_LINE()}
@@ -57,22 +81,29 @@ inline void atomicMin(uint32_t* at, uint32_t value) {
 inline void __syncthreads(SITE) { stand_in::barrier(false, site); }
 inline int __syncthreads_or(bool vote, SITE) { return stand_in::barrier(vote, site); }
 
-inline uint32_t __ballot_sync(uint32_t mask, bool vote, SITE) {
-  const uint64_t* votes = stand_in::exchange(mask, vote, site);
-  uint32_t ballot = 0;
-  for (int lane = 0; lane < 32; ++lane) ballot |= uint32_t(votes[lane]) << lane;
-  return ballot;
+inline uint32_t warp_ballot(bool vote, SITE) {
+  const uint64_t* votes = stand_in::exchange(vote, site);
+  uint32_t all = 0;
+  for (int lane = 0; lane < 32; ++lane) all |= uint32_t(votes[lane]) << lane;
+  return all;
+}
+
+inline bool any_in_warp(bool vote, SITE) { return warp_ballot(vote, site) != 0; }
+inline void sync_warp(SITE) { stand_in::exchange(0, site); }
+
+template <class T>
+inline T shuffle(T value, int from, int lanes, SITE) {
+  const uint64_t* values = stand_in::exchange(same_bits<uint64_t>(value), site);
+  return same_bits<T>(values[(threadIdx.x % 32 & -lanes) | (from & (lanes - 1))]);
 }
 
 template <class T>
-inline T __shfl_xor_sync(uint32_t mask, T value, int distance, SITE) {
-  const uint64_t* values = stand_in::exchange(mask, same_bits<uint64_t>(value), site);
-  return same_bits<T>(values[threadIdx.x % 32 ^ distance]);
+inline T shuffle_xor(T value, int distance, SITE) {
+  return shuffle(value, threadIdx.x ^ distance, 32, site);
 }
 
 template <class T>
-inline T __shfl_up_sync(uint32_t mask, T value, unsigned distance, SITE) {
-  const uint64_t* values = stand_in::exchange(mask, same_bits<uint64_t>(value), site);
-  const unsigned lane = threadIdx.x % 32;
-  return lane < distance ? value : same_bits<T>(values[lane - distance]);
+inline T shuffle_up(T value, int distance, SITE) {
+  const int lane = threadIdx.x % 32;
+  return shuffle(value, lane < distance ? lane : lane - distance, 32, site);
 }

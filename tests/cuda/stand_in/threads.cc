@@ -31,7 +31,7 @@ struct Fiber {
   Place place;
   bool started;
   State state;
-  int line;
+  Site site;
   uint64_t value;
 };
 
@@ -45,7 +45,7 @@ Kernel kernel;
 const void* args;
 Fault fault;
 // On the heap, where AddressSanitizer guards its ends.
-std::vector<unsigned char> block_memory;
+std::vector<unsigned char> block_memory, dynamic_memory;
 uint64_t exchanged[WARP];
 bool any_vote;
 
@@ -58,22 +58,22 @@ SWITCHES void transfer(Place from, Place to) {
   if (__builtin_setjmp(from) == 0) jump(to);
 }
 
-void wait(State state, int line, uint64_t value) {
+void wait(State state, Site site, uint64_t value) {
   Fiber& fiber = fibers[threadIdx.x];
-  fiber.state = state, fiber.line = line, fiber.value = value;
+  fiber.state = state, fiber.site = site, fiber.value = value;
   transfer(fiber.place, scheduler);
 }
 
 // The fiber is never resumed.
 void stop(Fault reason) {
   fault = reason;
-  wait(State::DONE, 0, 0);
+  wait(State::DONE, {}, 0);
 }
 
 void serve() {
   for (;;) {
     kernel.body(args);
-    wait(State::DONE, 0, 0);
+    wait(State::DONE, {}, 0);
   }
 }
 
@@ -92,7 +92,8 @@ unsigned in_order(unsigned i, unsigned count) { return reversed ? count - 1 - i 
 // All of them must be waiting at the same line.
 bool together(const Fiber* first, unsigned count) {
   const auto same = [&](const Fiber& f) {
-    return f.state == first->state && f.line == first->line;
+    return f.state == first->state && f.site.line == first->site.line &&
+           f.site.file == first->site.file;
   };
   if (fault == Fault::NONE && !std::all_of(first, first + count, same)) fault = Fault::DIVERGED;
   return fault == Fault::NONE;
@@ -113,6 +114,7 @@ void run_warp(unsigned first) {
 void run_block(unsigned threads) {
   // NaN as a float, and -1 as an index.
   std::fill(block_memory.begin(), block_memory.end(), 0xff);
+  std::fill(dynamic_memory.begin(), dynamic_memory.end(), 0xff);
   for (;;) {
     const unsigned warps = threads / WARP;
     for (unsigned i = 0; i < warps && fault == Fault::NONE; ++i)
@@ -124,9 +126,10 @@ void run_block(unsigned threads) {
 
 }  // namespace
 
-Fault run(Kernel to_run, const void* its_args, Index grid, unsigned threads) {
+Fault run(Kernel to_run, const void* its_args, Index grid, unsigned threads, size_t shared_bytes) {
   kernel = to_run, args = its_args, gridDim = grid, fault = Fault::NONE;
   block_memory = std::vector<unsigned char>();
+  dynamic_memory = std::vector<unsigned char>(shared_bytes);
   for (unsigned y = 0; y < grid.y; ++y) {
     for (unsigned x = 0; x < grid.x && fault == Fault::NONE; ++x) {
       blockIdx = {in_order(x, grid.x), in_order(y, grid.y), 0};
@@ -140,24 +143,24 @@ Fault run(Kernel to_run, const void* its_args, Index grid, unsigned threads) {
 }
 
 void* shared(size_t bytes) {
-  if (bytes > MAX_SHARED_BYTES) stop(Fault::TOO_MUCH_SHARED);
+  if (bytes + dynamic_memory.size() > MAX_SHARED_BYTES) stop(Fault::TOO_MUCH_SHARED);
   if (block_memory.empty()) block_memory.assign(bytes, 0xff);
   return block_memory.data();
 }
+
+void* dynamic_shared() { return dynamic_memory.data(); }
 
 bool barrier(bool vote, Site site) {
   if (dropped && std::atoi(std::strrchr(dropped, ':') + 1) == site.line &&
       std::strncmp(dropped, site.file, std::strlen(site.file)) == 0) {
     return vote;
   }
-  wait(State::AT_BARRIER, site.line, vote);
+  wait(State::AT_BARRIER, site, vote);
   return any_vote;
 }
 
-const uint64_t* exchange(uint32_t mask, uint64_t value, Site site) {
-  // Only operations of a whole warp are modelled.
-  if (mask != 0xffffffff) stop(Fault::DIVERGED);
-  wait(State::AT_EXCHANGE, site.line, value);
+const uint64_t* exchange(uint64_t value, Site site) {
+  wait(State::AT_EXCHANGE, site, value);
   return exchanged;
 }
 

@@ -23,7 +23,7 @@ bool add_kernel(const char* name, Kernel kernel);
 enum class Fault { NONE, MISALIGNED, TOO_MUCH_SHARED, DIVERGED };
 
 // One caller at a time.
-Fault run(Kernel kernel, const void* args, Index grid, unsigned threads);
+Fault run(Kernel kernel, const void* args, Index grid, unsigned threads, size_t shared_bytes);
 
 // The rest is for kernels.
 
@@ -35,10 +35,12 @@ struct Site {
 
 // The block's shared memory, which starts as garbage.
 void* shared(size_t bytes);
+// Likewise, that which the launch asked for.
+void* dynamic_shared();
 // Waits for the whole block, and tells whether any thread voted true.
 bool barrier(bool vote, Site site);
-// Waits for the whole warp, and returns each lane's value.
-const uint64_t* exchange(uint32_t mask, uint64_t value, Site site);
+// Waits for the whole warp, and returns each lane's value. It is a fault if a lane goes elsewhere.
+const uint64_t* exchange(uint64_t value, Site site);
 void misaligned();
 
 }  // namespace stand_in

@@ -300,10 +300,10 @@ struct ByPoints : ByChannels<Op, T> {
       bool touches = false;
       UNROLL
       for (int x = 0; x < TILE_SIDE; ++x) touches |= weights[x] != 0;
-      for (u32 left = __ballot_sync(WHOLE_WARP, touches); left != 0; left &= left - 1) {
+      for (u32 left = warp_ballot(touches); left != 0; left &= left - 1) {
         const int from = __ffs(left) - 1;
         this->add_bin(first + from, 1, sums,
-                      [&](int x) { return __shfl_xor_sync(WHOLE_WARP, weights[x], lane ^ from); });
+                      [&](int x) { return shuffle_xor(weights[x], lane ^ from); });
       }
     }
   }

@@ -1,0 +1,65 @@
+// One wrapper for each special instruction. Kernels name only the wrappers, so that the stand-in
+// can supply its own in tests/cuda/stand_in/shim.h, where it also checks how they are used.
+#pragma once
+
+#include <stdint.h>
+
+#define DEVICE __device__ __forceinline__
+
+DEVICE float from_half_bits(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE uint16_t to_half_bits(float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// Arithmetic that is never fused with its neighbours. Positions need it in order to round as on the
+// CPU: otherwise a sample can cross the border of the map.
+DEVICE float rounded_sum(float a, float b) { return __fadd_rn(a, b); }
+DEVICE double rounded_sum(double a, double b) { return __dadd_rn(a, b); }
+DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
+// 16 aligned bytes. What is loaded must not be written by the same kernel.
+DEVICE uint4 load_vector(const void* from) { return __ldg(static_cast<const uint4*>(from)); }
+DEVICE void store_vector(void* to, uint4 vector) { *static_cast<uint4*>(to) = vector; }
+
+// Every lane of the warp must reach each of the next six together.
+constexpr uint32_t WHOLE_WARP = 0xffffffff;
+
+// The value of the lane `from` in the caller's own team of `lanes`.
+template <class T>
+DEVICE T shuffle(T value, int from, int lanes) {
+  return __shfl_sync(WHOLE_WARP, value, from, lanes);
+}
+
+template <class T>
+DEVICE T shuffle_xor(T value, int distance) {
+  return __shfl_xor_sync(WHOLE_WARP, value, distance);
+}
+
+// The first `distance` lanes keep their own value.
+template <class T>
+DEVICE T shuffle_up(T value, int distance) {
+  return __shfl_up_sync(WHOLE_WARP, value, distance);
+}
+
+DEVICE uint32_t warp_ballot(bool vote) { return __ballot_sync(WHOLE_WARP, vote); }
+DEVICE bool any_in_warp(bool vote) { return __any_sync(WHOLE_WARP, vote); }
+DEVICE void sync_warp() { __syncwarp(); }
+
+// There are atomics for integers alone, whose results do not depend on the order.
+DEVICE void atomic_min(uint32_t* at, uint32_t value) { atomicMin(at, value); }
+DEVICE void atomic_add(uint32_t* at, uint32_t value) { atomicAdd(at, value); }
+
+// The `shared_bytes` of the launch, uninitialised.
+template <class T>
+DEVICE T* dynamic_shared() {
+  extern __shared__ uint4 dynamic_shared_memory[];
+  return reinterpret_cast<T*>(dynamic_shared_memory);
+}
