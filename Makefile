@@ -180,7 +180,7 @@ test-mmcv test-detectron2: test-%: wheel $(envs)/%/.ready
 test-onnxruntime: wheel $(foreach env,torch onnxruntime_oldest onnxruntime_c,$(envs)/$(env)/.ready)
 	$(call pytest,torch) tests/python/onnxruntime tests/released/test_onnx_files.py
 	$(call pytest,onnxruntime_oldest) -k 'not opset_22' tests/released/test_onnx_files.py \
-		$(foreach name,roi_align deform_conv node_cases domain sessions,tests/python/onnxruntime/test_$(name).py)
+		$(foreach name,roi_align deform_conv node_cases domain sessions float16 saving,tests/python/onnxruntime/test_$(name).py)
 
 # The kernels and their launch code, on a stand-in for the driver.
 test-cuda: wheel $(envs)/torch/.ready

@@ -4,4 +4,5 @@
 # keep the backward kernels.
 
 add_library(roikit_onnxruntime MODULE)
-roikit_link_archive(roikit_onnxruntime "${ROIKIT_ONNXRUNTIME_STATIC}" RegisterCustomOps)
+roikit_link_archive(roikit_onnxruntime "${ROIKIT_ONNXRUNTIME_STATIC}"
+  RegisterCustomOps RoikitFoundFloat16 RoikitWatchFloat16)

@@ -18,11 +18,11 @@ def test_the_mxnet_library_finds_the_library_beside_it(lib):
     assert f"libroikit.so.0 => {lib}/" in run("ldd", lib / "libroikit_mxnet.so")
 
 
-def test_the_onnxruntime_library_stands_alone_and_exports_one_function(lib):
+def test_the_onnxruntime_library_stands_alone_and_exports_only_its_entry_points(lib):
     library = lib / "libroikit_onnxruntime.so"
     needed = [line for line in dynamic_section(library).splitlines() if "NEEDED" in line]
     assert needed and not [line for line in needed if "roikit" in line or "onnx" in line]
-    assert exports(library) == {"RegisterCustomOps"}
+    assert exports(library) == {"RegisterCustomOps", "RoikitFoundFloat16", "RoikitWatchFloat16"}
 
 
 def test_no_package_file_names_the_sources(lib):

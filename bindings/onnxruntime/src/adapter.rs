@@ -16,6 +16,7 @@ use ort_sys::{OrtApi, OrtCustomOp, OrtKernelContext, OrtKernelInfo, OrtMemType, 
 use crate::api::{API_VERSION, Api, Owned, Result, create, ort, read_text};
 use crate::attributes::Attributes;
 use crate::call::{Call, ELEMENT_TYPES};
+use crate::{built_in, float16};
 
 /// The last opset that ONNX Runtime lets a library name. No model has it.
 const LAST_OPSET: c_int = 1000;
@@ -32,6 +33,8 @@ pub struct StandardOperator {
     pub operator: Operator,
     /// The opsets that changed it. A later change stays with ONNX Runtime until it is listed here.
     pub versions: &'static [c_int],
+    /// The schema's name for the type of the first input.
+    pub type_name: &'static CStr,
 }
 
 /// An operator of the domain `roikit`. Its one output has the type of its first input.
@@ -61,6 +64,7 @@ pub struct CustomOp {
     operator: &'static Operator,
     version: c_int,
     signature: Signature,
+    standard: Option<&'static StandardOperator>,
 }
 
 impl CustomOp {
@@ -80,7 +84,10 @@ impl CustomOp {
             output: ANY_TYPE,
         };
         let versions = [LAST_OPSET].iter().chain(entry.versions);
-        versions.map(move |&version| Self::new(api, &entry.operator, version, signature))
+        versions.map(move |&version| Self {
+            standard: Some(entry),
+            ..Self::new(api, &entry.operator, version, signature)
+        })
     }
 
     /// A kernel for each type of the first input, from which ONNX Runtime infers the output's.
@@ -100,7 +107,17 @@ impl CustomOp {
     }
 
     fn new(api: Api, operator: &'static Operator, version: c_int, signature: Signature) -> Self {
-        Self { table: TABLE, api, operator, version, signature }
+        Self { table: TABLE, api, operator, version, signature, standard: None }
+    }
+
+    /// The opset whose nodes this kernel takes. ONNX Runtime asks again for each session.
+    fn offered_version(&self) -> c_int {
+        let is_withdrawn = self.standard.is_some() && float16::is_withdrawn(self.operator.name);
+        if is_withdrawn && self.version < LAST_OPSET {
+            LAST_OPSET + self.version
+        } else {
+            self.version
+        }
     }
 
     pub fn leak(self) -> *const OrtCustomOp {
@@ -112,6 +129,7 @@ impl CustomOp {
 pub struct Kernel {
     pub api: Api,
     pub operator: &'static Operator,
+    pub standard: Option<&'static StandardOperator>,
     /// The opset that defines this node's operator.
     pub version: c_int,
     pub attributes: Attributes,
@@ -127,15 +145,16 @@ impl Kernel {
     /// # Safety
     /// `info` is live, and describes a node of `op`.
     unsafe fn new(op: &CustomOp, info: *const OrtKernelInfo) -> Result<Self> {
-        let CustomOp { api, operator, version, .. } = *op;
+        let CustomOp { api, operator, standard, version, .. } = *op;
         let name = read_text(|text, size| {
             // SAFETY: `info` is live, and `read_text` gives no buffer or one of `size` bytes.
             unsafe { ort!(api.KernelInfo_GetNodeName(info, text.cast(), size)) }
         })?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Ok(Self {
+        let kernel = Self {
             api,
             operator,
+            standard,
             version,
             // SAFETY: `info` is live.
             attributes: unsafe { Attributes::read(api, info, operator.attributes) },
@@ -143,7 +162,30 @@ impl Kernel {
             info: unsafe { create!(api.CopyKernelInfo(info), ReleaseKernelInfo) }?,
             node: format!("{} node {name:?}", operator.name.to_string_lossy()),
             most_threads: cores.max(roikit::get_num_threads()),
-        })
+        };
+        if standard.is_some()
+            && kernel.is_float16()?
+            && built_in::find(&kernel, version, FLOAT).is_some()
+        {
+            float16::withdraw(&kernel)?;
+        }
+        Ok(kernel)
+    }
+
+    fn is_float16(&self) -> Result<bool> {
+        let Self { api, ref info, .. } = *self;
+        // A plain number, as a newer runtime has types that the enum lacks.
+        let mut code = 0i32;
+        let mut tensor = null();
+        // SAFETY: `info` is live. The first input of a standard operator is a tensor, whose
+        // description lives as long as `declared`.
+        unsafe {
+            let declared =
+                create!(api.KernelInfo_GetInputTypeInfo(info.get(), 0), ReleaseTypeInfo)?;
+            ort!(api.CastTypeInfoToTensorInfo(declared.get(), &mut tensor))?;
+            ort!(api.GetTensorElementType(tensor, (&raw mut code).cast()))?;
+        }
+        Ok(code == ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16 as i32)
     }
 }
 
@@ -162,8 +204,8 @@ macro_rules! getter {
 const TABLE: OrtCustomOp = OrtCustomOp {
     version: API_VERSION,
     GetName: getter!(|op| -> *const c_char { op.operator.name.as_ptr() }),
-    GetStartVersion: getter!(|op| -> c_int { op.version }),
-    GetEndVersion: getter!(|op| -> c_int { op.version }),
+    GetStartVersion: getter!(|op| -> c_int { op.offered_version() }),
+    GetEndVersion: getter!(|op| -> c_int { op.offered_version() }),
     // No name means the CPU.
     GetExecutionProviderType: getter!(|_| -> *const c_char { null() }),
     GetInputTypeCount: getter!(|op| -> usize { op.signature.inputs }),

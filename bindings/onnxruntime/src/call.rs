@@ -68,6 +68,27 @@ impl Value {
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
+
+    /// # Safety
+    /// The elements have been written.
+    pub unsafe fn has_nan(&self) -> bool {
+        // A fold has no early exit, and so is vectorised.
+        macro_rules! scan {
+            ($type:ty) => {
+                (0..self.len()).fold(false, |found, index| {
+                    // SAFETY: the value is dense, and has this many initialised elements of its dtype.
+                    found | unsafe { self.data.cast::<$type>().add(index).read_unaligned() }.is_nan()
+                })
+            };
+        }
+        match self.dtype {
+            DType::F32 => scan!(f32),
+            DType::F64 => scan!(f64),
+            DType::F16 => scan!(f16),
+            DType::BF16 => scan!(bf16),
+            _ => false,
+        }
+    }
 }
 
 /// An input of a [`Call`], under the name that its errors give it.
@@ -88,6 +109,11 @@ impl<'a> Input<'a> {
         let Self { name, value: Value { shape, .. } } = self;
         let wrong = |_| format!("{name}: has shape {shape:?}, expected {RANK} dimensions");
         shape.as_slice().try_into().map_err(wrong).map_err(Failure::invalid)
+    }
+
+    pub fn has_nan(&self) -> bool {
+        // SAFETY: an input is initialised.
+        unsafe { self.value.has_nan() }
     }
 
     /// A copy of the elements, for the types that the standard operators take.

@@ -9,6 +9,7 @@ mod attributes;
 mod built_in;
 mod call;
 mod domain;
+mod float16;
 mod standard;
 
 use std::ffi::CStr;

@@ -6,7 +6,7 @@ use roikit::{DeformConv2dInputs, DeformConv2dParams, RoiAlignMode, RoiAlignParam
 use crate::adapter::{Operator, StandardOperator};
 use crate::api::{Failure, Result};
 use crate::attributes::Attributes;
-use crate::built_in::{BuiltIn, with_fallback};
+use crate::built_in::{try_built_in, with_fallback};
 use crate::call::{Call, Input};
 
 pub static OPERATORS: &[StandardOperator] = &[
@@ -24,6 +24,7 @@ pub static OPERATORS: &[StandardOperator] = &[
             compute: roi_align,
         },
         versions: &[10, 16, 22],
+        type_name: c"T1",
     },
     StandardOperator {
         operator: Operator {
@@ -39,6 +40,7 @@ pub static OPERATORS: &[StandardOperator] = &[
             compute: deform_conv,
         },
         versions: &[19, 22],
+        type_name: c"T",
     },
 ];
 
@@ -93,19 +95,26 @@ fn roi_align(call: &Call, attributes: &Attributes) -> Result<()> {
     let shape = [count, channels, height, width];
 
     // Opset 22 only added bfloat16, and ONNX Runtime has no kernel under that number.
-    let built_in = BuiltIn { version: call.kernel.version.min(16), type_name: c"T1" };
-    with_fallback(call, built_in, &shape, || {
+    let version = call.kernel.version.min(16);
+    with_fallback(call, version, &shape, || {
         let modes = [("avg", RoiAlignMode::Avg), ("max", RoiAlignMode::OnnxMax)];
         let shifts = [("half_pixel", true), ("output_half_pixel", false)];
         // Before opset 16 there was no attribute, and no shift.
         let aligned = call.kernel.version >= 16
             && attributes.choice("coordinate_transformation_mode", &shifts)?;
-        let params = params.aligned(aligned).mode(attributes.choice("mode", &modes)?);
+        let mode = attributes.choice("mode", &modes)?;
+        let params = params.aligned(aligned).mode(mode);
         let data = data.tensor()?;
         let rois = Tensor::new(&rows, &[count, 5])?;
         call.write(&shape, |output, options| {
             roikit::roi_align(data, rois, &params, output, options)
-        })
+        })?;
+        // SAFETY: the output has just been written.
+        if mode == RoiAlignMode::OnnxMax && unsafe { call.output(&shape)?.has_nan() } {
+            // Whether ONNX Runtime's maximum passes over a NaN depends on where in the bin it is.
+            try_built_in(call, version, &shape, "a maximum is over a NaN")?;
+        }
+        Ok(())
     })
 }
 
@@ -119,7 +128,7 @@ fn deform_conv(call: &Call, attributes: &Attributes) -> Result<()> {
     let shape = [images, outputs, height, width];
 
     // Opset 22 only added bfloat16.
-    with_fallback(call, BuiltIn { version: 19, type_name: c"T" }, &shape, || {
+    with_fallback(call, 19, &shape, || {
         // roikit takes these three from the shapes.
         let kernel = [kernel_height, kernel_width];
         let misfit = |name, of| Err(Failure::invalid(format!("{name}: does not fit {of}")));
@@ -140,9 +149,16 @@ fn deform_conv(call: &Call, attributes: &Attributes) -> Result<()> {
             .dilation(attributes.or("dilations", [1, 1])?)
             .padding([top, left])
             .extra_padding([bottom as isize - top as isize, right as isize - left as isize]);
+        // ONNX Runtime samples zero at a NaN offset, as roikit does at an infinite one.
+        let off_the_map = |each: f64| if each.is_nan() { f64::INFINITY } else { each };
+        let cleaned: Option<Vec<f64>> =
+            offset.has_nan().then(|| offset.to_f64().into_iter().map(off_the_map).collect());
         let inputs = DeformConv2dInputs {
             data: data.tensor()?,
-            offset: offset.tensor()?,
+            offset: match &cleaned {
+                Some(cleaned) => Tensor::new(cleaned, &offset.value.shape)?,
+                None => offset.tensor()?,
+            },
             weight: weight.tensor()?,
             bias: call.optional_tensor(3, "B")?,
             mask: call.optional_tensor(4, "mask")?,

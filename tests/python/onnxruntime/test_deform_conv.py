@@ -9,7 +9,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 import roikit
 from support import assert_close
 from support_onnxruntime import (
-    RELEASE,
+    HAS_DEFORM_CONV,
     built_in,
     graph_model,
     known,
@@ -18,8 +18,6 @@ from support_onnxruntime import (
     run,
     session,
 )
-
-HAS_BUILT_IN = RELEASE >= (1, 25)
 
 
 def feed_of(
@@ -65,7 +63,7 @@ def test_values(opset, attributes, dtype):
     model = node_model("DeformConv", feed, opset, **attributes)
     output = on_roikit(model, feed)
     assert_close(output, on_a_padded_map(feed, **attributes))
-    if HAS_BUILT_IN:
+    if HAS_DEFORM_CONV:
         assert_close(output, built_in(model, feed))
 
 
@@ -77,11 +75,28 @@ def test_the_reference_with_and_without_the_optional_inputs(absent):
     assert_close(on_roikit(model, feed), ReferenceEvaluator(model).run(None, feed)[0])
 
 
-def test_float16_is_the_float32_result_rounded_once():
+@pytest.mark.parametrize("opset", known(19, 22))
+def test_float16_stays_with_onnx_runtime_if_that_has_a_kernel(opset):
     feed = feed_of(np.float16)
-    wide = on_a_padded_map({name: array.astype(np.float32) for name, array in feed.items()})
-    output = on_roikit(node_model("DeformConv", feed, 19), feed)
-    np.testing.assert_array_equal(output, wide.astype(np.float16), strict=True)
+    wide = {name: array.astype(np.float32) for name, array in feed.items()}
+    model = node_model("DeformConv", feed, opset)
+    (output,), computed, _ = run(session(model), feed)
+    assert computed == ([] if HAS_DEFORM_CONV else ["DeformConv"])
+    rounded_once = on_a_padded_map(wide).astype(np.float16)
+    expected = built_in(model, feed) if HAS_DEFORM_CONV else rounded_once
+    np.testing.assert_array_equal(output, expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_nan_offset_samples_zero(dtype):
+    feed = feed_of(dtype)
+    feed["offset"].flat[::7] = np.nan
+    model = node_model("DeformConv", feed, 19)
+    output = on_roikit(model, feed)
+    assert np.isfinite(output).all()
+    assert_close(output, on_a_padded_map({**feed, "offset": np.nan_to_num(feed["offset"], nan=99)}))
+    if HAS_DEFORM_CONV:
+        assert_close(output, built_in(model, feed))
 
 
 def test_bfloat16_in_opset_22():
@@ -100,12 +115,12 @@ def test_bfloat16_in_opset_22():
     np.testing.assert_allclose(output, on_a_padded_map(feed), rtol=2**-8)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_what_roikit_refuses_runs_as_before(dtype):
     attributes = {"strides": (2**31, 1)}
     feed = {**feed_of(dtype, **attributes), "B": None}
     model = node_model("DeformConv", feed, 19, **attributes)
-    if HAS_BUILT_IN:
+    if HAS_DEFORM_CONV:
         (output,), computed, left = run(session(model), feed)
         assert (computed, left) == ([], ["DeformConv"])
         np.testing.assert_array_equal(output, built_in(model, feed), strict=True)

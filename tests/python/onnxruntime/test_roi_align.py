@@ -45,14 +45,25 @@ def test_the_values_and_defaults_of_the_built_in(opset, attributes, dtype):
     assert_close(on_roikit(model, feed), built_in(model, feed))
 
 
-@pytest.mark.parametrize("opset", known(10, 16, 22))
-def test_float16_is_the_float32_result_rounded_once(opset):
+def test_float16_in_opset_22_is_the_float32_result_rounded_once():
+    """ONNX Runtime has no kernel there."""
     feed = feed_of(np.float16)
-    model = node_model("RoiAlign", feed, opset, **SETTINGS)
+    model = node_model("RoiAlign", feed, 22, **SETTINGS)
     wide = roikit.roi_align(
-        feed["X"].astype(np.float32), roikit_rois(feed), (3, 2), 0.5, aligned=opset >= 16
+        feed["X"].astype(np.float32), roikit_rois(feed), (3, 2), 0.5, aligned=True
     )
     np.testing.assert_array_equal(on_roikit(model, feed), wide.astype(np.float16), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("opset", [10, 16])
+def test_a_maximum_over_a_nan_is_the_built_ins(opset, dtype):
+    feed = feed_of(dtype)
+    feed["X"][:, :, 2::3, 2::3] = np.nan
+    model = node_model("RoiAlign", feed, opset, **SETTINGS, mode="max")
+    (output,), _, left = run(session(model), feed)
+    np.testing.assert_array_equal(output, built_in(model, feed), strict=True)
+    assert left == ["RoiAlign"]
 
 
 def test_bfloat16_in_opset_22():
@@ -79,7 +90,7 @@ def test_the_output_shape_is_still_inferred():
     assert output.shape == [6, 5, 3, 2]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
     ("opset", "attributes"),
     [

@@ -53,16 +53,6 @@ def test_the_domain_without_the_standard_operators():
         session(MODEL, options=with_standard_operators("no"))
 
 
-def test_the_model_that_a_session_saves_is_still_standard(tmp_path):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
-    ours = run(session(MODEL, options=options), FEED)
-    theirs = run(session(tmp_path / "saved.onnx", plugin=False), FEED)
-    assert (ours.computed, theirs.computed) == (["RoiAlign"], [])
-    np.testing.assert_allclose(ours.outputs[0], theirs.outputs[0], atol=1e-4)
-
-
 def nanoseconds_by_thread():
     times = {}
     for thread in os.listdir("/proc/self/task"):

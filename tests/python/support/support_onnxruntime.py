@@ -14,6 +14,7 @@ import roikit.onnxruntime
 onnxruntime.disable_telemetry_events()
 
 RELEASE = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+HAS_DEFORM_CONV = RELEASE >= (1, 25)
 
 
 def known(*opsets):
