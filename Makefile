@@ -146,7 +146,7 @@ test-numpy: wheel $(envs)/mxnet/.ready $(envs)/torch/.ready
 test-mxnet: wheel $(envs)/mxnet/.ready $(envs)/mxnet2/.ready
 	$(call pytest,mxnet) tests/python/mxnet tests/released/test_mxnet*.py
 	$(call pytest,mxnet2) tests/python/mxnet/test_roi_align.py tests/python/mxnet/test_stand_in.py \
-		tests/python/mxnet/test_install.py tests/released/test_mxnet*.py
+		tests/python/mxnet/test_install.py tests/python/mxnet/test_bare.py tests/released/test_mxnet*.py
 
 test-torch: wheel $(envs)/torch/.ready
 	$(call pytest,torch) tests/python/torch

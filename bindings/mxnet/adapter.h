@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "attributes.h"
+#include "restate.h"
 #include "roikit_host.hpp"
 
 namespace roikit::mxnet {
@@ -35,6 +36,8 @@ struct Operator {
   virtual Shape<4> infer_shape(std::vector<PartialShape>& inputs) const = 0;
   // Bytes of GPU memory to borrow from MXNet for the call.
   virtual size_t workspace_size(const Call&) const { return 0; }
+  // The second input, which holds the boxes or the offsets, in the library's terms.
+  virtual Restated restate(const roikit_tensor* /*inputs*/) const { return {}; }
   virtual void forward(const Call&) const = 0;
   // Writes every input's gradient: MXNet does not say which are wanted, or which to add to.
   virtual void backward(const Call&) const = 0;

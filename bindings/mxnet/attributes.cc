@@ -78,6 +78,7 @@ bool Attributes::read(std::string_view key, T& value, std::optional<T> (*parse)(
                       const char* expected) const {
   for (int i = 0; i < count_; ++i) {
     if (key != keys_[i]) continue;
+    was_read_[i] = true;
     const std::string_view text = trim(values_[i]);
     if (text == "None") return false;
     const std::optional<T> parsed = parse(text);
@@ -121,6 +122,15 @@ int Attributes::choice(std::string_view key, std::initializer_list<std::string_v
   }
   throw std::invalid_argument(std::string(key) + ": expected " + expected + ", got '" +
                               std::string(given) + "'");
+}
+
+void Attributes::refuse_unread() const {
+  for (int i = 0; i < count_; ++i) {
+    const std::string key = keys_[i];
+    const bool is_hint =
+        key.size() > 4 && key.rfind("__", 0) == 0 && key.substr(key.size() - 2) == "__";
+    if (!was_read_[i] && !is_hint) throw std::invalid_argument("has no attribute '" + key + "'");
+  }
 }
 
 void Attributes::missing(std::string_view key) {

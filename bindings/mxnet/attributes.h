@@ -12,12 +12,10 @@ namespace roikit::mxnet {
 
 // A view of one node's attributes. Each getter leaves `value` as it is and returns false when the
 // attribute is absent or `None`, and throws std::invalid_argument when its text is malformed.
-// Unknown keys are ignored, since those of `mx.AttrScope` arrive here too. The Python package,
-// which can tell the two apart, refuses a misspelt key.
 class Attributes {
  public:
   Attributes(const char* const* keys, const char* const* values, int count)
-      : keys_(keys), values_(values), count_(count) {}
+      : keys_(keys), values_(values), count_(count), was_read_(count) {}
 
   bool get(std::string_view key, int64_t& value) const;
   bool get(std::string_view key, double& value) const;
@@ -29,6 +27,10 @@ class Attributes {
 
   // The index of the attribute's text among `names`, and 0 when it is absent.
   int choice(std::string_view key, std::initializer_list<std::string_view> names) const;
+
+  // Throws if there is a key that no getter has asked for. As with MXNet's own operators, one that
+  // is spelt `__key__` is meant for MXNet.
+  void refuse_unread() const;
 
   template <class T>
   T required(std::string_view key) const {
@@ -52,6 +54,7 @@ class Attributes {
   const char* const* keys_;
   const char* const* values_;
   int count_;
+  mutable std::vector<bool> was_read_;
 };
 
 }  // namespace roikit::mxnet

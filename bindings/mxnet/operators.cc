@@ -99,6 +99,10 @@ struct RoiAlign : Adapter<RoiAlignParams, roikit_roi_align, roikit_roi_align_bac
     const auto data = with_rank<4>(inputs[0], "data");
     return roi_align_output_shape(data, count_boxes(inputs[1], 4, 5, "rois"), params);
   }
+
+  Restated restate(const roikit_tensor* inputs) const override {
+    return restate_boxes(inputs[0], inputs[1], params);
+  }
 };
 
 struct RoiAlignRotated
@@ -112,6 +116,10 @@ struct RoiAlignRotated
   Shape<4> infer_shape(std::vector<PartialShape>& inputs) const override {
     const auto data = with_rank<4>(inputs[0], "data");
     return roi_align_rotated_output_shape(data, count_boxes(inputs[1], 5, 6, "rois"), params);
+  }
+
+  Restated restate(const roikit_tensor* inputs) const override {
+    return restate_boxes(inputs[0], inputs[1], params);
   }
 };
 
@@ -212,6 +220,11 @@ struct DeformPsroiPool
     return shape;
   }
 
+  Restated restate(const roikit_tensor* inputs) const override {
+    const roikit_tensor* trans = input_names.size() > 2 ? &inputs[2] : nullptr;
+    return restate_boxes(inputs[0], inputs[1], trans, params);
+  }
+
   void forward(const Call& call) const override {
     const PooledParts inputs(call.inputs, input_names.size(), params);
     Adapter::forward({inputs.tensors(), call.output, nullptr, call.options});
@@ -252,6 +265,8 @@ struct DeformConv2d
     assign(params.stride, attributes.optional("stride", Pair{1, 1}));
     assign(params.padding, attributes.optional("pad", Pair{0, 0}));
     assign(params.dilation, attributes.optional("dilate", Pair{1, 1}));
+    attributes.choice("layout", {"NCHW"});
+    for (const char* unused : {"workspace", "im2col_step"}) attributes.optional<int64_t>(unused, 0);
   }
 
   size_t weight_index() const { return has_mask ? 3 : 2; }
@@ -281,6 +296,10 @@ struct DeformConv2d
     expect(inputs[weight_index()], weight, "weight");
     if (has_bias) expect<1>(inputs.back(), {filters}, "bias");
     return output;
+  }
+
+  Restated restate(const roikit_tensor* inputs) const override {
+    return restate_offsets(inputs[1]);
   }
 
   size_t workspace_size(const Call& call) const override {
@@ -329,18 +348,6 @@ struct UnmodulatedDeformConv2d : DeformConv2d {
   }
 };
 
-// For a graph that has no guards, where a gradient could be overwritten instead of added to.
-template <class Op>
-struct InferenceOnly : Op {
-  using Op::Op;
-
-  void backward(const Call&) const override {
-    throw std::logic_error(
-        "libroikit_mxnet_inference has replaced this operator, and is for inference only; to "
-        "train, load libroikit_mxnet and a graph from roikit.mxnet.convert");
-  }
-};
-
 template <class Op>
 std::unique_ptr<Operator> create(const Attributes& attributes) {
   return std::make_unique<Op>(attributes);
@@ -353,8 +360,8 @@ const std::vector<Entry>& entries() {
 #ifdef ROIKIT_REPLACE_BUILT_INS
       // The deformable operators cannot be replaced: they use MXNet's legacy interface, whose
       // remaining functions would read attributes that an extension does not parse.
-      {"_contrib_ROIAlign", create<InferenceOnly<RoiAlign>>},
-      {"_contrib_RROIAlign", create<InferenceOnly<RoiAlignRotated>>},
+      {"_contrib_ROIAlign", create<RoiAlign>},
+      {"_contrib_RROIAlign", create<RoiAlignRotated>},
 #else
       {"roikit_ROIAlign", create<RoiAlign>},
       {"roikit_ROIAlignRotated", create<RoiAlignRotated>},

@@ -64,6 +64,29 @@ bool has_output_guard(const Attributes& attributes) {
   return attributes.optional("__output_guard__", false);
 }
 
+// The Python package marks each node that it makes or loads. It has then checked the keys, among
+// which may be any of the user's `attr=`.
+bool is_marked(const Attributes& attributes) {
+  bool guarded = false;
+  return has_output_guard(attributes) || attributes.get("__guarded__", guarded);
+}
+
+// MXNet does not say when a gradient is to be added to, so without guards it could be wrong.
+void require_guards(const Entry& entry, const Attributes& attributes) {
+  if (has_output_guard(attributes) || attributes.optional("__guarded__", false)) return;
+  const std::string name = entry.name;
+  const std::string prefix = "roikit_";
+  if (name.rfind(prefix, 0) != 0) {
+    throw std::logic_error(
+        "libroikit_mxnet_inference has replaced this operator, and is for inference only; to "
+        "train, load libroikit_mxnet and a graph from roikit.mxnet.convert");
+  }
+  throw std::logic_error("the bare operator is for inference only; to train, call roikit.mxnet." +
+                         name.substr(prefix.size()) +
+                         ". A graph that roikit 0.1.0 saved trains once it has been loaded in "
+                         "Python, after roikit.mxnet.load()");
+}
+
 struct Kernel {
   const Entry* entry;
   bool backward;
@@ -166,7 +189,9 @@ EXPORT void _opRegGet(int index, const char** name, int* is_subgraph,
 EXPORT int _opCallParseAttrs(const Entry* entry, const char* const* keys, const char* const* values,
                              int count, int* num_inputs, int* num_outputs) {
   return guarded(*entry, [&] {
-    const auto op = entry->create({keys, values, count});
+    const Attributes attributes(keys, values, count);
+    const auto op = entry->create(attributes);
+    if (!is_marked(attributes)) attributes.refuse_unread();
     // The library checks the attributes' ranges here, so that they fail when the graph is built.
     std::vector<PartialShape> unknown(op->input_names.size());
     op->infer_shape(unknown);
@@ -250,6 +275,7 @@ EXPORT int _opCallFCompute(const Kernel* kernel, const char* const* keys, const 
       roikit_advise_huge_pages(tensor.data, bytes);
     }
     const Attributes attributes(keys, values, count);
+    if (kernel->backward) require_guards(*kernel->entry, attributes);
     if (has_output_guard(attributes)) (kernel->backward ? in : out).front().ndim = 4;
     // Backward receives the output's gradient, the inputs, then the output.
     Call call = kernel->backward ? Call{&in[1], &in[0], out.data(), {}}
@@ -257,6 +283,8 @@ EXPORT int _opCallFCompute(const Kernel* kernel, const char* const* keys, const 
     call.options.stream = stream;
     call.options.truncate_image_index = 1;  // As MXNet's own operators do.
     const auto op = kernel->entry->create(attributes);
+    Restated restated = op->restate(call.inputs);
+    if (!restated.empty()) in[kernel->backward ? 2 : 1].data = restated.data();
     if (const size_t bytes = op->workspace_size(call)) {
       if (bytes > static_cast<size_t>(std::numeric_limits<int>::max())) {
         throw std::length_error("needs a workspace of " + std::to_string(bytes) +

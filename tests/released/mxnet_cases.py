@@ -80,7 +80,9 @@ class Call(NamedTuple):
     def run(self):
         roikit.mxnet.load()
         build = getattr(mx.sym, self.operator)
-        return flattened(run(build(*map(mx.sym.var, self.inputs), **self.attributes)))
+        # No input is shared and no gradient is added to, so the bare operator needs no guards.
+        symbol = build(*map(mx.sym.var, self.inputs), **self.attributes, __guarded__=True)
+        return flattened(run(symbol))
 
 
 class Line(NamedTuple):

@@ -113,6 +113,8 @@ def mxnet_bare(job: Job) -> Call | None:
 
     import roikit.mxnet
 
+    if job.direction != "forward":
+        return None
     roikit.mxnet.load()
     params = dict(zip(["pooled_size", "spatial_scale", "sampling_ratio"], settings(job)))
     return peers.mxnet(job, lambda data, rois, *_: mx.sym.roikit_ROIAlign(data, rois, **params))

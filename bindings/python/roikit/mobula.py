@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -48,8 +49,7 @@ def _fill(out: Any, req: str, function: Any, *arguments: Any) -> None:
 class ROIAlign:
     """The operator as MobulaOP's glue runs it, which mixes in the attributes below.
 
-    MXNet runs it only for a `Custom` node of a saved graph. Its arrays go through the extension
-    library, never by address: MXNet's engine then orders the work and picks the GPU stream.
+    It serves NumPy and PyTorch. MXNet gets the native operator in its place.
     """
 
     X: Sequence[Any]
@@ -58,7 +58,6 @@ class ROIAlign:
     in_grad: Sequence[Any]
     req: Sequence[str]
     F: Any
-    assign: Any
 
     def __init__(self, pooled_size: Any, spatial_scale: float, sampling_ratio: int) -> None:
         self.pooled_size = pooled_size
@@ -71,16 +70,12 @@ class ROIAlign:
                 raise ValueError(f"{name}: expected {rank} dimensions, got shape {tuple(shape)}")
         params = ROI_ALIGN.params(self._settings())
         ROI_ALIGN.check_params(params)
-        # The first two sizes are passed on as they are, since MXNet may not know them yet.
         return in_shape, [[in_shape[1][0], in_shape[0][1], *params.pooled_size]]
 
     def forward(self, data: Any, rois: Any) -> None:
         if self.req[0] == "null":
             return
-        if _in_mxnet(data):
-            self.assign(self.y, self.req[0], _natively(data, rois, *self._settings()))
-        else:
-            _fill(self.y, self.req[0], roi_align, data, rois, *self._settings())
+        _fill(self.y, self.req[0], roi_align, data, rois, *self._settings())
 
     def backward(self, dy: Any) -> None:
         data, rois = self.X
@@ -89,27 +84,13 @@ class ROIAlign:
             # to that same array. New arrays keep what was accumulated there.
             self.in_grad = [self.F.empty_like(data), self.F.empty_like(rois)]
         if self.req[0] != "null":
-            if _in_mxnet(data):
-                self.assign(self.dX[0], self.req[0], self._mxnet_gradient(dy, data, rois))
-            else:
-                settings = data.shape, self.spatial_scale, self.sampling_ratio
-                _fill(self.dX[0], self.req[0], roi_align_backward, dy, rois, *settings)
+            settings = data.shape, self.spatial_scale, self.sampling_ratio
+            _fill(self.dX[0], self.req[0], roi_align_backward, dy, rois, *settings)
         if self.req[1] not in ("null", "add"):
             self.dX[1][:] = 0
 
     def _settings(self) -> tuple[Any, float, int]:
         return self.pooled_size, self.spatial_scale, self.sampling_ratio
-
-    def _mxnet_gradient(self, dy: Any, data: Any, rois: Any) -> Any:
-        from mxnet import autograd
-
-        # Only autograd can call an extension's backward.
-        leaf = data.detach()
-        leaf.attach_grad()
-        with autograd.record():
-            output = _natively(leaf, rois.detach(), *self._settings())
-        output.backward(dy)
-        return leaf.grad
 
 
 def _natively(
@@ -130,13 +111,12 @@ def _natively(
 @functools.lru_cache(maxsize=None)
 def _operator() -> Any:
     """What stands at `mobula.op.ROIAlign`."""
-    from mobula.glue import backend, common
+    from mobula.glue import common
 
     class Operator(common.MobulaOperator):  # type: ignore[misc]
         def __call__(self, data: Any, rois: Any, *args: Any, **kwargs: Any) -> Any:
             if _in_mxnet(data):
                 # Never a Python operator: MXNet frees its copy of an MKL-DNN input before one runs.
-                _register_custom(backend.get_var_glue(data))
                 return _natively(data, rois, *args, **kwargs)
             if isinstance(data, np.ndarray):  # NumPy's glue takes the parameters first.
                 return self[np.ndarray](*args, **kwargs)(data, rois)
@@ -149,10 +129,23 @@ def _operator() -> Any:
     return Operator(ROIAlign, _NAME)
 
 
-@functools.lru_cache(maxsize=None)
-def _register_custom(glue: Any) -> None:
-    """Graphs that were saved with MobulaOP's operator hold a `Custom` node of this name."""
-    glue.OpGen(ROIAlign, _NAME).register()
+def _saved_attributes(name: str, encoded: str) -> dict[str, str] | None:
+    """Those of `contrib.ROIAlign` for a `Custom` node of MobulaOP's, if it is for our operator."""
+    mobula: Any = sys.modules.get("mobula")
+    if name != _NAME or not hasattr(mobula, "op") or not _is_loaded(mobula):
+        return None
+    args, kwargs = mobula.glue.common.pars_decode(encoded)
+    kwargs.pop("need_top_grad", None)  # It is meant for MobulaOP's glue.
+    params = ROI_ALIGN.params(ROIAlign(*args, **kwargs)._settings())
+    return {
+        "pooled_size": str(tuple(params.pooled_size)),
+        "spatial_scale": str(params.spatial_scale),
+        "sample_ratio": str(params.sampling_ratio),
+    }
+
+
+def _is_loaded(mobula: Any) -> bool:
+    return getattr(mobula.op, _NAME, None) is _operator()
 
 
 @functools.lru_cache(maxsize=None)
@@ -174,10 +167,11 @@ def load() -> None:
     if not hasattr(mobula, "op"):
         raise ImportError(f"{mobula} is not MobulaOP, which is installed from its own source")
     _guard_loader()
-    if getattr(mobula.op, _NAME, None) is _operator():
+    if "mxnet" in sys.modules:
+        importlib.import_module(".mxnet", __package__)  # It sees to saved graphs.
+    if _is_loaded(mobula):
         return
     mobula.op.ROIAlign = mobula.glue.CUSTOM_OP_LIST[_NAME] = _operator()
     # Each glue remembers the operator that it last ran under a name.
-    _register_custom.cache_clear()
     for glue in mobula.glue.backend.get_glue_modules():
         glue.gen_cache.pop(_NAME, None)

@@ -1,10 +1,8 @@
-"""MobulaOP's ROIAlign on MXNet, against MXNet's built-in operator.
-
-The route "alone" runs the same operator class under a plain `CustomOp`, so it needs no MobulaOP.
-"""
+"""MobulaOP's ROIAlign on MXNet, against MXNet's built-in operator."""
 
 import ctypes
 import functools
+import json
 from pathlib import Path
 
 import mxnet as mx
@@ -14,51 +12,45 @@ import pytest
 import roikit.mobula
 import roikit.mxnet
 from support import ROOT, assert_close, import_mobula, inputs, noise_like, run_python
-from support_mxnet import DATA, ROIS, assert_all_close, autograd, bound, builtin, fan_out, graph, nd
+from support_mxnet import (
+    DATA,
+    ROIS,
+    assert_all_close,
+    autograd,
+    bound,
+    builtin,
+    fan_out,
+    graph,
+    kernels,
+    nd,
+)
 
 PARAMS = {"pooled_size": (3, 2), "spatial_scale": 0.5, "sampling_ratio": 2}
+CONVOLUTION = {"kernel": (3, 3), "num_filter": 32, "no_bias": True}
 
 
-class Glued(roikit.mobula.ROIAlign, mx.operator.CustomOp):
-    def forward(self, is_train, req, in_data, out_data, aux):
-        self.req, (self.y,) = req, out_data
-        super().forward(*in_data)
-
-    def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
-        self.req, self.X, self.dX = req, in_data, in_grad
-        super().backward(*out_grad)
-
-
-@mx.operator.register("alone")
-class Alone(mx.operator.CustomOpProp):
-    def list_arguments(self):
-        return ["data", "rois"]
-
-    def infer_shape(self, in_shape):
-        return Glued(**PARAMS).infer_shape(in_shape)
-
-    def create_operator(self, *_):
-        return Glued(**PARAMS)
-
-
-def front(array):
-    return mx.nd if isinstance(array, mx.nd.NDArray) else mx.sym
+def custom_json(op_type="ROIAlign", pars=((), PARAMS), convolved=False):
+    """The graph that MobulaOP saves without roikit."""
+    data = mx.sym.var("data")
+    if convolved:
+        data = mx.sym.Convolution(data, mx.sym.var("weight"), **CONVOLUTION)
+    saved = json.loads(
+        builtin(data, mx.sym.var("rois"), pooled_size=(1, 1), spatial_scale=1, name="pool").tojson()
+    )
+    encoded = import_mobula().glue.common.pars_encode(list(pars))
+    saved["nodes"][-1].update(op="Custom", attrs={"op_type": op_type, "mobula_pars": encoded})
+    return json.dumps(saved)
 
 
 def saved(data, rois, **_):
-    """The node that MobulaOP puts in a graph without roikit."""
-    mobula = import_mobula()
-    mobula.op.ROIAlign(mx.sym.var("data"), mx.sym.var("rois"), **PARAMS)
-    pars = mobula.glue.common.pars_encode([[], PARAMS])
-    return front(data).Custom(data, rois, op_type="ROIAlign", mobula_pars=pars)
+    symbol = mx.sym.load_json(custom_json())
+    if isinstance(data, mx.sym.Symbol):
+        return symbol(data=data, rois=rois)
+    return mx.nd.CachedOp(symbol)(data, rois)
 
 
-CUSTOM_ROUTES = {
-    "alone": lambda data, rois, **_: front(data).Custom(data, rois, op_type="alone"),
-    "saved": saved,
-}
 ROUTES = {
-    **CUSTOM_ROUTES,
+    "saved": saved,
     "native": lambda data, rois, **_: roikit.mxnet.ROIAlign(data, rois, **PARAMS),
     "mobula": lambda data, rois, **_: import_mobula().op.ROIAlign(data=data, rois=rois, **PARAMS),
     "typed": lambda data, rois, **_: import_mobula().op.ROIAlign[type(data)](data, rois, **PARAMS),
@@ -86,14 +78,6 @@ def test_a_null_gradient_leaves_the_other_right(operator, wanted):
     assert_all_close(bound(graph(operator), req), [expected[0], expected[1 + wanted]])
 
 
-@pytest.mark.parametrize(("req", "old", "new"), [("write", 0, 1), ("add", 1, 1), ("null", 1, 0)])
-def test_the_outputs_req(req, old, new):
-    expected = reference(nd(DATA), nd(ROIS)).asnumpy()
-    output = mx.nd.ones(expected.shape)
-    Glued(**PARAMS).forward(False, [req], [nd(DATA), nd(ROIS)], [output], [])
-    assert_close(output.asnumpy(), old + new * expected)
-
-
 @pytest.fixture
 def freed_memory_is_spoiled():
     """By glibc. Otherwise a read of freed memory mostly finds the right values still there."""
@@ -106,14 +90,50 @@ def freed_memory_is_spoiled():
 @every_route
 @pytest.mark.usefixtures("freed_memory_is_spoiled")
 def test_fed_from_a_convolution(operator):
-    # As the docs say, MXNet needs this before any `Custom` node. The others are fed straight.
-    feed = mx.nd.identity if operator in CUSTOM_ROUTES.values() else lambda array: array
     data, rois = map(nd, inputs((2, 16, 24, 32), 12, 0.5))
     weight = nd(inputs((32, 16, 3, 3))[0])
-    convolve = functools.partial(mx.nd.Convolution, kernel=(3, 3), num_filter=32, no_bias=True)
+    convolve = functools.partial(mx.nd.Convolution, **CONVOLUTION)
     unit = reference(nd(convolve(data, weight).asnumpy()), rois).asnumpy()
     for turn in range(1, 201):  # Each turn differs, so that a stale buffer shows.
-        assert_close(operator(feed(convolve(data * turn, weight)), rois).asnumpy(), unit * turn)
+        assert_close(operator(convolve(data * turn, weight), rois).asnumpy(), unit * turn)
+
+
+@pytest.mark.parametrize("route", ["executor", "block"])
+@pytest.mark.usefixtures("freed_memory_is_spoiled")
+def test_a_saved_custom_node_after_a_convolution_runs_natively(route, tmp_path):
+    import_mobula().op.ROIAlign(mx.sym.var("data"), mx.sym.var("rois"), **PARAMS)
+    path = tmp_path / "model-symbol.json"
+    path.write_text(custom_json(convolved=True))
+    data, rois = map(nd, inputs((2, 16, 24, 32), 12, 0.5))
+    weight = nd(inputs((32, 16, 3, 3))[0])
+    unit = reference(nd(mx.nd.Convolution(data, weight, **CONVOLUTION).asnumpy()), rois).asnumpy()
+    symbol = mx.sym.load(str(path))
+    assert symbol.list_arguments() == ["data", "weight", "rois"]
+    assert symbol.list_outputs() == ["pool_output"]
+    block = mx.gluon.SymbolBlock.imports(str(path), ["data", "weight", "rois"])
+    run = {
+        "block": block,
+        "executor": lambda *given: symbol.bind(mx.cpu(), list(given)).forward()[0],
+    }[route]
+    with kernels() as ran:
+        for turn in range(1, 201):
+            assert_close(run(data * turn, weight, rois).asnumpy(), unit * turn)
+    assert ran == {"roikit_ROIAlign"}
+
+
+@pytest.mark.parametrize("ratio", [2, 257])
+def test_a_pickled_custom_node_with_its_parameters_by_position(ratio):
+    symbol = mx.sym.Symbol(None)
+    symbol.__setstate__({"handle": custom_json(pars=(([3, 2], np.float32(0.5), ratio), {}))})
+    expected = builtin(
+        nd(DATA), nd(ROIS[:1]), pooled_size=(3, 2), spatial_scale=0.5, sample_ratio=ratio
+    )
+    assert_close(symbol.eval(data=nd(DATA), rois=nd(ROIS[:1]))[0].asnumpy(), expected.asnumpy())
+
+
+def test_another_custom_node_is_left_to_mxnet():
+    with pytest.raises(mx.MXNetError, match="Cannot find custom operator Other"):
+        mx.sym.load_json(custom_json("Other"))
 
 
 @pytest.mark.skipif(not mx.context.num_gpus(), reason="needs a GPU and an MXNet built for it")
@@ -144,13 +164,9 @@ def test_the_image_index_of_a_numpy_array_is_truncated_for_this_operator_alone()
         roikit.roi_align(DATA, rois, **PARAMS)
 
 
-def test_an_unknown_number_of_rows_stays_unknown():
-    assert Glued(**PARAMS).infer_shape([DATA.shape, (-1, 5)])[1] == [[-1, 5, 3, 2]]
-
-
 def test_shapes_are_checked():
     with pytest.raises(ValueError, match="data: expected 4 dimensions"):
-        Glued(**PARAMS).infer_shape([(5, 11, 13), (6, 5)])
+        roikit.mobula.ROIAlign(**PARAMS).infer_shape([(5, 11, 13), (6, 5)])
 
 
 def test_numpy_style_arrays():
@@ -176,9 +192,8 @@ def in_new_process(script, *arguments):
 def test_each_way_to_load_and_a_graph_saved_without_roikit(loading):
     result = in_new_process(f"""{loading}
 arrays, params = [mx.nd.ones((1, 1, 2, 2)), mx.nd.zeros((1, 5))], {PARAMS}
+print(mx.nd.CachedOp(mx.sym.load_json({custom_json()!r}))(*arrays).sum().asscalar())
 print(mobula.op.ROIAlign(*arrays, **params).sum().asscalar())
-saved = mobula.glue.common.pars_encode([[], params])
-print(mx.nd.Custom(*arrays, op_type="ROIAlign", mobula_pars=saved).sum().asscalar())
 print(mobula.op.ROIAlign[mx.nd.NDArray](*arrays, **params).sum().asscalar())
 """)
     assert result.stdout.split() == ["6.0"] * 3, result.stderr

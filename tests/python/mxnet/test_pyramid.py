@@ -49,7 +49,13 @@ def test_the_gradient_of_the_levels_is_zeros():
     roikit.mxnet.load()
     with mx.autograd.record():
         output = mx.nd.roikit_MultiScaleROIAlign(
-            data, mx.nd.array(ROIS), levels, pooled_size=2, spatial_scales=(0.25,), use_levels=True
+            data,
+            mx.nd.array(ROIS),
+            levels,
+            pooled_size=2,
+            spatial_scales=(0.25,),
+            use_levels=True,
+            __guarded__=True,
         )
     output.backward()
     assert not levels.grad.asnumpy().any()

@@ -13,6 +13,7 @@ from ._operators import (
     ROIAlignRotated,
 )
 from ._revert import revert
+from ._saved import upgrade_on_loading as _upgrade_on_loading
 
 __all__ = [
     "CropAndResize",
@@ -29,3 +30,6 @@ __all__ = [
     "revert",
     "uninstall",
 ]
+
+# Not left to `load`, since `mx.library.load` may register the operators in its place.
+_upgrade_on_loading()

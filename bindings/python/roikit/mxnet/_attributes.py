@@ -15,6 +15,9 @@ _Function = TypeVar("_Function", bound="Callable[..., Any]")
 
 # How MXNet writes an attribute that has its default.
 UNSET = ("None", "()", "[]")
+# The attribute that tells the library whether a node's inputs have guards, without which it refuses
+# to train. With either value, the library leaves the checking of keys to this package.
+GUARDED = "__guarded__"
 
 _HINTS = ("ctx_group", "lr_mult", "wd_mult", "force_mirroring", "mirror_stage", "profiler_scope")
 # The arguments whose value is text.

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import mxnet as mx
 
-from ._attributes import OPERATORS, UNSET, replacements
+from ._attributes import GUARDED, OPERATORS, UNSET, replacements
 from ._graph import Entry, Graph, Node, to_graph, to_symbol
-from ._guards import OUTPUT, OUTPUT_MARK, PARAMETER_RANKS, STEPS, ZEROS, zeros_settings
+from ._guards import DENSE, OUTPUT, OUTPUT_MARK, PARAMETER_RANKS, STEPS, ZEROS, zeros_settings
 from ._loading import load, plain_function
 
 _CPU_ONLY = ("roikit_DeformableConvolution",)
@@ -34,6 +35,8 @@ class Conversion:
     gradients: bool
     partial_shapes: bool
     gpu: bool
+    # The built-in node that means the same as a given one, or None if that must stay as it is.
+    select: Callable[[Node], Node | None] | None = None
     replaced: int = 0  # The number of nodes so far.
 
     def apply(self, graph: Graph) -> Graph:
@@ -50,8 +53,9 @@ class Conversion:
                 node["control_deps"] = [moved[index] for index in node["control_deps"]]
             if "subgraphs" in node:
                 node["subgraphs"] = [self.apply(subgraph) for subgraph in node["subgraphs"]]
-            if node["op"] in builtins:
-                node = self._replace(nodes, node, builtins[node["op"]])
+            builtin = self.select(node) if self.select else node
+            if builtin and builtin["op"] in builtins:
+                node = self._replace(nodes, builtin, builtins[builtin["op"]])
             moved.append(len(nodes))
             nodes.append(node)
         graph.pop("node_row_ptr", None)  # MXNet recomputes it.
@@ -66,15 +70,14 @@ class Conversion:
             return builtin
         self.replaced += 1
         node["inputs"] = [
-            _append_guard(nodes, node, kind, source)
-            if self.gradients or kind in PARAMETER_RANKS
-            else source
+            _append_guard(nodes, node, kind, source, self.gradients)
             for kind, source in zip(OPERATORS[op].inputs, node["inputs"])
         ]
+        marked = {**attrs, GUARDED: str(self.gradients)}
         if not self.partial_shapes:
-            return node
+            return {**node, "attrs": marked}
         name = f"{node['name']}_{OUTPUT.role}"
-        nodes.append({**node, "name": name, "attrs": {**attrs, **OUTPUT_MARK}})
+        nodes.append({**node, "name": name, "attrs": {**marked, **OUTPUT_MARK}})
         settings = {**_scope(node), **OUTPUT.settings}
         return {**node, "op": OUTPUT.op, "attrs": settings, "inputs": [[len(nodes) - 1, 0, 0]]}
 
@@ -94,7 +97,9 @@ def _scope(node: Node) -> dict[str, str]:
     return {key: value for key, value in node["attrs"].items() if key.startswith("__")}
 
 
-def _append_guard(nodes: list[Node], user: Node, kind: str, source: Entry) -> Entry:
+def _append_guard(
+    nodes: list[Node], user: Node, kind: str, source: Entry, gradients: bool
+) -> Entry:
     """`guard_symbol` in a graph's JSON, for one input of the node `user`."""
     scope = _scope(user)
 
@@ -106,6 +111,7 @@ def _append_guard(nodes: list[Node], user: Node, kind: str, source: Entry) -> En
     if kind in PARAMETER_RANKS:
         zeros = append(ZEROS, "zeros", zeros_settings(kind))
         return append("add_n", "guard", {"num_args": "2"}, source, zeros)
-    for step in STEPS[kind]:
+    steps = [DENSE] if kind == "rois" else []
+    for step in steps + (STEPS[kind] if gradients else []):
         source = append(step.op, step.role, step.settings, source)
     return source

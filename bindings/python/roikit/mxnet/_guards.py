@@ -20,6 +20,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.base import _LIB, c_array, c_str_array
 
+from ._graph import Node
 from ._loading import plain_function
 
 _BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
@@ -56,6 +57,9 @@ STEPS = {
     **dict.fromkeys(("rois", "levels", "box_indices"), _CONSTANT),
 }
 
+# MXNet's own operators take sparse boxes, and an extension does not.
+DENSE = Step("cast_storage", "dense", {"stype": "default"})
+
 # The output's guard works in place. It takes the operator's name, so that the graph's outputs keep
 # theirs, and the operator's own node is named with the role. The mark tells the library of it,
 # which then gives its output a fifth axis of size 1 for the guard to drop.
@@ -83,6 +87,18 @@ def guard_steps(kind: str, bfloat16: bool) -> list[Step]:
     widen = Step("Cast", "wide", {"dtype": "float32"})
     narrow = Step("Cast", "narrow", {"dtype": _BFLOAT16})
     return [widen, *steps, narrow]
+
+
+def is_step(node: Node, step: Step) -> bool:
+    settings = {key: value for key, value in step.settings.items() if key != "dtype"}
+    return bool(node["op"] == step.op and settings.items() <= node.get("attrs", {}).items())
+
+
+def is_guard(node: Node) -> bool:
+    """Whether `node` is a whole guard by itself, as each was in roikit 0.1.0."""
+    if node["op"] == "add_n":
+        return bool(node["name"].endswith("_guard"))
+    return any(is_step(node, steps[0]) for steps in STEPS.values())
 
 
 def _is_bfloat16(symbol: Any) -> bool:

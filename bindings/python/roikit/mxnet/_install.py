@@ -15,7 +15,7 @@ from typing import Any
 
 import mxnet as mx
 
-from ._attributes import OPERATORS, UNSET, is_hint, replacements
+from ._attributes import GUARDED, OPERATORS, UNSET, is_hint, replacements
 from ._convert import Conversion
 from ._graph import to_graph, to_symbol
 from ._guards import guard_array, is_tracing
@@ -82,6 +82,7 @@ def _swapping_invoke(invoke: Callable[..., Any]) -> Callable[..., Any]:
         if known and _on_cpu(array.context for array in classic):
             guarded = [guard_array(*each) for each in zip(operator.inputs, classic)]
             attrs = {key: value for key, value in zip(keys, values) if str(value) not in UNSET}
+            attrs[GUARDED] = True
             try:
                 our_handle = operator_handle(ours[handle])
                 return invoke(our_handle, guarded, list(attrs), list(attrs.values()), *rest)
@@ -148,10 +149,23 @@ def _swapping_bind(bind: Callable[..., Any]) -> Callable[..., Any]:
         call.apply_defaults()
         contexts = [call.arguments["ctx"], *(call.arguments["group2ctx"] or {}).values()]
         if all(isinstance(each, mx.Context) for each in contexts) and _on_cpu(contexts):
-            symbol = _swapped(symbol, _wants_gradients(call.arguments))
+            swapped = _swapped(symbol, _wants_gradients(call.arguments))
+            if swapped is not symbol and "kwargs" in call.arguments:
+                kwargs.update(_inferred_shapes(symbol, call.arguments["kwargs"]))
+            symbol = swapped
         return bind(symbol, *args, **kwargs)
 
     return swapping
+
+
+def _inferred_shapes(symbol: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """What follows from the shapes given to `simple_bind`. An extension cannot wait for a size."""
+    try:
+        shapes = symbol.infer_shape_partial(**given)[0] or ()
+    except (mx.MXNetError, TypeError):  # `simple_bind` reports a bad argument.
+        return {}
+    names = symbol.list_arguments()
+    return {name: shape for name, shape in zip(names, shapes) if shape and min(shape) > 0}
 
 
 def _wants_gradients(arguments: dict[str, Any]) -> bool:

@@ -19,7 +19,7 @@ from mxnet.ndarray.register import _make_ndarray_function
 from mxnet.symbol.register import _make_symbol_function
 
 from .._library import bundled
-from ._attributes import COMMON_ARGUMENTS, OPERATORS, ArgumentTypeError, is_hint
+from ._attributes import COMMON_ARGUMENTS, GUARDED, OPERATORS, ArgumentTypeError, is_hint
 
 _loading = threading.Lock()
 
@@ -63,7 +63,7 @@ def plain_function(front: Any, name: str) -> Any:
 
 
 def _checking_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Refuse unknown keywords. The library cannot, since a graph may hold any attribute."""
+    """Refuse unknown keywords, but not the keys of `attr=`, which the library cannot tell apart."""
     attributes = OPERATORS[function.__name__].attributes
     # MXNet takes the device from the inputs, so `ctx` has no effect.
     known = {*attributes, *COMMON_ARGUMENTS, "ctx"}
@@ -76,6 +76,6 @@ def _checking_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
                     f"{function.__name__}: has no attribute {key!r}; it takes its inputs by "
                     f"position, and {', '.join(attributes)}"
                 )
-        return function(*inputs, **kwargs)
+        return function(*inputs, **{GUARDED: False, **kwargs})
 
     return operator

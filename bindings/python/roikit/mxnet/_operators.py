@@ -15,7 +15,7 @@ from .._operator import Operator, for_each_map
 from .._pyramid import PYRAMID
 from .._roi_align import ROI_ALIGN
 from .._rotated import ROTATED
-from ._attributes import UNSET, declare, is_hint
+from ._attributes import GUARDED, UNSET, declare, is_hint
 from ._guards import OUTPUT, OUTPUT_MARK, guard_array, guard_symbol, is_tracing
 from ._loading import load, plain_function
 
@@ -85,6 +85,7 @@ def _apply(
     A kind selects the input's guard. Several inputs of one kind are numbered.
     """
     load()
+    attributes = {**attributes, GUARDED: True}
     given = {"name": name, "attr": attr, "out": out}
     extra = {key: value for key, value in given.items() if value is not None}
     arrays = list(inputs.values())

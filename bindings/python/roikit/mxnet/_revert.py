@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._attributes import OPERATORS, UNSET, parse
+from ._attributes import GUARDED, OPERATORS, UNSET, parse
 from ._graph import Entry, Graph, Node, to_graph, to_symbol
-from ._guards import OUTPUT, OUTPUT_MARK, ZEROS, guard_steps
+from ._guards import DENSE, OUTPUT, OUTPUT_MARK, ZEROS, guard_steps, is_step
 from ._loading import operator_handle
 
 # Attributes that the built-in operator lacks, each with the value at which the two agree.
@@ -70,7 +70,7 @@ def _attributes(node: Node) -> dict[str, str]:
     op = node["op"]
     attrs = dict(_REQUIRED.get(op, {}))
     for key, text in node["attrs"].items():
-        if key not in OUTPUT_MARK and text not in UNSET:
+        if key not in (*OUTPUT_MARK, GUARDED) and text not in UNSET:
             attrs[_RENAMED.get(op, {}).get(key, key)] = text
 
     def refuse(key: str) -> ValueError:
@@ -103,7 +103,9 @@ def _unguarded(nodes: list[Node], kind: str, entry: Entry) -> Entry:
     bfloat16 = node["op"] == "Cast" and node["name"].endswith(f"_{kind}_narrow")
     for step in reversed(guard_steps(kind, bfloat16)):
         node = nodes[entry[0]]
-        settings = {key: value for key, value in step.settings.items() if key != "dtype"}
-        if node["op"] == step.op and settings.items() <= node.get("attrs", {}).items():
+        if is_step(node, step):
             entry = node["inputs"][0]
+    node = nodes[entry[0]]
+    if node["name"].endswith(f"_{kind}_{DENSE.role}") and is_step(node, DENSE):
+        entry = node["inputs"][0]
     return entry
