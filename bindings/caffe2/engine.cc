@@ -8,6 +8,8 @@
 #endif
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 
 #include "roikit.hpp"
 
@@ -29,7 +31,9 @@ roikit::Options OptionsFor(CUDAContext& context) {
 template <class Entry, class Context, bool kIsGradient>
 class PoolingOp final : public Operator<Context> {
  public:
-  PoolingOp(const OperatorDef& def, Workspace* workspace) : Operator<Context>(def, workspace) {
+  PoolingOp(const OperatorDef& def, Workspace* workspace)
+      : Operator<Context>(def, workspace), built_in_(def), workspace_(workspace) {
+    built_in_.clear_engine();
     const auto order = Argument<std::string>("order", "NCHW");
     const StorageOrder parsed = StringToStorageOrder(order);
     CAFFE_ENFORCE(parsed != StorageOrder::UNKNOWN, "order: is ", order, ", expected NCHW or NHWC");
@@ -47,6 +51,7 @@ class PoolingOp final : public Operator<Context> {
     try {
       Compute(options);
     } catch (const roikit::Error& error) {
+      if (BuiltInCanRun()) return CreateOperator(built_in_, workspace_)->Run();
       // Caffe2 adds the operator's definition to its own exceptions only.
       CAFFE_THROW("roikit: ", error.what());
     }
@@ -64,6 +69,40 @@ class PoolingOp final : public Operator<Context> {
       const auto shape = Entry::output_shape(data.shape(), rois.shape()[0], params_);
       Entry::forward(data, rois, params_, MapOutput(shape), options);
     }
+  }
+
+  // Whether a call that roikit has refused is only beyond its limits, such as on coordinates or on
+  // `sampling_ratio`. Caffe2's own operator checks little, and would read astray on any other.
+  bool BuiltInCanRun() {
+    const bool exists = Device().type == ROIKIT_CPU && CPUOperatorRegistry()->Has(built_in_.type());
+    if (!exists || (kIsGradient && nhwc_)) return false;  // Its gradient ignores `order`.
+    const auto data = MapInput(0, "X").shape();
+    const int64_t rows = RoisInput(1).shape()[0];
+    const int64_t columns = RoisInput(1).shape()[1];
+    const int64_t height = params_.pooled_size[0];
+    const int64_t width = params_.pooled_size[1];
+    if (rows == 0 || height < 1 || width < 1 || data[2] < 1 || data[3] < 1) return false;
+    if (columns != Entry::kCoordinates && columns != Entry::kCoordinates + 1) return false;
+    const roikit::Shape<4> pooled = {rows, data[1], height, width};
+    if (kIsGradient && MapInput(2, "dY").shape() != pooled) return false;
+
+    const float scale = params_.spatial_scale;
+    const auto is_finite = [&](float value) { return std::isfinite(value * scale); };
+    const auto samples = [&](double length, int64_t bins) {
+      const double ratio = params_.sampling_ratio;
+      return ratio > 0 ? ratio * bins : std::abs(length * scale) + bins;
+    };
+    const float* row = this->Input(1).template data<float>();
+    for (const float* end = row + rows * columns; row != end; row += columns) {
+      const float image = columns > Entry::kCoordinates ? row[0] : 0;
+      if (!(image > -1 && image < data[0]) || !std::all_of(row, row + columns, is_finite)) {
+        return false;
+      }
+      const auto sides = Entry::sides(row + columns - Entry::kCoordinates);
+      // It counts a box's samples in an int.
+      if (samples(sides[0], width) * samples(sides[1], height) > INT32_MAX) return false;
+    }
+    return true;
   }
 
   roikit::View<const float, 4> MapInput(int index, const char* name) {
@@ -117,6 +156,8 @@ class PoolingOp final : public Operator<Context> {
 
   typename Entry::Params params_;
   bool nhwc_;
+  OperatorDef built_in_;
+  Workspace* workspace_;
 };
 
 #ifdef ROIKIT_CAFFE2_CUDA
@@ -137,6 +178,8 @@ struct RoIAlign {
   static constexpr auto output_shape = roikit::roi_align_output_shape;
   static constexpr auto forward = roikit::roi_align;
   static constexpr auto backward = roikit::roi_align_backward;
+  static constexpr int64_t kCoordinates = 4;
+  static std::array<float, 2> sides(const float* box) { return {box[2] - box[0], box[3] - box[1]}; }
 };
 REGISTER(RoIAlign)
 
@@ -145,6 +188,8 @@ struct RoIAlignRotated {
   static constexpr auto output_shape = roikit::roi_align_rotated_output_shape;
   static constexpr auto forward = roikit::roi_align_rotated;
   static constexpr auto backward = roikit::roi_align_rotated_backward;
+  static constexpr int64_t kCoordinates = 5;
+  static std::array<float, 2> sides(const float* box) { return {box[2], box[3]}; }
 };
 REGISTER(RoIAlignRotated)
 

@@ -165,6 +165,34 @@ def test_errors_reach_python_and_the_next_call_works(op_type, blobs, params, mes
     assert_as_builtin("NCHW", **PARAMS)
 
 
+@pytest.mark.parametrize(
+    ("box", "changes"),
+    [
+        ([1e9, 1e9, 1e9, 1e9], {"sampling_ratio": 0}),
+        ([1, 2, 1e9, 9], {}),
+        ([1, 2, 8, 9], {"sampling_ratio": 257}),
+        ([1, 2, 8, 9], {"spatial_scale": -0.5}),
+    ],
+)
+def test_what_is_beyond_roikits_limits_runs_as_before(box, changes):
+    rois = np.float32([ROIS[0], [1, *box]])
+    params = {**PARAMS, **changes}
+    for pair in zip(run(ENGINE, DATA, rois, **params), run("", DATA, rois, **params)):
+        np.testing.assert_array_equal(*pair)
+    outputs = []
+    for engine in (ENGINE, ""):
+        workspace.FeedBlob("rois", rotated(rois))
+        op = core.CreateOperator("RoIAlignRotated", ["X", "rois"], "Y", engine=engine, **params)
+        workspace.RunOperatorOnce(op)
+        outputs.append(workspace.FetchBlob("Y"))
+    np.testing.assert_array_equal(*outputs)
+
+
+def test_a_box_with_more_samples_than_caffe2_can_count_is_refused():
+    blobs = {"X": DATA, "rois": np.float32([[0, 0, 0, 1e9, 1e9]])}
+    assert "roikit: rois: row 0" in refusal("RoIAlign", blobs, sampling_ratio=0)
+
+
 def test_a_gradient_of_the_wrong_shape_is_refused():
     blobs = {"X": DATA, "rois": ROIS, "dY": np.ones((6, 5, 2, 3), np.float32)}
     assert "grad_output" in refusal("RoIAlignGradient", blobs)
