@@ -28,3 +28,11 @@ def test_each_model_gives_its_saved_outputs():
         assert [slot.name for slot in loaded.get_outputs()] == expected.files
         for name, output in zip(expected.files, result.outputs):
             assert_close(output, expected[name])
+
+
+def test_a_float16_ort_file_that_needs_the_library():
+    feed = dict(np.load(FOLDER / "float16-0.1.1.npz"))
+    expected = feed.pop("out")
+    (output,), computed, _ = run(session(FOLDER / "float16-0.1.1.ort"), feed)
+    assert computed == ["RoiAlign"]
+    np.testing.assert_array_equal(output, expected, strict=True)

@@ -65,6 +65,8 @@ pub struct CustomOp {
     version: c_int,
     signature: Signature,
     standard: Option<&'static StandardOperator>,
+    /// Whether it leaves float16 nodes to ONNX Runtime, as [`float16`] describes.
+    leaves_float16: bool,
 }
 
 impl CustomOp {
@@ -75,7 +77,11 @@ impl CustomOp {
     /// the defaults of `RoiAlign` depend, and would end shape inference and the other providers'
     /// kernels. So the first has a version that no model reaches. The rest declare no inputs or
     /// outputs: they then have no type constraints, whose names ONNX's schema would not know.
-    pub fn standard(api: Api, entry: &'static StandardOperator) -> impl Iterator<Item = Self> {
+    pub fn standard(
+        api: Api,
+        entry: &'static StandardOperator,
+        leaves_float16: bool,
+    ) -> impl Iterator<Item = Self> {
         let signature = Signature {
             required_inputs: 0,
             inputs: 0,
@@ -86,6 +92,7 @@ impl CustomOp {
         let versions = [LAST_OPSET].iter().chain(entry.versions);
         versions.map(move |&version| Self {
             standard: Some(entry),
+            leaves_float16,
             ..Self::new(api, &entry.operator, version, signature)
         })
     }
@@ -107,12 +114,20 @@ impl CustomOp {
     }
 
     fn new(api: Api, operator: &'static Operator, version: c_int, signature: Signature) -> Self {
-        Self { table: TABLE, api, operator, version, signature, standard: None }
+        Self {
+            table: TABLE,
+            api,
+            operator,
+            version,
+            signature,
+            standard: None,
+            leaves_float16: false,
+        }
     }
 
     /// The opset whose nodes this kernel takes. ONNX Runtime asks again for each session.
     fn offered_version(&self) -> c_int {
-        let is_withdrawn = self.standard.is_some() && float16::is_withdrawn(self.operator.name);
+        let is_withdrawn = self.leaves_float16 && float16::is_withdrawn(self.operator.name);
         if is_withdrawn && self.version < LAST_OPSET {
             LAST_OPSET + self.version
         } else {
@@ -163,7 +178,7 @@ impl Kernel {
             node: format!("{} node {name:?}", operator.name.to_string_lossy()),
             most_threads: cores.max(roikit::get_num_threads()),
         };
-        if standard.is_some()
+        if op.leaves_float16
             && kernel.is_float16()?
             && built_in::find(&kernel, version, FLOAT).is_some()
         {

@@ -12,8 +12,8 @@ use crate::api::{Api, Failure, Owned, Result, c_text, create, ort};
 use crate::attributes;
 use crate::call::Call;
 
-/// Runs `roikit`. If that refuses, and ONNX Runtime has a kernel under the opset `version`, runs that
-/// instead, with an output of this shape.
+/// Runs `roikit`. If that refuses, and ONNX Runtime has a kernel under the opset `version`, runs
+/// that instead, with an output of this shape.
 pub fn with_fallback(
     call: &Call,
     version: c_int,
@@ -29,7 +29,8 @@ pub fn with_fallback(
     }
 }
 
-/// Runs ONNX Runtime's kernel for the node, and logs the `reason`. False if there is no such kernel.
+/// Runs ONNX Runtime's kernel for the node, and logs the `reason`. False if there is no such
+/// kernel.
 pub fn try_built_in(call: &Call, version: c_int, shape: &[usize], reason: &str) -> Result<bool> {
     let Call { api, context, kernel } = *call;
     let Some(op) = find(kernel, version, call.input(0, "X")?.value.element_type) else {

@@ -72,12 +72,13 @@ impl Value {
     /// # Safety
     /// The elements have been written.
     pub unsafe fn has_nan(&self) -> bool {
-        // A fold has no early exit, and so is vectorised.
+        // A fold has no early exit, which lets it be vectorised.
         macro_rules! scan {
             ($type:ty) => {
                 (0..self.len()).fold(false, |found, index| {
-                    // SAFETY: the value is dense, and has this many initialised elements of its dtype.
-                    found | unsafe { self.data.cast::<$type>().add(index).read_unaligned() }.is_nan()
+                    // SAFETY: the value is dense, with this many initialised elements of its dtype.
+                    let element = unsafe { self.data.cast::<$type>().add(index).read_unaligned() };
+                    found | element.is_nan()
                 })
             };
         }

@@ -23,7 +23,8 @@ use api::{API_VERSION, Api, Failure, Result, ort};
 
 /// Marks options that have the library, as ONNX Runtime refuses a domain that is added twice.
 const REGISTERED: &CStr = c"roikit.registered";
-/// With the value "0", `RoiAlign` and `DeformConv` stay with ONNX Runtime.
+/// With the value "0", `RoiAlign` and `DeformConv` stay with ONNX Runtime. With "all", the
+/// library takes their float16 nodes too.
 const STANDARD_OPERATORS: &CStr = c"roikit.standard_operators";
 
 /// The operators, as one copy of ONNX Runtime holds them. Sessions may use them until the process
@@ -32,6 +33,7 @@ const STANDARD_OPERATORS: &CStr = c"roikit.standard_operators";
 struct Domains {
     api: Api,
     standard: *mut OrtCustomOpDomain,
+    standard_with_float16: *mut OrtCustomOpDomain,
     roikit: *mut OrtCustomOpDomain,
 }
 
@@ -45,11 +47,18 @@ impl Domains {
         if let Some(domains) = made.iter().find(|domains| domains.api == api) {
             return Ok(*domains);
         }
-        let standard = standard::OPERATORS.iter().flat_map(|entry| CustomOp::standard(api, entry));
+        let standard = |leaves_float16| {
+            let ops = |entry| CustomOp::standard(api, entry, leaves_float16);
+            // ONNX's own domain must be spelled "": under "ai.onnx" it is silently ignored.
+            new_domain(api, c"", standard::OPERATORS.iter().flat_map(ops))
+        };
         let roikit = domain::OPERATORS.iter().flat_map(|entry| CustomOp::own(api, entry));
-        // ONNX's own domain must be spelled "": under "ai.onnx" it is silently ignored.
-        let standard = new_domain(api, c"", standard)?;
-        let domains = Self { api, standard, roikit: new_domain(api, c"roikit", roikit)? };
+        let domains = Self {
+            api,
+            standard: standard(true)?,
+            standard_with_float16: standard(false)?,
+            roikit: new_domain(api, c"roikit", roikit)?,
+        };
         made.push(domains);
         Ok(domains)
     }
@@ -97,10 +106,12 @@ unsafe fn register(api: Api, options: *mut OrtSessionOptions) -> Result<()> {
     let domains = Domains::of(api)?;
     match setting(STANDARD_OPERATORS)?.as_deref() {
         None | Some("1") => add(domains.standard)?,
+        Some("all") => add(domains.standard_with_float16)?,
         Some("0") => {}
         Some(other) => {
             let key = STANDARD_OPERATORS.to_string_lossy();
-            return Err(Failure::invalid(format!("{key}: is {other:?}, expected \"0\" or \"1\"")));
+            let message = format!("{key}: is {other:?}, expected \"0\", \"1\" or \"all\"");
+            return Err(Failure::invalid(message));
         }
     }
     add(domains.roikit)?;

@@ -44,7 +44,8 @@ pub static OPERATORS: &[StandardOperator] = &[
     },
 ];
 
-/// No box that roikit takes is longer, in pixels. ONNX Runtime would need gigabytes for its samples.
+/// No box that roikit takes is longer, in pixels. ONNX Runtime would need gigabytes for its
+/// samples.
 const LONGEST_ADAPTIVE_SIDE: f64 = (1 << 25) as f64;
 
 /// roikit's rows of (image, x1, y1, x2, y2), in f64, which holds each type's values exactly.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import io
 import os
 from typing import IO, Any, Protocol, TypeVar
 
@@ -58,7 +59,7 @@ def _wrap_session_creation() -> None:
         library.RoikitWatchFloat16(True)  # bindings/onnxruntime/src/float16.rs says why.
         try:
             create(session, *args, **kwargs)
-            if library.RoikitFoundFloat16():
+            if library.RoikitFoundFloat16() and not _is_partitioned(session):
                 # The first session is freed, and its copy of the options has no libraries.
                 session._sess, session._sess_options = None, options
                 create(session, *args, **kwargs)
@@ -70,14 +71,25 @@ def _wrap_session_creation() -> None:
     InferenceSession._create_inference_session = creating
 
 
+def _is_ort_format(file: IO[bytes]) -> bool:
+    return file.read(8)[4:] == b"ORTM"
+
+
+def _is_partitioned(session: Any) -> bool:
+    """Whether the model is a `.ort` file, whose float16 nodes only the library can compute."""
+    path = session._model_path
+    with open(path, "rb") if path else io.BytesIO(session._model_bytes) as file:
+        return _is_ort_format(file)
+
+
 def _drop_opset_1000(path: str) -> None:
     """Make a saved model loadable without the library.
 
-    If a model does not import the standard domain, ONNX Runtime adds the newest opset that it knows,
-    and any library with kernels in that domain makes that 1000.
+    If a model does not import the standard domain, ONNX Runtime adds the newest opset that it
+    knows, and any library with kernels in that domain makes that 1000.
     """
     with open(path, "r+b") as file:
-        if file.read(8)[4:] == b"ORTM":  # ONNX Runtime's own format, which loads as it is.
+        if _is_ort_format(file):  # It loads as it is.
             return
         file.seek(0)
         while field := file.read(len(_IMPORT_OF_OPSET_1000)):

@@ -1,5 +1,7 @@
 """Float16 models, which ONNX Runtime computes in float32 with no rounding between nodes."""
 
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -77,12 +79,12 @@ def test_the_same_options_still_serve_float32_and_the_domain():
     assert run(session(model, options=options), feed).computed == ["RoiAlign"]
 
 
-def test_without_register_the_error_names_the_setting_that_works(tmp_path):
+def test_without_register_the_error_names_the_settings_that_work(tmp_path):
     model, _ = boxes_from_a_sum()
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     script = f"""
 import onnxruntime
-for setting in "01":
+for setting in ["0", "all", "1"]:
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("roikit.standard_operators", setting)
     options.register_custom_ops_library({roikit.onnxruntime.library_path()!r})
@@ -90,5 +92,5 @@ for setting in "01":
     print("made with", setting)
 """
     result = run_python("-c", script)
-    assert "made with 0" in result.stdout and "made with 1" not in result.stdout
+    assert re.findall("made with (.*)", result.stdout) == ["0", "all"]
     assert "is float16" in result.stderr and "roikit.standard_operators" in result.stderr
