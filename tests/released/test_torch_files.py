@@ -89,3 +89,9 @@ def test_converted_attention_and_a_pyramid_with_a_gap_give_their_hosts_values(fo
 def test_modules_that_were_saved_whole(folder):
     modules = torch.load(folder / "whole_modules.pt", weights_only=False)
     check(folder, "whole_modules", lambda **x: torch_files.run_whole_modules(modules, **x))
+
+
+def test_a_dilated_dcn_and_the_pooling_of_the_edition_for_pytorch_0_4():
+    saved = torch.load(HERE / "torch-0.1.1/centernet.pt", weights_only=False)
+    (got,) = torch_files.run_dcn_modules(**saved)
+    torch.testing.assert_close(got, saved["result"])

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 
 import roikit
+from roikit.compat._hosts import HOSTS
 
 
 def main() -> None:
@@ -22,7 +23,10 @@ def main() -> None:
     expected = 10 * centres[:, None] + centres
     if not np.allclose(result, expected):
         sys.exit(f"check    FAILED: expected\n{expected}\ngot\n{result}")
-    print("check    ok")
+    print("check    ok\n\nroikit.compat.install() serves these modules:\n")
+    rows = [(host.module, host.when, host.what) for host in HOSTS if host.what]
+    for module, when, what in [("Module", "When it is", "What roikit supplies"), *rows]:
+        print(f"{module:35}{when:21}{what}")
 
 
 if __name__ == "__main__":

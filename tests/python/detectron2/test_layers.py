@@ -26,6 +26,7 @@ BACKWARD = _C.roi_align_rotated_backward
 
 # After the imports. The last test has the other order.
 roikit.compat.install()
+roikit.torch.uninstall()  # torchvision's own convolution is the oracle.
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import torch
 from mmcv.ops import multi_scale_deform_attn as host
 
 from support_attention import inputs, level_starts
-from support_compat import assert_same, library_calls, on_roikit, with_gradients
+from support_compat import assert_same, library_calls, on_roikit, strides, with_gradients
 
 NAME = "multi_scale_deformable_attention"
 VALUE, SHAPES, LOCATIONS, WEIGHTS = map(torch.from_numpy, inputs(channels=16))
@@ -28,6 +28,15 @@ def test_the_layer(monkeypatch):
     with library_calls() as calls:
         assert_same(got, with_gradients(attend, *tensors))
     assert not calls
+
+
+@pytest.mark.parametrize("images", [1, 2])
+def test_the_python_function_keeps_its_strides(images):
+    def results(function):
+        tensors = (VALUE[:images], LOCATIONS[:images], WEIGHTS[:images])
+        return with_gradients(lambda value, *points: function(value, SHAPES, *points), *tensors)
+
+    assert strides(results(host.multi_scale_deformable_attn_pytorch)) == strides(results(oracle))
 
 
 def test_the_kernels():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from mmcv import ops
+from mmcv import _ext, ops
 from mmcv.utils import collect_env
 
 from support import ROOT, run_python
@@ -17,6 +17,31 @@ def test_nms(offset, on_mmcv):
     assert 0 < len(kept) < 300
     torch.testing.assert_close((detections, kept), on_mmcv(ops.nms, *arguments), rtol=0, atol=0)
     assert ops.nms(boxes[:0], torch.rand(0), 0.3)[1].shape == (0,)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("split_thr", [1, 1000])
+def test_batched_nms_of_half_boxes(dtype, split_thr, on_mmcv):
+    config = {"type": "nms", "iou_threshold": 0.5, "split_thr": split_thr}
+    boxes = torch.tensor([[0, 0, 896, 896]] * 2 + [[0, 0, 8, 8], [0, 0, 8, 12], [8, 0, 16, 8]])
+    scores, classes = torch.tensor([5, 4, 3, 2, 1]) / 8, torch.tensor([79, 79, 40, 40, 40])
+    got, kept = ops.batched_nms(boxes.to(dtype), scores.to(dtype), classes, config)
+    assert kept.tolist() == [0, 2, 4]
+    expected, _ = on_mmcv(ops.batched_nms, boxes.float(), scores, classes, config)
+    torch.testing.assert_close(got, expected.to(dtype), rtol=0, atol=0)
+
+
+def test_the_rotated_kernels_take_the_keywords_of_mmcv_1_3():
+    data, rois = torch.rand(1, 2, 6, 6), torch.tensor([[0.0, 3, 3, 4, 3, 0.3]])
+    expected = ops.RoIAlignRotated(2, 1.0, 3)(data.requires_grad_(), rois)
+    options = {"pooled_height": 2, "pooled_width": 2, "spatial_scale": 1.0, "sample_num": 3}
+    options |= {"aligned": True, "clockwise": False}
+    output, grad = torch.zeros_like(expected), torch.zeros_like(data)
+    _ext.roi_align_rotated_forward(data, rois, output, **options)
+    _ext.roi_align_rotated_backward(output, rois, grad, **options)
+    torch.testing.assert_close(
+        [output, grad], [expected, *torch.autograd.grad(expected, data, output)]
+    )
 
 
 def test_any_other_operator_is_named():

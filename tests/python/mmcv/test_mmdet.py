@@ -12,7 +12,7 @@ from mmdet.utils import register_all_modules
 from mmengine import Config
 from mmengine.structures import InstanceData
 
-from support_compat import assert_same, library_calls
+from support_compat import assert_each_same, library_calls
 
 CONFIGS = Path(mmdet.__file__).parent / ".mim/configs"
 WIDTH = 16
@@ -53,9 +53,9 @@ def dyhead():
     return model
 
 
-def batch(model, training):
+def batch(model, training, images=2):
     samples = []
-    for boxes in ([[8.0, 8, 70, 60], [50, 30, 120, 90]], [[20.0, 10, 100, 85]]):
+    for boxes in ([[8.0, 8, 70, 60], [50, 30, 120, 90]], [[20.0, 10, 100, 85]])[:images]:
         metainfo = {"img_shape": SHAPE, "ori_shape": SHAPE, "scale_factor": (1.0, 1.0)}
         sample = DetDataSample(metainfo=metainfo)
         labels = torch.arange(len(boxes))
@@ -66,41 +66,43 @@ def batch(model, training):
     return {**prepared, "inputs": prepared["inputs"].double()}
 
 
-def train_and_infer(config):
-    """The losses, the gradients of the layers that predict offsets, and the detections' scores.
+def train_and_infer(config, images):
+    """By name: the losses, each parameter's gradient, and the detections' scores.
 
     In float64, as fifty layers with random weights amplify float32's rounding past the tolerance.
     """
     torch.manual_seed(0)
     model = MODELS.build(config).double()
-    losses = model(**batch(model, True), mode="loss")
+    losses = model(**batch(model, True, images), mode="loss")
     total, logged = model.parse_losses(losses)
     total.backward()
-    grads = [each.grad for name, each in model.named_parameters() if "offset" in name]
-    assert grads
-    assert all(grad.any() for grad in grads)
+    grads = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    assert {bool(grads[name].any()) for name in grads if "offset" in name} == {True}
     torch.optim.SGD(model.parameters(), lr=1e-3).step()
     with torch.no_grad():
-        results = model.eval()(**batch(model, False), mode="predict")
+        results = model.eval()(**batch(model, False, images), mode="predict")
     scores = [each.pred_instances.scores for each in results]
     assert all(len(each) for each in scores)
-    return [torch.stack(list(logged.values())), *grads, *scores]
+    return {"losses": torch.stack(list(logged.values())), "scores": torch.cat(scores), **grads}
 
 
 @pytest.mark.parametrize(
     ("config", "operators"),
     [(faster_rcnn_with_dcn, ["deform_conv2d", "roi_align"]), (dyhead, ["deform_conv2d"])],
 )
-def test_a_step_of_training_and_an_inference_match_mmcvs(config, operators, on_mmcv, monkeypatch):
+@pytest.mark.parametrize("images", [1, 2])
+def test_a_step_of_training_and_an_inference_match_mmcvs(
+    images, config, operators, on_mmcv, monkeypatch
+):
     # mmcv's own NMS takes only float32.
     nms = NMSop.apply
     monkeypatch.setattr(
         NMSop, "apply", lambda boxes, scores, *rest: nms(boxes.float(), scores.float(), *rest)
     )
     with library_calls() as calls:
-        got = train_and_infer(config())
+        got = train_and_infer(config(), images)
     assert set(calls) == {name + way for name in operators for way in ("", "_backward")}
-    assert_same(got, on_mmcv(train_and_infer, config()))
+    assert_each_same(got, on_mmcv(train_and_infer, config(), images))
 
 
 def test_deformable_pooling_trains_where_mmcv_has_no_kernel():

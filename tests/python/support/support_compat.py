@@ -5,6 +5,7 @@ from collections import Counter
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from roikit._operator import Operator
 from support import assert_close
@@ -27,6 +28,59 @@ def library_calls():
 
     with mock.patch.multiple(Operator, forward=counted_forward, backward=counted_backward):
         yield calls
+
+
+@contextlib.contextmanager
+def operator_calls():
+    """Counts the calls of `torch.ops.roikit`, by name."""
+    calls = Counter()
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            if op.namespace == "roikit":
+                calls[op.overloadpacket.__name__] += 1
+            return op(*arguments, **(options or {}))
+
+    with Counting():
+        yield calls
+
+
+def randomised(model, scale=0.1):
+    """Many parameters start as zeros, or so small that a wrong sample would not show."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += scale * torch.randn_like(parameter)
+    return model
+
+
+def with_parameter_gradients(model, outputs):
+    """By name: `outputs`, and the gradient under a random loss of each parameter that has one."""
+    generator = torch.Generator().manual_seed(1)
+    loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in outputs.values())
+    named = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    grads = torch.autograd.grad(loss, list(named.values()), allow_unused=True)
+    results = {**outputs, **dict(zip(named, grads))}
+    return {name: each.detach() for name, each in results.items() if each is not None}
+
+
+def assert_each_same(got, expected):
+    """The contract's tolerance in float64, for each of two dicts' tensors.
+
+    A gradient that cancels to nothing, as that of a bias before a normalisation, is all rounding.
+    So none counts as smaller than a ten-thousandth of the largest.
+    """
+    assert got.keys() == expected.keys()
+    sizes = {name: each.abs().max().item() for name, each in expected.items()}
+    least = 1e-4 * max(sizes.values())
+    assert 0 < least < torch.inf
+    errors = {name: (got[name] - expected[name]).abs().max().item() for name in got}
+    wrong = {name: e for name, e in errors.items() if not e <= 1e-10 * max(sizes[name], least)}
+    assert not wrong, f"{len(wrong)} of {len(got)} differ: {wrong}"
+
+
+def strides(tensors):
+    """Those that matter: of the axes with more than one element."""
+    return [[step for step, n in zip(each.stride(), each.shape) if n > 1] for each in tensors]
 
 
 def with_gradients(function, *tensors):

@@ -8,7 +8,6 @@ from torch.autograd import gradcheck
 import roikit.torch
 from roikit.compat import _ext
 from roikit.compat.dcn_v2 import DCN, DCNPooling, DCNv2, DCNv2Pooling, dcn_v2_conv, dcn_v2_pooling
-from support import run_python
 from support_compat import front, on_roikit, with_gradients, without_padding_slopes
 from torch_support import assert_all_close, assert_all_equal
 
@@ -96,7 +95,11 @@ def test_parameter_names_and_initial_values():
 @pytest.mark.parametrize("steps", [(1, 1, 1), (2, (0, 1), 1), (1, 2, 2)])
 def test_dcn_is_torchvisions_convolution_of_its_predictions(steps):
     layer, input = randomised(DCN(4, 3, 3, *steps, deformable_groups=2)), torch.randn(3, 4, 8, 9)
-    offset, mask = layer.conv_offset_mask(input).split([36, 18], 1)
+    # The original's predictor is never dilated, and its kernel reads the front of the result.
+    predictor = torch.nn.Conv2d(4, 54, 3, *steps[:2])
+    predictor.weight, predictor.bias = layer.conv_offset_mask.parameters()
+    size = layer(input).shape[2:]
+    offset, mask = (front(each, *size) for each in predictor(input).split([36, 18], 1))
     expected = torchvision.ops.deform_conv2d(
         input, offset, layer.weight, layer.bias, *steps, mask.sigmoid()
     )
@@ -105,6 +108,15 @@ def test_dcn_is_torchvisions_convolution_of_its_predictions(steps):
         for output in (layer(input), expected)
     )
     assert_all_close(got, expected)
+
+
+def test_a_checkpoint_that_was_trained_with_a_dilated_predictor_can_have_one_again():
+    layer, input = randomised(DCN(4, 3, 3, 1, 2, 2)), torch.randn(2, 4, 8, 9)
+    layer.conv_offset_mask.dilation = layer.dilation
+    predicted = torch.conv2d(input, *layer.conv_offset_mask.parameters(), 1, 2, 2)
+    tensors = (input, predicted[:, :18], layer.weight, layer.bias)
+    expected = torchvision.ops.deform_conv2d(*tensors, 1, 2, 2, predicted[:, 18:].sigmoid())
+    assert_all_close([layer(input).detach()], [expected.detach()])
 
 
 def test_offsets_must_have_the_groups_that_the_layer_has():
@@ -203,64 +215,3 @@ def test_ext_pooling(no_trans):
     grads = _ext.dcn_v2_psroi_pooling_backward(grad, input, ROIS, offset, count, *numbers)
     expected_grads = torch.autograd.grad(expected, tensors, grad, materialize_grads=True)
     assert_all_equal([output, *grads], [expected, *expected_grads])
-
-
-def test_install_makes_the_original_imports_work():
-    program = """
-import roikit.compat
-roikit.compat.install()
-from dcn_v2 import DCN
-import _ext
-print(DCN.__module__, _ext.dcn_v2_forward.__module__)
-"""
-    result = run_python("-c", program)
-    assert result.stdout == "roikit.compat.dcn_v2 roikit.compat._ext\n", result.stderr
-
-
-# Copies of DCNv2 inside other projects, each as its files.
-COPIES = {
-    "merged": {"dcn_v2.py": "from ._ext import dcn_v2"},
-    "centernet": {
-        "dcn_v2_func.py": "from ._ext import dcn_v2 as _backend",
-        "dcn_v2.py": "from .dcn_v2_func import DCNv2Function, DCNv2PoolingFunction\nOWN = True",
-    },
-    "later": {"dcn_v2.py": "import _ext as _backend\nOWN = True"},
-    "relative": {"dcn_v2.py": "from . import _ext as _backend\nOWN = True"},
-}
-
-
-def test_a_projects_own_copy_imports_and_trains(tmp_path):
-    for project, files in COPIES.items():
-        (tmp_path / project / "DCNv2").mkdir(parents=True)
-        for name, text in files.items():
-            (tmp_path / project / "DCNv2" / name).write_text(text)
-    (tmp_path / "unrelated").mkdir()
-    (tmp_path / "script.py").write_text("""
-import importlib.util, torch
-import centernet.DCNv2.dcn_v2 as centernet
-import later.DCNv2.dcn_v2 as later
-import relative.DCNv2.dcn_v2 as relative
-from merged.DCNv2.dcn_v2 import DCN, DCNPooling
-from roikit.compat import _ext
-
-assert centernet.OWN and later.OWN and relative.OWN
-assert later._backend is _ext and relative._backend is _ext
-assert importlib.util.find_spec("unrelated._ext") is None
-
-input = torch.randn(2, 4, 6, 6)
-rois = torch.tensor([[1.0, 1, 1, 4, 5]])
-layer = DCN(4, 4, 3, 1, 1)
-pooling = DCNPooling(1.0, 2, 4, False, trans_std=0.1, deform_fc_dim=32)
-features = layer(input)
-pooled = pooling(features, rois)
-pooled.sum().backward()
-for last in (layer.conv_offset_mask, pooling.offset_fc[4], pooling.mask_fc[2]):
-    assert last.weight.grad.any()
-
-initial = (torch.zeros(2, 18, 6, 6), torch.full((2, 9, 6, 6), 0.5), layer.weight, layer.bias)
-assert torch.equal(centernet.DCNv2Function(1, 1)(input, *initial), features)
-plain = centernet.DCNv2PoolingFunction(1.0, 2, 4, True)(features, rois, input.new())
-torch.testing.assert_close(pooled, plain / 2)
-""")
-    result = run_python("-m", "roikit.compat", tmp_path / "script.py")
-    assert result.returncode == 0, result.stderr

@@ -1,6 +1,5 @@
-"""`roikit.torch` in a real detector, and among PyTorch's threads and processes."""
+"""`roikit.torch` among PyTorch's threads and processes."""
 
-import copy
 import datetime
 import multiprocessing
 import sys
@@ -9,42 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torchvision.models import detection
-from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import roikit.torch
 from support import run_python
 from torch_support import CASES, assert_all_close, assert_all_equal, both_ways
-
-
-def test_a_converted_mask_rcnn_has_the_same_losses_gradients_and_detections():
-    torch.manual_seed(0)
-    backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, trainable_layers=5)
-    sizes = {"min_size": 96, "max_size": 128, "box_detections_per_img": 3}
-    samples = {"box_batch_size_per_image": 16, "rpn_post_nms_top_n_test": 16}
-    # In f32, rounding flips a few ReLUs, which would show in the gradients.
-    original = detection.MaskRCNN(backbone, 3, **sizes, **samples).double()
-    for pooler in (original.roi_heads.box_roi_pool, original.roi_heads.mask_roi_pool):
-        pooler.canonical_scale = 48  # So that small images use every level.
-    converted = roikit.torch.convert(copy.deepcopy(original))
-    poolers = (converted.roi_heads.box_roi_pool, converted.roi_heads.mask_roi_pool)
-    assert {type(pooler) for pooler in poolers} == {roikit.torch.MultiScaleRoIAlign}
-    assert_all_equal(converted.state_dict(), original.state_dict())
-
-    images = list(torch.rand(2, 3, 96, 128, dtype=torch.float64))
-    boxes = torch.tensor([[4, 6, 20, 24], [30, 10, 90, 70], [2, 1, 126, 95]], dtype=torch.float64)
-    masks = (torch.rand(3, 96, 128) < 0.5).byte()
-    target = {"boxes": boxes, "labels": torch.tensor([1, 2, 1]), "masks": masks}
-
-    def run(model):
-        torch.manual_seed(1)
-        losses = list(model.train()(images, [target] * 2).values())
-        grads = torch.autograd.grad(sum(losses), list(model.parameters()))
-        with torch.no_grad():
-            found = model.eval()(images[:1])[0]
-        assert len(found["boxes"]) == 3
-        return [*losses, *grads, found["boxes"], found["masks"]]
-
-    assert_all_close(run(converted), run(original))
 
 
 def test_torchvisions_models_accept_our_pooler():

@@ -1,7 +1,11 @@
 """Whole models of transformers, small and with random weights."""
 
+import copy
+
 import torch
 import transformers
+
+from support_compat import randomised, with_parameter_gradients
 
 # On a busy machine, a team of threads would wait far longer than these small layers take.
 torch.set_num_threads(1)
@@ -19,6 +23,29 @@ DETR = {
     "num_queries": 10,
 }
 REAL_TIME = {**DETR, "encoder_hidden_dim": 32, "encoder_in_channels": [16, 24, 32]}
+TEXT = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "vocab_size": 1100,
+}
+VIT = {
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 128,
+    "patch_size": 16,
+    "out_indices": [1],
+}
+ON_VIT = {
+    "d_model": 32,
+    "decoder_layers": 2,
+    "decoder_ffn_dim": 32,
+    "decoder_cross_attention_heads": 2,
+    "num_queries": 10,
+    "group_detr": 2,
+}
 
 
 def swin(**options):
@@ -26,20 +53,54 @@ def swin(**options):
     return transformers.SwinConfig(**sizes, **options)
 
 
+def _detector(name, **options):
+    config = getattr(transformers, f"{name}Config")(**options)
+    return getattr(transformers, f"{name}ForObjectDetection")(config)
+
+
 def deformable_detr():
     backbone = transformers.ResNetConfig(**RESNET, out_features=LAST_STAGES)
-    config = transformers.DeformableDetrConfig(backbone_config=backbone, **DETR)
-    return transformers.DeformableDetrForObjectDetection(config)
+    return _detector("DeformableDetr", backbone_config=backbone, **DETR)
 
 
-def grounding_dino():
-    text = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 1100}
-    config = transformers.GroundingDinoConfig(
+def grounding_dino(name="GroundingDino"):
+    backbone, text = swin(out_features=LAST_STAGES), transformers.BertConfig(**TEXT)
+    return _detector(name, backbone_config=backbone, text_config=text, **DETR)
+
+
+def mm_grounding_dino():
+    return grounding_dino("MMGroundingDino")
+
+
+def omdet_turbo():
+    return _detector(
+        "OmDetTurbo",
         backbone_config=swin(out_features=LAST_STAGES),
-        text_config=transformers.BertConfig(intermediate_size=16, **text),
-        **DETR,
+        text_config=transformers.CLIPTextConfig(**TEXT, bos_token_id=101, eos_token_id=102),
+        apply_layernorm_after_vision_backbone=False,
+        text_projection_in_dim=16,
+        text_projection_out_dim=16,
+        class_embed_dim=16,
+        task_encoder_hidden_dim=16,
+        encoder_hidden_dim=32,
+        vision_features_channels=[32] * 3,
+        encoder_in_channels=[16, 32, 64],
+        encoder_dim_feedforward=32,
+        decoder_hidden_dim=32,
+        decoder_num_layers=2,
+        decoder_dim_feedforward=32,
+        num_queries=10,
     )
-    return transformers.GroundingDinoForObjectDetection(config)
+
+
+def lw_detr():
+    backbone = transformers.LwDetrViTConfig(**VIT, pretrain_image_size=64, num_windows=4)
+    return _detector("LwDetr", backbone_config=backbone, projector_scale_factors=[1.0], **ON_VIT)
+
+
+def rf_detr():
+    backbone = transformers.RfDetrDinov2Config(**VIT, num_windows=2)
+    return _detector("RfDetr", backbone_config=backbone, **ON_VIT)
 
 
 def mask2former():
@@ -59,74 +120,119 @@ def mask2former():
     return transformers.Mask2FormerModel(config)
 
 
-def _real_time(model, config, **options):
-    backbone = transformers.RTDetrResNetConfig(**RESNET, out_features=LAST_STAGES)
+def oneformer():
+    config = transformers.OneFormerConfig(
+        backbone_config=swin(out_features=["stage1", *LAST_STAGES]),
+        conv_dim=32,
+        mask_dim=32,
+        hidden_dim=32,
+        encoder_feedforward_dim=32,
+        dim_feedforward=32,
+        encoder_layers=1,
+        decoder_layers=2,
+        query_dec_layers=1,
+        num_attention_heads=2,
+        num_queries=10,
+    )
+    return transformers.OneFormerModel(config)
+
+
+def _real_time(name, stages=LAST_STAGES, **options):
+    backbone = transformers.RTDetrResNetConfig(**RESNET, out_features=stages)
     sizes = {**REAL_TIME, "decoder_in_channels": [32] * 3, **options}
-    return model(config(backbone_config=backbone, **sizes))
+    return _detector(name, backbone_config=backbone, **sizes)
 
 
 def rt_detr():
-    return _real_time(transformers.RTDetrForObjectDetection, transformers.RTDetrConfig)
+    return _real_time("RTDetr")
 
 
 def rt_detr_v2():
-    return _real_time(transformers.RTDetrV2ForObjectDetection, transformers.RTDetrV2Config)
+    return _real_time("RTDetrV2")
 
 
 def d_fine():
     """Its levels differ in their number of points."""
-    classes = (transformers.DFineForObjectDetection, transformers.DFineConfig)
-    return _real_time(*classes, decoder_n_points=[3, 6, 3])
+    return _real_time("DFine", decoder_n_points=[3, 6, 3])
+
+
+def deimv2():
+    return _real_time("Deimv2", decoder_n_points=[3, 6, 3])
+
+
+def pp_doclayout_v2():
+    order = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    classes = {"class_thresholds": [0.5, 0.5], "class_order": [0, 1]}
+    return _real_time("PPDocLayoutV2", reading_order_config=order, **classes).model
+
+
+def pp_doclayout_v3():
+    masks = {"mask_feature_channels": [8, 8], "x4_feat_dim": 8, "num_prototypes": 4}
+    return _real_time("PPDocLayoutV3", ["stage1", *LAST_STAGES], **masks).model
+
+
+def pp_doclayout_v4():
+    return _real_time("PPDocLayoutV4", hidden_size=32).model
 
 
 # Each with the calls of the operator that it makes.
 MODELS = {
+    d_fine: 2,
     deformable_detr: 3,
+    deimv2: 2,
     grounding_dino: 3,
+    lw_detr: 2,
     mask2former: 2,
+    mm_grounding_dino: 3,
+    omdet_turbo: 2,
+    oneformer: 1,
+    pp_doclayout_v2: 2,
+    pp_doclayout_v3: 2,
+    pp_doclayout_v4: 2,
+    rf_detr: 2,
     rt_detr: 2,
     rt_detr_v2: 2,
-    d_fine: 2,
 }
+OUTPUTS = (
+    "logits",
+    "pred_boxes",
+    "decoder_class_logits",
+    "decoder_coord_logits",
+    "last_hidden_state",
+    "pixel_decoder_last_hidden_state",
+    "transformer_decoder_last_hidden_state",
+    "transformer_decoder_class_predictions",
+    "transformer_decoder_mask_predictions",
+)
 
 
 def build(make):
     torch.manual_seed(0)
-    model = make().eval()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            # Many start as zeros, or so small that a wrong sample would not show.
-            parameter += 0.1 * torch.randn_like(parameter)
-    return model
+    return randomised(make().double())
 
 
-def feed(model):
-    pixels = torch.rand(2, 3, 64, 96, generator=torch.Generator().manual_seed(2))
-    if isinstance(model, transformers.GroundingDinoForObjectDetection):
-        return {"pixel_values": pixels, "input_ids": torch.tensor([[101, 7, 8, 1012, 102]] * 2)}
-    return {"pixel_values": pixels}
+def feed(model, images=2):
+    pixels = torch.rand(images, 3, 128, 128, generator=torch.Generator().manual_seed(2))
+    words = torch.tensor([[101, 7, 8, 1012, 102]] * images)
+    inputs = {"pixel_values": pixels.to(model.dtype)}
+    if "grounding" in model.config.model_type:
+        inputs["input_ids"] = words
+    elif model.config.model_type == "oneformer":
+        inputs["task_inputs"] = torch.rand(images, model.config.task_seq_len).to(model.dtype)
+    elif model.config.model_type == "omdet-turbo":
+        for kind in ("classes", "tasks"):
+            inputs |= {f"{kind}_input_ids": words, f"{kind}_attention_mask": words.sign()}
+        inputs["classes_structure"] = torch.ones(images, dtype=torch.long)
+    return inputs
 
 
-def outputs_and_gradients(model):
-    """The predictions, and as one vector the gradients of all parameters under a random loss."""
-    outputs = model(**feed(model))
-    names = (
-        "logits",
-        "pred_boxes",
-        "pixel_decoder_last_hidden_state",
-        "transformer_decoder_last_hidden_state",
-    )
+def outputs_and_gradients(model, images=2):
+    """By name: the predictions in training, and each parameter's gradient under a random loss."""
+    torch.manual_seed(3)
+    model = copy.deepcopy(model)  # OmDet-Turbo would keep part of its graph for the next call.
+    outputs = model(**feed(model, images))
     # Grounding DINO pads its logits with -inf.
-    predictions = [outputs[name].nan_to_num(neginf=0) for name in names if name in outputs]
-    generator = torch.Generator().manual_seed(1)
-    loss = sum((each * torch.randn(each.shape, generator=generator)).sum() for each in predictions)
-    named = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    grads = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
-
-    def joined(part):
-        return torch.cat([grad.flatten() for name, grad in zip(named, grads) if part in name])
-
-    # The layers that feed the operator each count against their own magnitude too.
-    parts = [joined(part) for part in ("", "sampling_offsets", "attention_weights")]
-    assert all(part.any() for part in parts)
-    return [*predictions, *parts]
+    outputs = {name: outputs[name].nan_to_num(neginf=0) for name in OUTPUTS if name in outputs}
+    results = with_parameter_gradients(model, outputs)
+    assert any("sampling_offsets" in name and results[name].any() for name in results)
+    return results

@@ -47,6 +47,14 @@ def test_results_and_gradients():
     assert_same(on_roikit(NAME, ours(), *tensors), with_gradients(theirs, *tensors))
 
 
+def test_trackformers_copy_passes_no_level_starts():
+    tensors = (VALUE, SHAPES, LOCATIONS, WEIGHTS)
+    grad = torch.randn(2, 5, 34, generator=torch.Generator().manual_seed(1))
+    got = [extension.ms_deform_attn_forward(*tensors, 64)]
+    got += extension.ms_deform_attn_backward(*tensors, grad, 64)
+    assert_same(got, with_gradients(theirs, VALUE, LOCATIONS, WEIGHTS))
+
+
 def test_levels_may_start_anywhere_in_the_value():
     def in_turn(value, *points):
         return theirs(torch.cat([value[:, 10:52], value[:, :12], value[:, 54:]], 1), *points)

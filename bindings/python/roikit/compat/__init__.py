@@ -12,22 +12,17 @@ __all__ = ["install"]
 
 
 def install() -> None:
-    """Put roikit in place of DCNv2 and RoIAlign.pytorch, and under the hosts that it knows.
+    """Put roikit under every host that `python -m roikit` lists, torchvision among them.
 
-    Every later import of a replaced package gives roikit's, even if the original exists. Names
-    that were imported from the original before this call stay the original's. The hosts are mmcv,
-    detectron2, transformers and Deformable DETR's `MultiScaleDeformableAttention`. Each is served
-    when the program imports it, or now if it already has.
+    Each is served when the program imports it, or now if it already has. A project's own Python
+    stays in use: roikit supplies its compiled parts.
     """
-    if _finders.ALIASES in sys.meta_path:
-        return
-    sys.meta_path[:0] = [_finders.ALIASES, _finders.COPIES, _finders.HOSTS]
-    for name in list(filter(_finders.is_replaced, sys.modules)):
-        del sys.modules[name]
-    _finders.serve_imported_hosts()
+    if _finders.FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _finders.FINDER)
+        _finders.serve_imported_hosts()
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in _finders.REPLACED:
+    if name in ("_ext", "dcn_v2", "roi_align"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,45 +1,27 @@
 """DCNv2's edition for PyTorch 0.4, which CenterNet and its descendants carry.
 
-That edition builds with `torch.utils.ffi` and calls instances of its autograd functions, and
-PyTorch has dropped both. So this module replaces the file that imports its kernels:
-`dcn_v2_func.py`, or `dcn_v2.py` where the two are merged.
+That edition calls instances of its autograd functions, which PyTorch no longer runs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
 
 import torch
-from torch import nn
 
-from .dcn_v2 import DCN, DCNv2, DCNv2Pooling, _zero, dcn_v2_conv, dcn_v2_pooling
-
-__all__ = [
-    "DCN",
-    "DCNPooling",
-    "DCNv2",
-    "DCNv2Function",
-    "DCNv2Pooling",
-    "DCNv2PoolingFunction",
-    "dcn_v2_conv",
-    "dcn_v2_pooling",
-]
+from .dcn_v2 import DCNv2Pooling, dcn_v2_conv
 
 
+@dataclass(eq=False)
 class DCNv2Function:
     """`dcn_v2_conv` with its settings bound."""
 
-    def __init__(
-        self,
-        stride: int | Sequence[int],
-        padding: int | Sequence[int],
-        dilation: int | Sequence[int] = 1,
-        deformable_groups: int = 1,
-    ) -> None:
-        self.stride = stride
-        self.padding = padding
-        self.dilation = dilation
-        self.deformable_groups = deformable_groups
+    stride: int | Sequence[int]
+    padding: int | Sequence[int]
+    dilation: int | Sequence[int] = 1
+    deformable_groups: int = 1
 
     def __call__(
         self,
@@ -53,43 +35,16 @@ class DCNv2Function:
         return dcn_v2_conv(input, offset, mask, weight, bias, *settings)
 
 
-# It has the module's arguments and is called in the same way.
-DCNv2PoolingFunction = DCNv2Pooling
+def serve(module: ModuleType) -> None:
+    # The pooling function has the module's arguments and is called in the same way.
+    vars(module).update(DCNv2Function=DCNv2Function, DCNv2PoolingFunction=DCNv2Pooling)
 
 
 class DCNPooling(DCNv2Pooling):
-    """Unlike the later edition's, it predicts its offsets and its mask with separate layers."""
+    """That edition's layer, as models that were pickled under roikit 0.1 name it."""
 
-    def __init__(
-        self,
-        spatial_scale: float,
-        pooled_size: int,
-        output_dim: int,
-        no_trans: bool | int,
-        group_size: int = 1,
-        part_size: int | None = None,
-        sample_per_part: int = 4,
-        trans_std: float = 0.0,
-        deform_fc_dim: int = 1024,
-    ) -> None:
-        sampling = (group_size, part_size, sample_per_part, trans_std)
-        super().__init__(spatial_scale, pooled_size, output_dim, no_trans, *sampling)
-        self.deform_fc_dim = deform_fc_dim
-        if no_trans:
-            return
-        bins = pooled_size**2
-
-        def hidden(features: int) -> list[nn.Module]:
-            return [nn.Linear(features, deform_fc_dim), nn.ReLU(inplace=True)]
-
-        self.offset_fc = nn.Sequential(
-            *hidden(bins * output_dim), *hidden(deform_fc_dim), nn.Linear(deform_fc_dim, 2 * bins)
-        )
-        self.mask_fc = nn.Sequential(
-            *hidden(bins * output_dim), nn.Linear(deform_fc_dim, bins), nn.Sigmoid()
-        )
-        _zero(self.offset_fc[-1])
-        _zero(self.mask_fc[-2])
+    offset_fc: torch.nn.Module
+    mask_fc: torch.nn.Module
 
     def forward(self, input: torch.Tensor, rois: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         plain = self._pool(input, rois, None, True)

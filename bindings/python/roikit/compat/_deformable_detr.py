@@ -108,6 +108,19 @@ def _on_cpu(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[
     return choose
 
 
+def _with_optional_starts(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """TrackFormer's copy has no `level_start_index`: its levels follow one another."""
+
+    @functools.wraps(kernel)
+    def call(value: torch.Tensor, shapes: torch.Tensor, *arguments: Any) -> Any:
+        if 3 + len(arguments) == kernel.__code__.co_argcount:
+            sizes = shapes.prod(1)
+            arguments = (sizes.cumsum(0) - sizes, *arguments)
+        return kernel(value, shapes, *arguments)
+
+    return call
+
+
 def serve(module: ModuleType, compiled: bool) -> None:
     """Fill in an empty module, or take over the CPU calls of a compiled one."""
     names = vars(module)
@@ -115,7 +128,7 @@ def serve(module: ModuleType, compiled: bool) -> None:
     for kernel in kernels:
         name = kernel.__name__
         if not compiled:
-            names[name] = kernel
+            names[name] = _with_optional_starts(kernel)
         elif name in names:
             names[name] = _on_cpu(kernel, names[name])
         else:

@@ -1,52 +1,58 @@
-"""The import hooks. None imports anything until asked, as a program may lack any host."""
+"""The import hook. It imports nothing until asked, as a program may lack any host."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
 from typing import Any
 
+from ._hosts import FILLED, HOSTS, PATCHED, SUPPLIED, Host
+
 _PACKAGE = __name__.rpartition(".")[0]
-
-# The top-level modules that are replaced, each by the one of its name in this package.
-REPLACED = ("_ext", "dcn_v2", "roi_align")
-
-# Compiled modules, each with the module of this package whose `serve(module, compiled)` fills it
-# in. An empty module takes the place of one that is missing or does not load.
-_EXTENSIONS = {"mmcv._ext": "_mmcv", "MultiScaleDeformableAttention": "_deformable_detr"}
-# Python modules, each with the module of this package whose `serve(module)` patches it. That one's
-# `importing()` is a context manager, under which the host's code runs.
-_SOURCES = {
-    "detectron2.layers": "_detectron2",
-    "mmcv.ops.multi_scale_deform_attn": "_mmcv.attention",
-}
-# The models of transformers are such modules too, if their source defines a layer of this kind.
-_MODEL = re.compile(r"transformers\.models\.(\w+)\.modeling_\1")
-_ATTENTION_LAYER = re.compile(rb"^class \w*Multi[Ss]caleDeformableAttention\b", re.MULTILINE)
-
-# How DCNv2's edition for PyTorch 0.4 imports its kernels.
-_FFI_IMPORT = re.compile(rb"^from \._ext import dcn_v2(_double)?\b", re.MULTILINE)
+_PATTERNS = [(re.compile(host.pattern), host) for host in HOSTS]
+# Of kernels that were built with `torch.utils.ffi`, which PyTorch has dropped.
+_FFI_IMPORT = re.compile(rb"^from \.?_ext import (dcn_v2|crop_and_resize).*", re.MULTILINE)
 
 
 def _own(name: str) -> Any:
     return importlib.import_module(f"{_PACKAGE}.{name}")
 
 
-def _adapter(host: str) -> Any:
+def _adapter(host: Host, name: str) -> Any:
     """The module that serves `host`, or None where it cannot, as under an old PyTorch."""
     try:
-        return _own({**_EXTENSIONS, **_SOURCES}.get(host, "_transformers"))
+        return _own(host.adapter)
     except ImportError as error:
-        warnings.warn(f"{host} does not run on roikit: {error}", RuntimeWarning, stacklevel=1)
+        warnings.warn(f"{name} does not run on roikit: {error}", RuntimeWarning, stacklevel=1)
         return None
+
+
+def _rows(name: str) -> list[Host]:
+    return [host for pattern, host in _PATTERNS if pattern.fullmatch(name)]
+
+
+def _fits(host: Host, name: str, spec: ModuleSpec | None, path: Any = None) -> bool:
+    """Whether the module `name`, which is missing if it has no `spec`, is that of `host`."""
+    if host.how is FILLED:
+        return True
+    if spec is None:
+        # Many packages have an optional `_ext`. DCNv2's is beside its Python.
+        if host.adapter == "_ext" and path is not None:
+            return any(os.path.isfile(os.path.join(folder, "dcn_v2.py")) for folder in path)
+        return host.how is SUPPLIED
+    loader: Any = spec.loader
+    kind = SourceFileLoader if host.how is PATCHED else ExtensionFileLoader
+    if not (isinstance(loader, kind) and (host.mark or host.how is PATCHED)):
+        return False
+    return bool(re.search(host.mark, loader.get_data(loader.path)))
 
 
 class _AliasLoader(Loader):
@@ -56,49 +62,18 @@ class _AliasLoader(Loader):
         self.target = target
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = _own(self.target)
-
-
-def is_replaced(name: str) -> bool:
-    return name.partition(".")[0] in REPLACED
-
-
-class _Aliases(MetaPathFinder):
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if is_replaced(name) and importlib.util.find_spec(f"{_PACKAGE}.{name}"):
-            return ModuleSpec(name, _AliasLoader(name))
-        return None
-
-
-def _source_has(pattern: re.Pattern[bytes], spec: ModuleSpec | None) -> bool:
-    if spec is None or not isinstance(spec.loader, SourceFileLoader):
-        return False
-    return bool(pattern.search(spec.loader.get_data(spec.loader.path)))
-
-
-def _holds_dcn_v2(path: Sequence[str]) -> bool:
-    return any(os.path.isfile(os.path.join(folder, "dcn_v2.py")) for folder in path)
-
-
-class _Copies(MetaPathFinder):
-    """Finds the parts that cannot run in a copy of DCNv2 inside another project's package."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if path is None:
-            return None
-        leaf = name.rpartition(".")[2]
-        if leaf in ("dcn_v2", "dcn_v2_func"):
-            if _source_has(_FFI_IMPORT, PathFinder.find_spec(name, path)):
-                return ModuleSpec(name, _AliasLoader("_dcn_v2_ffi"))
-        elif leaf == "_ext" and _holds_dcn_v2(path) and not PathFinder.find_spec(name, path):
-            return ModuleSpec(name, _AliasLoader("_ext"))
-        return None
+        name = module.__name__
+        ours = sys.modules[name] = _own(self.target)
+        for leaf, child in vars(ours).items():
+            if isinstance(child, ModuleType) and child.__name__ == f"{ours.__name__}.{leaf}":
+                sys.modules[f"{name}.{leaf}"] = child
 
 
 class _ExtensionLoader(Loader):
     """Loads a host's compiled module if it can, and then serves it."""
 
-    def __init__(self, original: ModuleSpec | None) -> None:
+    def __init__(self, host: Host, original: ModuleSpec | None) -> None:
+        self.host = host
         self.original = original
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
@@ -116,27 +91,27 @@ class _ExtensionLoader(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         if self.original is None:
-            _own(_EXTENSIONS[module.__name__]).serve(module, compiled=False)
-        elif adapter := _adapter(module.__name__):
+            _own(self.host.adapter).serve(module, compiled=False)
+        elif adapter := _adapter(self.host, module.__name__):
             adapter.serve(module, compiled=True)
 
 
 class _PatchingLoader(SourceFileLoader):
+    host: Host
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        source, removed = _FFI_IMPORT.subn(b"", self.get_data(self.path))
+        return self.source_to_code(source, self.path) if removed else super().get_code(fullname)
+
     def exec_module(self, module: ModuleType) -> None:
-        adapter = _adapter(module.__name__)
-        if adapter is None:
+        adapter = _adapter(self.host, module.__name__)
+        with getattr(adapter, "importing", contextlib.nullcontext)():
             super().exec_module(module)
-            return
-        with adapter.importing():
-            super().exec_module(module)
-        adapter.serve(module)
+        if adapter:
+            adapter.serve(module)
 
 
-def _is_patched(name: str, spec: ModuleSpec | None) -> bool:
-    return name in _SOURCES or bool(_MODEL.fullmatch(name) and _source_has(_ATTENTION_LAYER, spec))
-
-
-class _Hosts(MetaPathFinder):
+class _Finder(MetaPathFinder):
     def _find_original(self, name: str, path: Any) -> ModuleSpec | None:
         """Asks each later finder, as `pip install -e` adds its own and not a folder on the path."""
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
@@ -145,28 +120,32 @@ class _Hosts(MetaPathFinder):
         return None
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name in _EXTENSIONS:
-            spec = self._find_original(name, path)
-            return ModuleSpec(name, _ExtensionLoader(spec), origin=spec.origin if spec else None)
-        if name not in _SOURCES and not _MODEL.fullmatch(name):
+        rows = _rows(name)
+        spec: Any = self._find_original(name, path) if rows else None
+        host = next((host for host in rows if _fits(host, name, spec, path)), None)
+        if host is None:
             return None
-        spec = PathFinder.find_spec(name, path)
-        if spec and isinstance(spec.loader, SourceFileLoader) and _is_patched(name, spec):
-            spec.loader = _PatchingLoader(name, spec.loader.path)
-            return spec
-        return None
+        if host.how is SUPPLIED:
+            return ModuleSpec(name, _AliasLoader(host.adapter))
+        if host.how is FILLED:
+            return ModuleSpec(name, _ExtensionLoader(host, spec), origin=spec and spec.origin)
+        spec.loader = _PatchingLoader(name, spec.loader.path)
+        spec.loader.host = host
+        return spec  # type: ignore[no-any-return]
+
+
+FINDER = _Finder()
 
 
 def serve_imported_hosts() -> None:
-    for name in _EXTENSIONS:
-        if sys.modules.get(name) and (adapter := _adapter(name)):
-            adapter.serve(sys.modules[name], compiled=True)
-    for name in [*_SOURCES, *filter(_MODEL.fullmatch, list(sys.modules))]:
-        module = sys.modules.get(name)
-        if module and _is_patched(name, module.__spec__) and (adapter := _adapter(name)):
+    for name, module in list(sys.modules.items()):
+        rows = _rows(name) if module else []
+        host = next((host for host in rows if _fits(host, name, module.__spec__)), None)
+        if host is None or not (adapter := _adapter(host, name)):
+            continue
+        if host.how is PATCHED:
             adapter.serve(module)
-
-
-ALIASES = _Aliases()
-COPIES = _Copies()
-HOSTS = _Hosts()
+        elif host.how is FILLED:
+            adapter.serve(module, compiled=True)
+        elif module.__spec__:
+            vars(module).update({each: getattr(adapter, each) for each in adapter.__all__})

@@ -15,6 +15,11 @@ _FAR = 2.0**23
 _POOLED_SIDES = ("pooled_height", "pooled_width", "aligned_height", "aligned_width")
 
 
+def renamed(options: Mapping[str, Any]) -> dict[str, Any]:
+    """mmcv 1.3 and 1.4 give their rotated kernels the sampling ratio as `sample_num`."""
+    return {"sampling_ratio" if key == "sample_num" else key: options[key] for key in options}
+
+
 def _has_sound_rows(call: Mapping[str, Any], columns: int) -> bool:
     """Whether the boxes are finite and name images of the batch. A host checks neither."""
     rois = call["rois"]
@@ -54,7 +59,7 @@ def with_fallback(
         try:
             return ours(*arguments, **options)
         except RuntimeError:
-            call = signature.bind(*arguments, **options).arguments
+            call = signature.bind(*arguments, **renamed(options)).arguments
             if not (_has_sound_rows(call, columns) and _exceeds_a_limit(call)):
                 raise
         return original(*arguments, **options)

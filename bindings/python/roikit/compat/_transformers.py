@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from types import ModuleType
 
 from ..torch._attention_hosts import FUNCTION, FUNCTION_V2, METHOD, replace
-
-importing = contextlib.nullcontext
 
 _FUNCTIONS = {
     "multi_scale_deformable_attention": FUNCTION,

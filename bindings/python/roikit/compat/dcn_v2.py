@@ -107,10 +107,12 @@ class DCN(DCNv2):
         dilation: int | Sequence[int] = 1,
         deformable_groups: int = 1,
     ) -> None:
-        steps = (pair(stride, "stride"), pair(padding, "padding"), pair(dilation, "dilation"))
-        super().__init__(in_channels, out_channels, kernel_size, *steps, deformable_groups)
+        steps = (pair(stride, "stride"), pair(padding, "padding"))
+        super().__init__(
+            in_channels, out_channels, kernel_size, *steps, dilation, deformable_groups
+        )
         channels = 3 * deformable_groups * self.weight.shape[2:].numel()
-        # Dilated as well, unlike the original's, whose offsets then do not fit the output.
+        # As in the original it is not dilated, so a dilated layer reads the front of its result.
         self.conv_offset_mask = nn.Conv2d(in_channels, channels, self.kernel_size, *steps)
         self.init_offset()
 

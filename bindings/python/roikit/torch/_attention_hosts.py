@@ -6,14 +6,15 @@ arguments and, on a small example, gives roikit's result.
 
 from __future__ import annotations
 
-import functools
 import inspect
 import warnings
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, Callable, NamedTuple
 
 import torch
 
+from . import _onnx
 from ._attention import multi_scale_deformable_attention
 
 Function = Callable[..., torch.Tensor]
@@ -45,12 +46,28 @@ def _would_save_inference(*tensors: torch.Tensor) -> bool:
     return is_recorded and any(each.is_inference() for each in tensors)
 
 
+def _gradient_laid_out(tensor: torch.Tensor, *order: int) -> torch.Tensor:
+    """A view whose gradient is dense with its axes in `order`, as the host's code leaves it.
+
+    The layers before it depend on that: PyTorch's BatchNorm misreads some other strides.
+    """
+    if not (tensor.requires_grad and torch.is_grad_enabled() and tensor.dim() == len(order)):
+        return tensor
+    # The backward pass of `unbind` stacks, which makes a dense copy.
+    (view,) = tensor.permute(order)[None].unbind()
+    return view.permute([order.index(axis) for axis in range(len(order))])
+
+
 def _attend(
     value: torch.Tensor, shapes: Any, locations: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
+    if not value.is_cpu or torch._C._are_functorch_transforms_active():
+        raise _Declined
+    if _onnx.exporting() and not _onnx.exporting_custom_ops():
+        raise _Declined
     # Outside autocast, a host promotes or refuses a mix of dtypes.
-    alike = value.dtype == locations.dtype == weights.dtype or torch.is_autocast_enabled("cpu")
-    if not (alike and value.is_cpu) or torch._C._are_functorch_transforms_active():
+    autocast = torch.is_autocast_enabled(value.device.type)
+    if not (autocast or value.dtype == locations.dtype == weights.dtype):
         raise _Declined
     # A host may take other ranks. Under `torch.compile`, the operator's refusal cannot be caught.
     if value.dim() != 4 or locations.dim() != 6 or weights.shape != locations.shape[:5]:
@@ -60,7 +77,9 @@ def _attend(
     if isinstance(shapes, torch.Tensor):
         # Backward keeps it and the host's does not, so it may be reused or an inference tensor.
         shapes = shapes.clone()
-    return multi_scale_deformable_attention(value, shapes, locations, weights)
+    result = multi_scale_deformable_attention(value, shapes, locations, weights)
+    # Autocast runs `grid_sample` in float32.
+    return result.float() if autocast and result.dtype != torch.float64 else result
 
 
 def _function(
@@ -69,7 +88,10 @@ def _function(
     sampling_locations: torch.Tensor,
     attention_weights: torch.Tensor,
 ) -> torch.Tensor:
-    return _attend(value, value_spatial_shapes, sampling_locations, attention_weights)
+    if value.shape[0] != 1:  # For one image, the host's code leaves it dense.
+        value = _gradient_laid_out(value, 0, 2, 3, 1)
+    weights = _gradient_laid_out(attention_weights, 0, 2, 1, 3, 4)
+    return _attend(value, value_spatial_shapes, sampling_locations, weights)
 
 
 def _method(
@@ -82,7 +104,7 @@ def _method(
     attention_weights: torch.Tensor,
     im2col_step: Any,
 ) -> torch.Tensor:
-    return _attend(value, value_spatial_shapes_list, sampling_locations, attention_weights)
+    return _function(value, value_spatial_shapes_list, sampling_locations, attention_weights)
 
 
 def _by_level(points: torch.Tensor, counts: Sequence[int], filler: float) -> torch.Tensor:
@@ -106,15 +128,14 @@ def _function_v2(
     num_points_list: Sequence[int],
     method: str = "default",
 ) -> torch.Tensor:
-    if (
-        method != "default"
-        or not value.is_cpu
-        or sum(num_points_list) != attention_weights.shape[-1]
-    ):
+    if method != "default" or sum(num_points_list) != attention_weights.shape[-1]:
         raise _Declined
+    value = _gradient_laid_out(value, 0, 2, 3, 1)
+    locations = _gradient_laid_out(sampling_locations, 0, 2, 1, 3, 4)
+    weights = _gradient_laid_out(attention_weights, 0, 2, 1, 3)
     # A filler lies off its level, and has no weight.
-    locations = _by_level(sampling_locations, num_points_list, -2.0)
-    weights = _by_level(attention_weights, num_points_list, 0.0)
+    locations = _by_level(locations, num_points_list, -2.0)
+    weights = _by_level(weights, num_points_list, 0.0)
     return _attend(value, value_spatial_shapes, locations, weights)
 
 
@@ -158,6 +179,8 @@ def _difference(original: Any, convention: Convention) -> str | None:
     try:
         if parameters(original) != parameters(convention.ours):
             return "it has other arguments"
+        if original.__closure__:
+            return "it is wrapped in other code"
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
             arguments = convention.arguments(_example())
             theirs = original(*arguments)
@@ -185,19 +208,27 @@ def _attempt(ours: Function, original: Function, *arguments: Any, **options: Any
     return original(*arguments, **options)
 
 
+def _forward_call(*arguments: Any, _roikit: Any = None, **options: Any) -> Any:
+    """The code that a host's function is given. It runs with the host's globals."""
+    return _roikit[0](_roikit[1], _roikit[2], *arguments, **options)
+
+
 def replace(owner: Any, attribute: str, convention: Convention) -> None:
-    """Put roikit under a function of a host's module or class, if that is as expected."""
-    original: Any = getattr(owner, attribute, None)
+    """Put roikit under a function of a host's module or class, if that is as expected.
+
+    It stays the same object, since models that exist may hold it, and pickle it by its name.
+    """
+    function: Any = getattr(owner, attribute, None)
     name = owner.__name__ if inspect.ismodule(owner) else f"{owner.__module__}.{owner.__name__}"
-    if not is_as_expected(original, convention, f"{name}.{attribute}"):
-        return
-    ours = convention.ours
-
-    @functools.wraps(original)
-    def stand_in(*arguments: Any, **options: Any) -> torch.Tensor:
-        return _attempt(ours, original, *arguments, **options)
-
-    setattr(owner, attribute, stand_in)
+    if is_as_expected(function, convention, f"{name}.{attribute}"):
+        original = FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__
+        )
+        original.__annotations__ = function.__annotations__
+        function.__wrapped__ = original
+        function.__code__ = _forward_call.__code__
+        function.__defaults__ = None
+        function.__kwdefaults__ = {"_roikit": (_attempt, convention.ours, original)}
 
 
 class ConvertedAttention(torch.nn.Module):

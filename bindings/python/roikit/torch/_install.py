@@ -59,6 +59,12 @@ def install(cuda: bool = False) -> None:
         _library.impl(name, dispatch, "BackendSelect", with_keyset=True)
 
 
+def ensure_installed() -> None:
+    """`install`, unless the program has already made its own choice of devices."""
+    if _library is None:
+        install()
+
+
 def uninstall() -> None:
     """Give torchvision's operators their own kernels back. Without `install` it does nothing."""
     global _library

@@ -36,10 +36,19 @@ def onnx_custom_ops() -> Iterator[None]:
         _custom_ops_requested = before
 
 
+def _is_in_export() -> bool:
+    return bool(torch.onnx.is_in_onnx_export())
+
+
+# Dynamo, on which the exporter falls back, takes PyTorch's function for False. This mark makes it
+# call ours. `torch.compiler.assume_constant_result` sets the same, but is slow to import.
+_is_in_export._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def exporting() -> bool:
     # Asked first, as eager calls then skip the imports in `is_in_onnx_export`.
     traced = torch.compiler.is_compiling() or is_tracing()
-    return bool(traced and torch.onnx.is_in_onnx_export())
+    return bool(traced and _is_in_export())
 
 
 def exporting_custom_ops() -> bool:

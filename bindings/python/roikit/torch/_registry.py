@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import marshal
+import weakref
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any, Callable, Dict
@@ -18,6 +19,9 @@ from ._limits import refuse_onnx_translation, refuse_tangent
 from ._tensors import Result
 
 _LIBRARY = torch.library.Library("roikit", "DEF")
+# PyTorch would remove the operators at exit, before the program's own `atexit` handlers run.
+for _reference in weakref.getweakrefs(_LIBRARY):
+    _reference.__callback__.atexit = False
 # Kernels take any strides, so a compiler need not copy inputs into the layout it first saw.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 # The types of the arguments that `save_for_backward` takes.

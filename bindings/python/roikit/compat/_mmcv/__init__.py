@@ -13,7 +13,7 @@ from typing import Any, Callable, NoReturn
 import torch
 
 from .._calls import runtime_errors
-from .._limits import with_fallback
+from .._limits import renamed, with_fallback
 from . import attention, deform_conv, deform_roi_pool, roi_align
 
 _KERNELS: list[Callable[..., Any]] = [
@@ -79,7 +79,7 @@ def _in_place_of(
     @functools.wraps(kernel)
     def ours(*arguments: Any, **options: Any) -> Any:
         with runtime_errors(), torch.no_grad():
-            return kernel(*arguments, **options)
+            return kernel(*arguments, **renamed(options))
 
     if original is None:
         return ours

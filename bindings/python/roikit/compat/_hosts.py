@@ -1,0 +1,66 @@
+"""The table of what `install` replaces. `python -m roikit` prints it."""
+
+from __future__ import annotations
+
+import enum
+import re
+from typing import NamedTuple
+
+
+class How(enum.Enum):
+    """What becomes of a host's module. The value says when."""
+
+    # The adapter's `serve(module, compiled)` fills it in. An empty module takes the place of one
+    # that is missing or does not load.
+    FILLED = "compiled or missing"
+    # The adapter is imported in its place if it is missing, or is compiled and has the row's mark.
+    SUPPLIED = "missing"
+    # Its Python runs, under the adapter's `importing()` if it has one, and then `serve(module)`.
+    PATCHED = "imported"
+
+
+class Host(NamedTuple):
+    # "*." stands for any packages or none, and another "*" for any text.
+    module: str
+    how: How
+    # A module of this package.
+    adapter: str
+    what: str
+    # Tells the host's file from another of the same name.
+    mark: bytes = b""
+
+    @property
+    def pattern(self) -> str:
+        return re.escape(self.module).replace(r"\*\.", r"(?:.+\.)?").replace(r"\*", ".*")
+
+    @property
+    def when(self) -> str:
+        return (FILLED if self.how is SUPPLIED and self.mark else self.how).value
+
+
+FILLED, SUPPLIED, PATCHED = How
+_ATTENTION = "deformable attention"
+_CROP = "RoIAlign.pytorch's kernels"
+_ATTENTION_LAYER = rb"(?m)^class \w*Multi[Ss]caleDeformableAttention\b"
+_DCN_FFI = rb"(?m)^from \.?_ext import dcn_v2"
+_CROP_INSTANCES = rb"(?m)^class CropAndResizeFunction\((\w+\.)*Function\):\s+def __init__"
+
+# A module takes the first row that fits it.
+HOSTS = (
+    Host("torchvision", PATCHED, "_torchvision", "as by roikit.torch.install()"),
+    # It imports torchvision, and can serve that only once it is complete itself.
+    Host("roikit.torch", PATCHED, "_torchvision", ""),
+    Host("mobula", PATCHED, "_mobula", "as by roikit.mobula.load()"),
+    Host("mmcv._ext", FILLED, "_mmcv", "ROI and deformable kernels"),
+    Host("mmcv.ops.multi_scale_deform_attn", PATCHED, "_mmcv.attention", _ATTENTION),
+    Host("mmcv.ops.nms", PATCHED, "_mmcv.nms", "batched_nms of half boxes, in mmcv-lite"),
+    Host("detectron2.layers", PATCHED, "_detectron2", "rotated ROIAlign, deformable convolution"),
+    Host("transformers.*.modeling_*", PATCHED, "_transformers", _ATTENTION, _ATTENTION_LAYER),
+    Host("MultiScaleDeformableAttention", FILLED, "_deformable_detr", _ATTENTION),
+    Host("*.dcn_v2*", PATCHED, "_dcn_v2_ffi", "DCNv2's functions for PyTorch 0.4", _DCN_FFI),
+    Host("dcn_v2", SUPPLIED, "dcn_v2", "DCNv2's layers"),
+    Host("*._ext", SUPPLIED, "_ext", "DCNv2's kernels", rb"dcn_v2_forward"),
+    Host("*.crop_and_resize", PATCHED, "_crop", "RoIAlign.pytorch's old function", _CROP_INSTANCES),
+    Host("*.crop_and_resize_*pu", SUPPLIED, "_crop", _CROP, rb"crop_and_resize_(gpu_)?forward"),
+    Host("roi_align", SUPPLIED, "roi_align", "RoIAlign.pytorch's layers"),
+)

@@ -1,0 +1,170 @@
+"""What `roikit.compat.install` makes of each import, and what it leaves to a project."""
+
+import re
+import subprocess
+import sysconfig
+from unittest import mock
+
+import pytest
+import torchvision
+
+import roikit.torch
+from roikit.compat import _torchvision
+from support import run_python
+
+# The files of a project. Its copies of DCNv2 and RoIAlign.pytorch have the imports and the calls
+# of each edition.
+OLD_FUNCTIONS = """
+import torch
+from ._ext import dcn_v2 as _backend
+
+class DCNv2Function(torch.autograd.Function):
+    def __init__(self, stride, padding, dilation=1, deformable_groups=1): ...
+"""
+LAYER = """
+def layer(*tensors, gain):
+    return gain * DCNv2Function(1, 1)(*tensors)
+"""
+CROP = """
+import torch
+{}
+
+class CropAndResizeFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, image, boxes, indices, height, width, value):
+        crops = torch.zeros_like(image)
+        kernels.forward(image, boxes, indices, value, height, width, crops)
+        ctx.saved = (boxes, indices, image.shape)
+        return crops
+
+    @staticmethod
+    def backward(ctx, grad):
+        boxes, indices, shape = ctx.saved
+        by_image = torch.zeros_like(grad).resize_(shape)
+        kernels.backward(grad, boxes, indices, by_image)
+        return by_image, *[None] * 5
+"""
+OLD_CROP = """
+from torch.autograd import Function
+{}
+OWN = True
+
+class CropAndResizeFunction(Function):
+
+    def __init__(self, crop_height, crop_width, extrapolation_value=0): ...
+"""
+PROJECT = {
+    "centernet/dcn_v2_func.py": OLD_FUNCTIONS,
+    "centernet/dcn_v2.py": f"from .dcn_v2_func import DCNv2Function, DCNv2PoolingFunction{LAYER}",
+    "centernet/_ext/__init__.py": "from torch.utils.ffi import _wrap_function",
+    "merged/dcn_v2.py": OLD_FUNCTIONS + LAYER,
+    "later/dcn_v2.py": "import _ext as _backend",
+    "relative/dcn_v2.py": "from . import _ext as _backend",
+    "unrelated/__init__.py": "",
+    "nested/crop_and_resize.py": CROP.format("import roi_align.crop_and_resize_cpu as kernels"),
+    "beside/crop_and_resize.py": CROP.format("from . import crop_and_resize_gpu as kernels"),
+    "ffi/crop_and_resize.py": OLD_CROP.format("from ._ext import crop_and_resize as _backend"),
+    "old/crop_and_resize.py": OLD_CROP.format("import old.crop_and_resize_cpu"),
+}
+
+
+def run_in(folder, files, script):
+    for name, text in {**files, "script.py": script}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    result = run_python("-m", "roikit.compat", folder / "script.py")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_projects_copies_keep_their_python_and_get_roikits_kernels(tmp_path):
+    script = """
+import importlib.util, sys, torch
+import roikit.compat.dcn_v2, roikit.torch
+import centernet.dcn_v2, later.dcn_v2, merged.dcn_v2, relative.dcn_v2
+import beside.crop_and_resize, ffi.crop_and_resize, nested.crop_and_resize, old.crop_and_resize
+import dcn_v2
+
+assert dcn_v2 is roikit.compat.dcn_v2
+assert later.dcn_v2._backend is relative.dcn_v2._backend is roikit.compat._ext
+assert importlib.util.find_spec("unrelated._ext") is None
+
+shapes = [(2, 4, 6, 6), (2, 18, 6, 6), (2, 9, 6, 6), (3, 4, 3, 3), (3,)]
+image, *_ = tensors = [torch.rand(shape, requires_grad=True) for shape in shapes]
+for project in (centernet, merged):
+    expected = 2 * dcn_v2.dcn_v2_conv(*tensors, 1, 1, 1, 1)
+    assert torch.equal(project.dcn_v2.layer(*tensors, gain=2), expected)
+pooling = (image, torch.tensor([[1.0, 1, 1, 4, 5]]), image.new())
+expected = dcn_v2.dcn_v2_pooling(*pooling, 1.0, 2, 4, True)
+assert torch.equal(centernet.dcn_v2.DCNv2PoolingFunction(1.0, 2, 4, True)(*pooling), expected)
+
+def with_gradient(crops):
+    return crops, *torch.autograd.grad(crops.square().sum(), image)
+
+crop = (image, torch.tensor([[0.1, 0.2, 1.3, 0.9]]), torch.tensor([1], dtype=torch.int32))
+expected = with_gradient(roikit.torch.crop_and_resize(*crop, (3, 2), extrapolation_value=7))
+for project in (beside, nested):
+    got = project.crop_and_resize.CropAndResizeFunction.apply(*crop, 3, 2, 7)
+    assert type(got.grad_fn).__name__ == "CropAndResizeFunctionBackward"
+    torch.testing.assert_close(with_gradient(got), expected)
+for project in (ffi, old):
+    assert project.crop_and_resize.OWN
+    got = project.crop_and_resize.CropAndResizeFunction(3, 2, 7)(*crop)
+    torch.testing.assert_close(with_gradient(got), expected)
+"""
+    run_in(tmp_path, PROJECT, script)
+
+
+def test_a_projects_own_modules_of_the_same_names_stay_its_own(tmp_path):
+    files = {name: "OWN = True" for name in ("roi_align.py", "_ext.py", "dcn_v2.py", "mobula.py")}
+    script = "import _ext, dcn_v2, mobula, roi_align\n"
+    run_in(
+        tmp_path, files, script + "assert _ext.OWN and dcn_v2.OWN and roi_align.OWN and mobula.OWN"
+    )
+
+
+def test_a_compiled_ext_is_replaced_only_if_it_is_dcn_v2s(tmp_path):
+    for package, function in {"first": "dcn_v2_forward", "second": "solve"}.items():
+        (tmp_path / package).mkdir()
+        source = f"""#include <Python.h>
+            static PyModuleDef module = {{PyModuleDef_HEAD_INIT, "_ext", "Has {function}."}};
+            PyMODINIT_FUNC PyInit__ext(void) {{ return PyModule_Create(&module); }}"""
+        command = ["cc", "-shared", "-fPIC", "-I", sysconfig.get_path("include"), "-xc", "-"]
+        subprocess.run(
+            [*command, "-o", tmp_path / package / "_ext.so"], input=source.encode(), check=True
+        )
+    script = """
+import importlib.util, second._ext
+assert second._ext.__doc__ == "Has solve."
+assert importlib.util.find_spec("first._ext").loader.target == "_ext"
+"""
+    run_in(tmp_path, {}, script)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "install(); assert 'torch' not in sys.modules; import torchvision",
+        "install(); import roikit.torch, torchvision",
+        "import torchvision; install()",
+    ],
+)
+def test_torchvision_is_served_once_it_is_imported(program):
+    result = run_python(
+        "-c",
+        f"import sys; from roikit.compat import install; {program}; import torch\n"
+        # roikit refuses this box. torchvision's kernel would read the image beyond the slice.
+        "data = torch.ones(2, 1, 4, 4)[:1]\n"
+        "torchvision.ops.roi_align(data, torch.tensor([[1.0, 0, 0, 3, 3]]), 1)",
+    )
+    assert re.search(r"^RuntimeError: .*row 0", result.stderr, re.MULTILINE), result.stderr
+    assert "Warning" not in result.stderr
+
+
+def test_a_programs_own_choice_of_devices_holds():
+    roikit.torch.install(cuda=False)
+    try:
+        with mock.patch("roikit.torch._install.install") as install:
+            _torchvision.serve(torchvision)
+    finally:
+        roikit.torch.uninstall()
+    assert not install.called
