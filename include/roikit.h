@@ -282,7 +282,10 @@ roikit_status roikit_multi_scale_deformable_attention_workspace_size(const struc
 
 // Multi-scale deformable attention: for each query and head, the weighted sum of bilinear samples
 // of several levels. A point lies at `location * size - 0.5` in pixels, and each level is
-// surrounded by zeros. It has no parameters. On a GPU it returns `ROIKIT_UNSUPPORTED`.
+// surrounded by zeros. It has no parameters.
+//
+// On a GPU it needs a workspace, and `spatial_shapes` may be on the CPU, where it is read before the
+// call returns. If it is on the GPU and does not fit `value`, every result is NaN.
 //
 // `value` is (N, S, heads, D): the pixels of each level in turn, row by row. `spatial_shapes` is
 // (L, 2) integers: each level's height and width, whose products add up to S. Or it is (L, 3), with

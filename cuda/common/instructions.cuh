@@ -29,6 +29,28 @@ DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 DEVICE uint4 load_vector(const void* from) { return __ldg(static_cast<const uint4*>(from)); }
 DEVICE void store_vector(void* to, uint4 vector) { *static_cast<uint4*>(to) = vector; }
 
+// The vector at the address first + index * step, or zeros if it is not wanted. From an `if`, nvcc
+// makes a branch, and a thread then waits for each load before it starts the next.
+DEVICE uint4 load_vector_if(bool wanted, uint64_t first, int index, int step) {
+  uint4 vector = {};
+  asm("{ .reg .pred wanted; .reg .u64 at; setp.ne.u32 wanted, %4, 0; mad.wide.s32 at, %6, %7, %5;"
+      "@wanted ld.global.nc.v4.u32 {%0, %1, %2, %3}, [at]; }"
+      : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w)
+      : "r"(uint32_t(wanted)), "l"(first), "r"(index), "r"(step));
+  return vector;
+}
+
+// Adds a * b to `sum` if that is wanted, likewise without a branch.
+DEVICE void fma_if(bool wanted, float a, float b, float& sum) {
+  asm("{ .reg .pred wanted; setp.ne.u32 wanted, %1, 0; @wanted fma.rn.f32 %0, %2, %3, %0; }"
+      : "+f"(sum)
+      : "r"(uint32_t(wanted)), "f"(a), "f"(b));
+}
+
+DEVICE void fma_if(bool wanted, double a, double b, double& sum) {
+  if (wanted) sum = fma(a, b, sum);
+}
+
 // Every lane of the warp must reach each of the next six together.
 constexpr uint32_t WHOLE_WARP = 0xffffffff;
 

@@ -29,9 +29,9 @@ struct Index {
   }
 };
 
-// Loads an element of a vector of any integer or floating-point type.
-DEVICE Index load_index(const View& view, i64 row) {
-  const i64 offset = row * view.stride[0];
+// Loads an element of a vector or matrix of any integer or floating-point type.
+DEVICE Index load_index(const View& view, i64 row, int column = 0) {
+  const i64 offset = row * view.stride[0] + column * view.stride[1];
   if (view.dtype == INT64) return Index::of(elements<int64_t>(view)[offset]);
   if (view.dtype == UINT64) return Index::of(elements<uint64_t>(view)[offset]);
   if (view.dtype == INT32) return Index::of(elements<int32_t>(view)[offset]);

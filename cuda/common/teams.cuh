@@ -13,6 +13,17 @@ DEVICE void in_teams(i64 items, int lanes, Work work) {
     work(item, int(threadIdx.x % lanes));
 }
 
+// The sum over this lane of the warp and those before it. Every lane must call this.
+template <class T>
+DEVICE T sum_up_to_lane(T value) {
+  UNROLL
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    const T earlier = shuffle_up(value, distance);
+    if (int(threadIdx.x % WARP) >= distance) value += earlier;
+  }
+  return value;
+}
+
 // Reduces N sums for each item. Each lane adds its share with add(item, lane, sums), a butterfly
 // reduction combines the lanes in a fixed order, and lane 0 calls finish(item, sums).
 template <class Real, int N, class Add, class Finish>

@@ -122,6 +122,12 @@ DEVICE i64 peel(i64& index, i64 size) {
   return whole - index * size;
 }
 
+DEVICE u32 peel(u32& index, u32 size) {
+  const u32 whole = index;
+  index = whole / size;
+  return whole - index * size;
+}
+
 // The offset of channel 0 of a pixel, given its flat index in (image, row, column).
 DEVICE i64 pixel_offset(const View& view, i64 pixel) {
   const i64 x = peel(pixel, view.size[3]);

@@ -34,6 +34,8 @@ pub(crate) struct Input {
     pub gradient: Gradient,
     /// Whether the backward pass needs the input in order to give its gradient.
     pub needed_by_backward: bool,
+    /// Whether a call on a GPU may have it on the CPU, where the operator then reads it.
+    pub may_be_on_cpu: bool,
 }
 
 impl Input {
@@ -46,6 +48,7 @@ impl Input {
             is_list: false,
             gradient: Gradient::Computed,
             needed_by_backward: true,
+            may_be_on_cpu: false,
         }
     }
 

@@ -5,7 +5,8 @@
 //! - each tensor has the rank and a dtype that its [`Input`] allows;
 //! - the output, or its gradient, has the shape and dtype that the operator gives;
 //! - each gradient has the shape of its input;
-//! - all tensors are on one device, and no output overlaps another tensor.
+//! - all tensors are on one device, but for inputs that may stay on the CPU;
+//! - no output overlaps another tensor.
 
 mod argument;
 mod arguments;
@@ -116,7 +117,7 @@ impl<'a> Forward<'a> {
         let result = Argument { name, tensor: output.view() };
         result.expect_shape(shape.as_ref())?;
         result.expect_dtype(dtype, features)?;
-        let device = check_placement(all_inputs(arguments), [result].into_iter())?;
+        let device = check_placement(placed_inputs(arguments), [result].into_iter())?;
         Ok(Self { checked: Checked { arguments, device, options }, output: Output(output) })
     }
 
@@ -150,7 +151,8 @@ impl<'a> Backward<'a> {
         }
         match_gradients(arguments, source)?;
         let gradients = (0..arguments.described.len()).flat_map(|input| arguments.wanted(input));
-        let device = check_placement([source].into_iter().chain(all_inputs(arguments)), gradients)?;
+        let device =
+            check_placement([source].into_iter().chain(placed_inputs(arguments)), gradients)?;
         Ok(Self { checked: Checked { arguments, device, options }, grad_output })
     }
 
@@ -197,8 +199,14 @@ impl<'a> std::ops::Deref for Backward<'a> {
     }
 }
 
-fn all_inputs(arguments: Arguments<'_>) -> impl Iterator<Item = Argument<'_>> + Clone {
-    (0..arguments.described.len()).flat_map(move |input| arguments.given(input))
+/// All the inputs, but for those that a call on a GPU may leave on the CPU, and does.
+fn placed_inputs(arguments: Arguments<'_>) -> impl Iterator<Item = Argument<'_>> + Clone {
+    let is_on_cpu = |argument: &Argument| argument.tensor.device() == Device::Cpu;
+    let on_gpu = arguments.given(FEATURES).any(|features| !is_on_cpu(&features));
+    arguments.described.iter().enumerate().flat_map(move |(input, described)| {
+        let may_stay = on_gpu && described.may_be_on_cpu;
+        arguments.given(input).filter(move |argument| !(may_stay && is_on_cpu(argument)))
+    })
 }
 
 /// Checks the rank and the dtype of each input that is given.
@@ -242,7 +250,7 @@ fn match_gradients(arguments: Arguments, grad_output: Argument) -> Result<()> {
 
 /// The one device that all the inputs are on.
 pub(crate) fn common_device(arguments: Arguments) -> Result<Device> {
-    check_placement(all_inputs(arguments), std::iter::empty())
+    check_placement(placed_inputs(arguments), std::iter::empty())
 }
 
 /// The one device that all the tensors are on. No output may overlap another tensor.

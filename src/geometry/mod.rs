@@ -6,6 +6,7 @@
 //! and the divisor all factor by axis too, so two short lists of [`taps`] describe a bin. A rotated
 //! box or a maximum is not separable, and is described by its sample [`points`].
 
+pub(crate) mod attention;
 pub(crate) mod axis;
 pub(crate) mod convolution;
 mod mean;

@@ -151,6 +151,10 @@ macro_rules! abi {
 const FLOATS: &[&str] = &["float32", "float64", "float16", "bfloat16"];
 /// The types of kernels that run on a workspace, which never holds 16-bit floats.
 const REALS: &[&str] = &["float32", "float64"];
+/// The types whose channels the engine for points can load as vectors.
+const NARROW_FLOATS: &[&str] = &["float32", "float16", "bfloat16"];
+/// For kernels that have no features.
+const UNTYPED: &[&str] = &["uint32"];
 /// The types of the images that `crop_and_resize` reads.
 const IMAGES: &[&str] = &[
     "float32", "float64", "float16", "bfloat16", "int8", "int16", "int32", "int64", "uint8",
@@ -196,6 +200,20 @@ abi! {
         CONV_SAMPLE_BYTES = 40;
         /// Partial sums of each output's bias gradient, which are made in parallel.
         BIAS_SLICES = 256;
+        /// Threads in a block of the backward engine for points, whose teams finish unevenly.
+        POINT_THREADS = 128;
+        /// Channels that a lane of the engine for points takes, unless a vector holds more.
+        LANE_CHANNELS = 4;
+        /// The most channels that a team of that engine takes at once: a warp's.
+        POINT_SLAB_CHANNELS = 32 * LANE_CHANNELS;
+        /// The points of a crowded cell are shared out in pieces of this many.
+        PIECE_POINTS = 64;
+        /// The values of a digit of the radix sort.
+        SORT_DIGITS = 256;
+        /// Keys that a block of the sort takes.
+        SORT_TILE = 8 * THREADS;
+        /// Levels that one launch passes from the CPU: one for each thread of a warp.
+        LEVEL_BATCH = 32;
         /// The values of `View::dtype`.
         FLOAT32 = 0;
         FLOAT64 = 1;
@@ -211,7 +229,7 @@ abi! {
         UINT64 = 11;
     }
 
-    /// A tensor, padded to four dimensions.
+    /// A tensor, padded to four dimensions. [`PointView`] has two more.
     struct View {
         data: u64,
         size: [i64; 4],
@@ -386,6 +404,171 @@ abi! {
         /// Whether to place samples as the boxes' gradient does, which rounds their step
         /// differently.
         by_boxes: i32,
+    }
+
+    /// One map among the pixels of a plane. cuda/common/points.cuh defines the words of this struct
+    /// and the next ones.
+    struct Level {
+        /// Its first pixel.
+        start: i32,
+        height: i32,
+        width: i32,
+        /// The number in its plane of its first cell.
+        first_cell: i32,
+    }
+
+    /// The forward engine's arguments. The views are (images, pixels or rows, heads, channels).
+    struct PointSums {
+        map: View,
+        output: View,
+        slabs: i64,
+        /// The points of each row.
+        count: i32,
+        /// Threads in a team.
+        lanes: i32,
+    }
+
+    /// The addresses of arrays with an entry for each point.
+    struct PointArrays {
+        cells: u64,
+        points: u64,
+        slopes: u64,
+    }
+
+    /// The gradient of the rows. Strides are in elements. The channels of all heads, one head after
+    /// another, lie in runs of `run`.
+    struct Rows {
+        data: u64,
+        image_stride: i64,
+        row_stride: i64,
+        channel_stride: i64,
+        run: i64,
+        run_stride: i64,
+    }
+
+    struct PointEngineArgs {
+        list: PointArrays,
+        /// This and the next two are the addresses of arrays in the workspace.
+        places: u64,
+        runs: u64,
+        sums: u64,
+        rows: Rows,
+        /// (images, pixels, heads, channels), or empty if no slopes are wanted.
+        map: View,
+        grad_map: View,
+        /// The address of the levels, or 0 if there is only `only_level`.
+        level_table: u64,
+        only_level: Level,
+        planes: i32,
+        heads: i32,
+        /// Of one head.
+        channels: i32,
+        slabs: i32,
+        levels: i32,
+        /// The points in each segment.
+        count: i32,
+        /// The places in a segment at which a run may be cut.
+        pieces: i32,
+        /// The entries of `runs` for each plane.
+        most_cells: i32,
+        /// How many of a plane's cells have room in `sums`.
+        kept_cells: i32,
+        /// Whether the teams that take cells store slopes.
+        makes_slopes: i32,
+        /// Threads in a team.
+        lanes: i32,
+    }
+
+    /// One pass of the radix sort, from the first of each pair of arrays to the second.
+    struct Sorting {
+        keys: [u64; 2],
+        places: [u64; 2],
+        counts: u64,
+        totals: u64,
+        segments: i32,
+        /// The keys in each segment.
+        count: i32,
+        /// In each segment.
+        tiles: i32,
+        /// The lowest bit of this pass's digit.
+        shift: i32,
+    }
+
+    /// Attention's locations, its weights, or their gradients.
+    struct PointView {
+        /// (N, Q, heads, L).
+        outer: View,
+        point_stride: i64,
+        /// From a location's x to its y.
+        axis_stride: i64,
+    }
+
+    /// Levels that go to the address `to`.
+    struct LevelBatch {
+        to: u64,
+        levels: [Level; LEVEL_BATCH],
+        count: i32,
+    }
+
+    /// Attention's `spatial_shapes`, from which the levels at the address `table` are made.
+    struct LevelShapes {
+        shapes: View,
+        table: u64,
+        pixels: i64,
+    }
+
+    struct AttentionPoints {
+        locations: PointView,
+        weights: PointView,
+        level_table: u64,
+        /// The points of one query, in one head and level.
+        per_level: i32,
+        /// Whether a point with no corner on its level is left out, even if it is not finite.
+        skips: i32,
+    }
+
+    struct AttentionForward {
+        sums: PointSums,
+        points: AttentionPoints,
+    }
+
+    /// For a chunk of images. A gradient that is not wanted has the address 0.
+    struct AttentionBackward {
+        points: AttentionPoints,
+        list: PointArrays,
+        grad_locations: PointView,
+        grad_weights: PointView,
+        /// The points of the chunk.
+        count: i64,
+    }
+
+    module attention {
+        sources: ["operators/attention.cu"],
+        fuses: true,
+        kernel attention_store_levels(LevelBatch) for UNTYPED, 1 blocks of LEVEL_BATCH;
+        kernel attention_read_levels(LevelShapes) for UNTYPED, 1 blocks of LEVEL_BATCH;
+        kernel attention_sum_strided(AttentionForward) for FLOATS, 3 blocks;
+        kernel attention_sum_pairs(AttentionForward) for NARROW_FLOATS, 4 blocks;
+        kernel attention_sum_fours(AttentionForward) for NARROW_FLOATS, 4 blocks;
+        kernel attention_list_points(AttentionBackward) for REALS, 4 blocks;
+        kernel attention_point_gradients(AttentionBackward) for REALS, 4 blocks;
+    }
+
+    module points {
+        sources: ["engines/points.cu", "engines/sort.cu"],
+        fuses: true,
+        kernel sort_count_digits(Sorting) for UNTYPED, 4 blocks;
+        kernel sort_scan_counts(Sorting) for UNTYPED, 4 blocks;
+        kernel sort_move_keys(Sorting) for UNTYPED, 4 blocks;
+        kernel points_find_runs(PointEngineArgs) for UNTYPED, 8 blocks of POINT_THREADS;
+        kernel points_by_cell_strided(PointEngineArgs) for FLOATS, 4 blocks of POINT_THREADS;
+        kernel points_by_cell_singles(PointEngineArgs) for NARROW_FLOATS, 4 blocks of POINT_THREADS;
+        kernel points_by_cell_pairs(PointEngineArgs) for NARROW_FLOATS, 4 blocks of POINT_THREADS;
+        kernel points_by_cell_fours(PointEngineArgs) for NARROW_FLOATS, 4 blocks of POINT_THREADS;
+        kernel points_by_pixel_strided(PointEngineArgs) for FLOATS, 4 blocks of POINT_THREADS;
+        kernel points_by_pixel_vectors(PointEngineArgs) for NARROW_FLOATS, 6 blocks of POINT_THREADS;
+        kernel points_slopes_strided(PointEngineArgs) for FLOATS, 4 blocks of POINT_THREADS;
+        kernel points_slopes_vectors(PointEngineArgs) for NARROW_FLOATS, 6 blocks of POINT_THREADS;
     }
 
     module convolution {

@@ -2,6 +2,8 @@
 //! `scatter.rs`. Every kernel loops over its own tasks, so a plan here decides speed and never a
 //! result.
 
+use std::array::from_fn;
+
 use super::abi::{self, Field, Kernel, Number, Pooling, View, kernels};
 use super::driver::Queue;
 use crate::checker::{Backward, Checked, FEATURES, Forward, Output};
@@ -23,6 +25,7 @@ impl From<f64> for Number {
 }
 
 impl View {
+    /// The first four dimensions of a tensor.
     pub(crate) fn input(tensor: &Tensor) -> Self {
         let dtype = match tensor.dtype() {
             DType::F32 => abi::FLOAT32,
@@ -40,8 +43,8 @@ impl View {
         };
         Self {
             data: tensor.address(&[]).expose_provenance() as u64,
-            size: tensor.dims().map(|size| size as i64),
-            stride: tensor.steps().map(|stride| stride as i64),
+            size: from_fn(|axis| tensor.shape().get(axis).map_or(1, |&size| size as i64)),
+            stride: from_fn(|axis| tensor.strides().get(axis).map_or(0, |&stride| stride as i64)),
             dtype: dtype as i32,
             accumulate: 0,
         }

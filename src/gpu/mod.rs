@@ -2,6 +2,7 @@
 
 #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "the driver uses the rest"))]
 pub(crate) mod abi;
+pub(crate) mod attention;
 mod blas;
 pub(crate) mod deform_conv;
 #[cfg_attr(not(feature = "cuda"), path = "no_driver.rs")]
@@ -9,7 +10,9 @@ mod driver;
 mod engines;
 #[cfg(feature = "cuda")]
 mod libcuda;
+mod points;
 mod scatter;
+mod workspace;
 
 pub(crate) use driver::{Queue, device_of, state};
 pub(crate) use engines::{GatherKernels, Plan, store_zeros};

@@ -3,11 +3,15 @@
 use std::slice::from_ref;
 
 use super::operator::Operator;
-use crate::checker::{self, Argument, Arguments, Backward, DTypes, Forward, Gradient, Input};
-use crate::cpu::attention::input::{LOCATIONS, SHAPES, VALUE, WEIGHTS};
-use crate::cpu::attention::{self, Level, MAX_PIXELS};
+use crate::checker::{
+    self, Argument, Arguments, Backward, Checked, DTypes, Forward, Gradient, Input,
+};
+use crate::cpu::attention;
 use crate::dtype::DType;
 use crate::error::{Result, TryGrow, fail};
+use crate::geometry::attention::input::{LOCATIONS, SHAPES, VALUE, WEIGHTS};
+use crate::geometry::attention::{Level, MAX_PIXELS};
+use crate::gpu;
 use crate::options::Options;
 use crate::tensor::{Device, Tensor, TensorMut};
 
@@ -21,6 +25,9 @@ pub struct DeformableAttentionInputs<'a> {
     ///
     /// Or (L, 3), with each level's first pixel too. The levels may then lie anywhere within S, in
     /// any order, with gaps or overlaps. A pixel of no level gets a gradient of zero.
+    ///
+    /// In a call on a GPU it may be on the CPU, and is then read before the call returns. On the GPU,
+    /// shapes that do not fit `value` cannot be reported without waiting, and make every result NaN.
     pub spatial_shapes: Tensor<'a>,
     /// (N, Q, heads, L, P, 2): x and then y, from 0 to 1 between the outer edges of a level.
     pub sampling_locations: Tensor<'a>,
@@ -91,8 +98,8 @@ pub fn multi_scale_deformable_attention_workspace_size(
 }
 
 /// For each query and head, the weighted sum of bilinear samples of the levels of `value`. A point
-/// lies at `location * size - 0.5` in pixels, and each level is surrounded by zeros. It runs on the
-/// CPU only.
+/// lies at `location * size - 0.5` in pixels, and each level is surrounded by zeros. On a GPU it
+/// needs a [workspace](multi_scale_deformable_attention_workspace_size).
 ///
 /// `output` has the dtype of `value` and the shape from
 /// [`multi_scale_deformable_attention_output_shape`].
@@ -134,6 +141,7 @@ impl Operator for DeformableAttention {
             Input {
                 dtypes: DTypes::Integer,
                 gradient: Gradient::Zero,
+                may_be_on_cpu: true,
                 ..Input::new("spatial_shapes", &["L", "2 or 3"])
             },
             Input::new("sampling_locations", &["N", "Q", "heads", "L", "P", "2"]),
@@ -174,6 +182,26 @@ impl Operator for DeformableAttention {
     fn backward_cpu(&self, call: &Backward) -> Result<()> {
         attention::backward(&read_levels(call.input(SHAPES), call.input(VALUE))?, call)
     }
+
+    fn gpu_workspace(&self, arguments: Arguments, backward: bool) -> Result<usize> {
+        let [value, locations] = [VALUE, LOCATIONS].map(|input| arguments.one(input).tensor);
+        gpu::attention::workspace_size(value, locations, backward)
+    }
+
+    fn forward_gpu(&self, call: &Forward, ordinal: u32) -> Result<()> {
+        gpu::attention::forward(levels_at_hand(call)?.as_deref(), call, ordinal)
+    }
+
+    fn backward_gpu(&self, call: &Backward, ordinal: u32) -> Result<()> {
+        gpu::attention::backward(levels_at_hand(call)?.as_deref(), call, ordinal)
+    }
+}
+
+/// The levels of a call on a GPU, unless reading them would mean waiting for it.
+fn levels_at_hand(call: &Checked) -> Result<Option<Vec<Level>>> {
+    let shapes = call.input(SHAPES);
+    let at_hand = shapes.device() == Device::Cpu || shapes.is_empty();
+    at_hand.then(|| read_levels(shapes, call.input(VALUE))).transpose()
 }
 
 /// The levels that `shapes` describes, once they are checked against the pixels of `value`.

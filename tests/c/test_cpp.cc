@@ -237,6 +237,8 @@ void deformable_attention() {
       View<const float, 5>(&weight, {1, 1, 1, 1, 1})};
   CHECK((roikit::multi_scale_deformable_attention_output_shape({2, 9, 3, 5}, {2, 7, 3, 1, 4, 2}) ==
          roikit::Shape<3>{2, 7, 15}));
+  CHECK(roikit::multi_scale_deformable_attention_workspace_size(
+            inputs.value, inputs.sampling_locations, true) == 0);
   float out = 0;
   const View<float, 3> output(&out, {1, 1, 1});
   roikit::multi_scale_deformable_attention(inputs, output);

@@ -112,6 +112,63 @@ def test_deformable_pooling_takes_one_launch_for_all_classes(driver, context):
     assert_all_arrive(driver, c.c_void_p(1), [out, *grads.values()], [pooled, *wanted.values()])
 
 
+ATTENTION = {
+    "value": noise(2, 16, 2, 8),
+    "spatial_shapes": np.array([[3, 4], [2, 2]]),
+    "sampling_locations": noise(2, 5, 2, 2, 3, 2) / 3 + 0.5,
+    "attention_weights": noise(2, 5, 2, 2, 3),
+}
+
+
+@pytest.mark.parametrize("place", [OnGpu, np.array, np.ndarray.tolist])
+def test_dlpack_attention_takes_its_shapes_from_either_device(driver, stream, place):
+    attended = roikit.multi_scale_deformable_attention(**ATTENTION)
+    wanted = roikit.multi_scale_deformable_attention_backward(attended, **ATTENTION)
+    inputs = {name: OnGpu(array) for name, array in ATTENTION.items()}
+    inputs["spatial_shapes"] = place(ATTENTION["spatial_shapes"])
+    out, grads = blank(attended), {name: blank(grad) for name, grad in wanted.items()}
+    size_of = roikit.multi_scale_deformable_attention_workspace_size
+    assert size_of(ATTENTION["value"], ATTENTION["sampling_locations"], backward=True) == 0
+    sizes = [
+        size_of(inputs["value"], inputs["sampling_locations"], backward=b) for b in (False, True)
+    ]
+    with pytest.raises(ValueError, match=f"workspace: has 0 bytes, expected the {sizes[0]}"):
+        roikit.multi_scale_deformable_attention(**inputs, out=out)
+    small, large = (OnGpu(np.empty(size, np.uint8)) for size in sizes)
+    with roikit.cuda_stream(stream.value):
+        roikit.multi_scale_deformable_attention(**inputs, out=out, workspace=small)
+        roikit.multi_scale_deformable_attention_backward(out, **inputs, out=grads, workspace=large)
+    assert_all_arrive(driver, stream, [out, *grads.values()], [attended, *wanted.values()])
+
+
+def test_a_module_is_loaded_at_its_first_use_even_during_a_capture(driver):
+    def modules():
+        count = c.c_int()
+        assert driver.stand_in_count_modules(c.byref(count)) == 0
+        return count.value
+
+    context, stream, graph = c.c_void_p(), c.c_void_p(), c.c_void_p()
+    assert driver.cuCtxCreate_v2(c.byref(context), 0, DEVICE) == 0
+    assert driver.cuStreamCreate(c.byref(stream), 1) == 0
+    attended = roikit.multi_scale_deformable_attention(**ATTENTION)
+    data, rois, pooled, out = OnGpu(DATA), OnGpu(ROIS), blank(POOLED), blank(attended)
+    arrays = {**ATTENTION, "workspace": np.empty(1 << 10, np.uint8)}
+    arrays = {name: OnGpu(array) for name, array in arrays.items()}
+    before = modules()
+    with roikit.cuda_stream(stream.value):
+        for _ in range(2):
+            roikit.roi_align(data, rois, 3, out=pooled)
+            assert modules() == before + 1
+        assert_arrives(driver, stream, pooled, POOLED)
+        assert driver.cuStreamBeginCapture_v2(stream, 0) == 0
+        roikit.multi_scale_deformable_attention(**arrays, out=out)
+        assert driver.cuStreamEndCapture(stream, c.byref(graph)) == 0
+    assert modules() == before + 2
+    assert driver.cuGraphLaunch(graph, stream) == 0
+    assert_arrives(driver, stream, out, attended)
+    assert driver.cuCtxPopCurrent_v2(c.byref(context)) == 0
+
+
 def test_an_argument_that_is_not_on_the_gpu_is_named(driver):
     with pytest.raises(TypeError, match="out: required"):
         roikit.roi_align(OnGpu(DATA), OnGpu(ROIS), 3)

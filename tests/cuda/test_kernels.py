@@ -143,7 +143,10 @@ def test_forward_kernels_fit_32_kb_of_shared_memory(generated):
 def test_the_ptx_loads_vectors_and_has_no_float_atomics(generated):
     ptx = of_all_modules(generated, "ptx")
     assert "ld.global.nc.v4.u32" in ptx
-    assert set(re.findall(r"(?<=\s)(?:atom|red)\.\S+", ptx)) == {"atom.shared.min.u32"}
+    assert set(re.findall(r"(?<=\s)(?:atom|red)\.\S+", ptx)) == {
+        "atom.shared.min.u32",
+        "atom.shared.add.u32",
+    }
 
 
 def test_the_library_links_no_cuda_library():

@@ -8,7 +8,11 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-from ._attention import multi_scale_deformable_attention, multi_scale_deformable_attention_backward
+from ._attention import (
+    multi_scale_deformable_attention,
+    multi_scale_deformable_attention_backward,
+    multi_scale_deformable_attention_workspace_size,
+)
 from ._crop import crop_and_resize, crop_and_resize_backward, crop_and_resize_backward_boxes
 from ._deform_conv import deform_conv2d, deform_conv2d_backward, deform_conv2d_workspace_size
 from ._deform_pool import deform_psroi_pool, deform_psroi_pool_backward
@@ -34,6 +38,7 @@ __all__ = [
     "info",
     "multi_scale_deformable_attention",
     "multi_scale_deformable_attention_backward",
+    "multi_scale_deformable_attention_workspace_size",
     "multi_scale_roi_align",
     "multi_scale_roi_align_backward",
     "roi_align",

@@ -142,6 +142,7 @@ class Call:
         self.workspace = lent = as_input(self.workspace, "workspace")
         [length] = lent.require_rank(1, "workspace")
         if lent.device != data.device or (length > 1 and lent.c.strides[0] != 1):
-            raise ValueError("workspace: expected a dense array on the device of data")
+            name = self.operator.inputs[0].name
+            raise ValueError(f"workspace: expected a dense array on the device of {name}")
         address = int(ffi.cast("uintptr_t", lent.c.data))
         return array_options(address, length * lent.dtype[1] // 8)

@@ -121,7 +121,8 @@ class Operator:
             return 0
         tensors = _pointers([inputs[index] for index in self._workspace_from])
         size = ffi.new("size_t *")
-        check(getattr(lib, f"roikit_{self.name}_workspace_size")(*tensors, params, backward, size))
+        query = getattr(lib, f"roikit_{self.name}_workspace_size")
+        check(query(*tensors, *_given(params), backward, size))
         return int(size[0])
 
     def check(self, output: Tensor, inputs: Sequence[Operand], params: Any) -> None:

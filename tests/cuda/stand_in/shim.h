@@ -34,6 +34,10 @@ inline uint4 load_vector(const void* from) {
   return vector;
 }
 
+inline uint4 load_vector_if(bool wanted, uint64_t first, int index, int step) {
+  return wanted ? load_vector(reinterpret_cast<void*>(first + int64_t(index) * step)) : uint4{};
+}
+
 inline void store_vector(void* to, uint4 vector) {
   if (reinterpret_cast<uintptr_t>(to) % sizeof(uint4) != 0) stand_in::misaligned();
   memcpy(to, &vector, sizeof vector);
@@ -62,6 +66,11 @@ inline Real rounded_sum(Real a, Real b) {
 template <class Real>
 inline Real rounded_product(Real a, Real b) {
   return a * b;
+}
+
+template <class Real>
+inline void fma_if(bool wanted, Real a, Real b, Real& sum) {
+  if (wanted) sum = fma(a, b, sum);
 }
 
 // Only one thread runs at a time.

@@ -1,12 +1,14 @@
 //! Multi-scale deformable attention's entry in the shared tester.
 
+mod gpu;
 mod oracle;
 mod refusals;
 mod splits;
 mod values;
 
 use roikit::{
-    DType, DeformableAttentionGrads, DeformableAttentionInputs, Options, Result, Tensor, TensorMut,
+    DType, DeformableAttentionGrads, DeformableAttentionInputs, Device, Options, Result, Tensor,
+    TensorMut,
 };
 
 use crate::harness::{Array, Operator, Rng, checks, operator_tests};
@@ -84,6 +86,19 @@ fn views<'a>(inputs: &[Tensor<'a>]) -> DeformableAttentionInputs<'a> {
     }
 }
 
+/// On a GPU. The arrays need no values.
+fn workspace_size(value: &Array, locations: &Array, backward: bool) -> Result<usize> {
+    let nowhere = std::ptr::dangling::<f64>().cast();
+    // SAFETY: the pointer is never followed, as the query reads only shapes.
+    let view =
+        |a: &Array| unsafe { Tensor::from_raw(nowhere, a.dtype, Device::Cuda(0), &a.shape, None) };
+    roikit::multi_scale_deformable_attention_workspace_size(
+        &view(value)?,
+        &view(locations)?,
+        backward,
+    )
+}
+
 impl Operator for Case {
     fn inputs(&self, dtype: DType) -> Vec<Array> {
         let Self { images, ref levels, heads, channels, queries, points, .. } = *self;
@@ -114,6 +129,11 @@ impl Operator for Case {
     /// It has two, which [`splits`] forces.
     fn has_strategies(&self) -> bool {
         false
+    }
+
+    /// A call that does not fit together is refused before its workspace is looked at.
+    fn workspace(&self, inputs: &[Array], backward: bool) -> usize {
+        workspace_size(&inputs[0], &inputs[LOCATIONS], backward).unwrap_or(0)
     }
 
     fn oracle(&self, inputs: &[Array]) -> Array {
@@ -183,38 +203,18 @@ fn random_case(rng: &mut Rng) -> Case {
     Case { skips: rng.flip(), ..case }.placed(&starts, pixels)
 }
 
-// No name here has `gpu` in it, as the operator runs on the CPU only.
+// Its strategies are those of `splits`.
 operator_tests!(@each cases;
+    every_target_and_layout_matches_the_oracle_on_cpu_and_gpu
     nothing_is_touched_beyond_either_end_of_a_tensor
+    broadcast_inputs_match_the_oracle_on_cpu_and_gpu
+    backward_is_the_adjoint_of_forward_on_cpu_and_gpu
     bits_are_the_same_on_1_2_and_7_threads
+    halves_are_the_f32_result_rounded_once_on_cpu_and_gpu
+    a_non_finite_value_reaches_what_it_touches_and_no_more_on_cpu_and_gpu
 );
 
 #[test]
-fn every_target_and_layout_matches_the_oracle() {
-    checks::every_target_and_layout_matches_the_oracle_on_cpu_and_gpu(&cases());
-}
-
-#[test]
-fn broadcast_inputs_match_the_oracle() {
-    checks::broadcast_inputs_match_the_oracle_on_cpu_and_gpu(&cases());
-}
-
-#[test]
-fn backward_is_the_adjoint_of_forward() {
-    checks::backward_is_the_adjoint_of_forward_on_cpu_and_gpu(&cases());
-}
-
-#[test]
-fn halves_are_the_f32_result_rounded_once() {
-    checks::halves_are_the_f32_result_rounded_once_on_cpu_and_gpu(&cases());
-}
-
-#[test]
-fn a_non_finite_value_reaches_what_it_touches_and_no_more() {
-    checks::a_non_finite_value_reaches_what_it_touches_and_no_more_on_cpu_and_gpu(&cases());
-}
-
-#[test]
-fn random_cases_match_the_oracle() {
+fn random_cases_match_the_oracle_on_cpu_and_gpu() {
     checks::random_cases_match_the_oracle_on_cpu_and_gpu(random_case);
 }

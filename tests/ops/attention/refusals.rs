@@ -1,8 +1,8 @@
 //! Bad arguments. `Call::try_run` checks that each refusal leaves the outputs untouched.
 
 use roikit::DType::{F16, F32, I32, I64};
-use roikit::ErrorKind::{self, InvalidArgument, InvalidType, Unsupported};
-use roikit::{Device, Options, Tensor, TensorMut};
+use roikit::ErrorKind::{self, InvalidArgument, InvalidType};
+use roikit::{Options, Tensor, TensorMut};
 
 use super::{Case, LOCATIONS, SHAPES, WEIGHTS};
 use crate::harness::{Array, Call, Cpu, Operator, Plan, assert_refused};
@@ -124,28 +124,4 @@ fn a_value_has_less_than_2_to_the_31_pixels() {
             assert_refused(status, InvalidArgument, &["value", "2147483648", "2147483647"]);
         }
     }
-}
-
-#[test]
-fn another_device_is_unsupported() {
-    let case = valid();
-    let [forward, _] = Call::both(&case, F32);
-    let device = Device::Cuda(0);
-    let address = |index: usize| std::ptr::without_provenance_mut::<u8>((index + 1) << 20);
-    // SAFETY: a call that is refused follows no pointer.
-    let input = |index, like: &Array| unsafe {
-        Tensor::from_raw(address(index), like.dtype, device, &like.shape, None).unwrap()
-    };
-    // SAFETY: likewise.
-    let output = |like: &Array| unsafe {
-        TensorMut::from_raw(address(9), like.dtype, device, &like.shape, None).unwrap()
-    };
-    let inputs: Vec<_> =
-        forward.inputs.iter().enumerate().map(|(i, like)| input(i, like)).collect();
-    let options = Options::default();
-    let words = ["value", "cuda:0", "CPU only"];
-    let result = &forward.expected[0];
-    assert_refused(case.forward(&inputs, output(result), &options), Unsupported, &words);
-    let grads = vec![Some(output(&forward.inputs[0])), None, None];
-    assert_refused(case.backward(input(5, result), &inputs, grads, &options), Unsupported, &words);
 }

@@ -4,14 +4,16 @@ use roikit::DType::{F32, F64, I32, I64, U8};
 use roikit::testing::{Strategy, Tuning};
 
 use super::{Case, LOCATIONS, SHAPES, WEIGHTS};
-use crate::harness::{Array, Call, Cpu, FLOATS, Operator, Plan, checks};
+use crate::harness::{
+    Array, Call, Cpu, FLOATS, Operator, Plan, Target, checks, plain_target, targets,
+};
 
-fn cpus() -> impl Iterator<Item = Cpu> {
-    Cpu::all().into_iter().filter(|cpu| cpu.tuning.strategy.is_none())
+fn unforced() -> impl Iterator<Item = Box<dyn Target>> {
+    targets().into_iter().filter(|target| !target.forces_strategy())
 }
 
 #[test]
-fn locations_are_x_then_y_between_the_outer_edges_of_a_level() {
+fn locations_are_x_then_y_between_the_outer_edges_of_a_level_on_cpu_and_gpu() {
     // The levels are [[1, 2, 3, 4], [5, 6, 7, 8]] and [[9]].
     let case = Case { heads: 1, ..Case::new(&[[2, 4], [1, 1]], 1, 3, 1) };
     let locations = [
@@ -24,18 +26,18 @@ fn locations_are_x_then_y_between_the_outer_edges_of_a_level() {
     inputs[LOCATIONS].values = locations.concat();
     inputs[WEIGHTS].values = [1.0, 100.0].repeat(3);
     let [forward, _] = Call::both_from(&case, inputs);
-    assert_eq!(forward.run(&Cpu::default(), Plan::NCHW)[0].values, [903.0, 453.5, 1.25]);
+    assert_eq!(forward.run(&*plain_target(), Plan::NCHW)[0].values, [903.0, 453.5, 1.25]);
 }
 
 #[test]
-fn gradients_match_finite_differences() {
+fn gradients_match_finite_differences_on_cpu_and_gpu() {
     let case = Case { hits_centres: false, ..Case::new(&[[3, 4], [2, 2]], 5, 3, 2) };
     (0..3).for_each(|input| checks::gradient_matches_finite_differences(&case, input));
 }
 
 /// As in `grid_sample`, it makes its query's result NaN. It must touch no pixel.
 #[test]
-fn a_location_that_is_not_finite_never_becomes_an_index() {
+fn a_location_that_is_not_finite_never_becomes_an_index_on_cpu_and_gpu() {
     let case = Case::new(&[[3, 4], [2, 2]], 16, 12, 2);
     let wild = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 1e30, -1e30, 2f64.powi(31), -2e9];
     for dtype in FLOATS {
@@ -50,8 +52,8 @@ fn a_location_that_is_not_finite_never_becomes_an_index() {
                 values: array.values.iter().map(|&v| if v.is_nan() { -8.0 } else { v }).collect(),
                 ..array.clone()
             };
-            for cpu in cpus() {
-                for (got, want) in call.run(&cpu, Plan::NCHW).iter().zip(&call.expected) {
+            for target in unforced() {
+                for (got, want) in call.run(&*target, Plan::NCHW).iter().zip(&call.expected) {
                     got.assert_each(want, &call, |a, b| a.is_nan() == b.is_nan());
                     marked(got).assert_close(&marked(want), &call);
                 }
@@ -62,7 +64,7 @@ fn a_location_that_is_not_finite_never_becomes_an_index() {
 
 /// The second query has no other point, and a gradient that is not finite.
 #[test]
-fn a_skipped_point_adds_nothing_and_has_zero_gradients() {
+fn a_skipped_point_adds_nothing_and_has_zero_gradients_on_cpu_and_gpu() {
     let case = Case { heads: 1, skips: true, ..Case::new(&[[3, 4], [2, 2]], 16, 12, 2) };
     let wild = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 3e38, -1e30, 9.0];
     let skipped = 3..3 + wild.len();
@@ -77,9 +79,9 @@ fn a_skipped_point_adds_nothing_and_has_zero_gradients() {
         let mut source = backward.inputs[0].clone();
         source.values[16] = f64::INFINITY;
         let backward = backward.with_source(source);
-        for cpu in cpus() {
-            let output = forward.check(&cpu, Plan::NCHW);
-            let grads = backward.check(&cpu, Plan::NCHW);
+        for target in unforced() {
+            let output = forward.check(&*target, Plan::NCHW);
+            let grads = backward.check(&*target, Plan::NCHW);
             let all = output.iter().chain(&grads);
             assert!(all.flat_map(|array| &array.values).all(|value| value.is_finite()));
             assert_eq!(grads[LOCATIONS].values[2 * skipped.start..2 * skipped.end], [0.0; 12]);
@@ -89,7 +91,7 @@ fn a_skipped_point_adds_nothing_and_has_zero_gradients() {
 }
 
 #[test]
-fn any_size_may_be_zero() {
+fn any_size_may_be_zero_on_cpu_and_gpu() {
     let case = || Case::new(&[[3, 4], [2, 2]], 5, 3, 2);
     let empties = [
         Case { images: 0, ..case() },
@@ -102,23 +104,23 @@ fn any_size_may_be_zero() {
         Case { points: 0, ..case() },
     ];
     for call in empties.iter().flat_map(|case| Call::both(case, F32)) {
-        for cpu in cpus() {
-            let outputs = call.check(&cpu, Plan::NCHW);
+        for target in unforced() {
+            let outputs = call.check(&*target, Plan::NCHW);
             assert!(outputs.iter().flat_map(|output| &output.values).all(|&value| value == 0.0));
-            call.check(&cpu, Plan::NCHW.adding(true));
+            call.check(&*target, Plan::NCHW.adding(true));
         }
     }
 }
 
 #[test]
-fn the_shapes_may_be_any_integers_and_the_points_any_floats() {
+fn the_shapes_may_be_any_integers_and_the_points_any_floats_on_cpu_and_gpu() {
     for (dtype, own, integers) in [(F32, F64, U8), (F64, F32, I32), (F64, F64, I64)] {
         let case = Case { dtypes: [Some(own); 2], ..Case::new(&[[3, 4], [2, 2]], 5, 3, 9) };
         let mut inputs = case.inputs(dtype);
         inputs[SHAPES] = inputs[SHAPES].cast(integers);
         for call in Call::both_from(&case, inputs) {
             for plan in [Plan::NCHW, Plan::NHWC.adding(true)] {
-                let outputs = call.run(&Cpu::default(), plan);
+                let outputs = call.run(&*plain_target(), plan);
                 for (got, want) in outputs.iter().zip(call.expected_under(plan)) {
                     let tolerance = got.tolerance().max(call.inputs[0].tolerance());
                     got.assert_within(&want, tolerance * want.largest(), &call);
@@ -130,7 +132,7 @@ fn the_shapes_may_be_any_integers_and_the_points_any_floats() {
 
 /// Added one by one in f32, these equal terms would lose more than 1e-4 of their sum.
 #[test]
-fn a_pixel_under_any_number_of_queries_keeps_its_accuracy() {
+fn a_pixel_under_any_number_of_queries_keeps_its_accuracy_on_cpu_and_gpu() {
     let case = Case { heads: 1, ..Case::new(&[[3, 2], [1, 2]], 16, 20_000, 4) };
     let mut inputs = case.inputs(F32);
     for (input, value) in [(LOCATIONS, 0.4), (WEIGHTS, 0.1)] {
@@ -138,6 +140,7 @@ fn a_pixel_under_any_number_of_queries_keeps_its_accuracy() {
     }
     let [forward, backward] = Call::both_from(&case, inputs);
     let call = backward.with_source(Array::full(F32, &forward.expected[0].shape, 0.7));
+    call.check(&*plain_target(), Plan::NCHW);
     let alone = call.check(&Cpu::parallel(1), Plan::NCHW);
     for strategy in [Strategy::Packed, Strategy::InPlace].map(Some) {
         let cpu = Cpu::parallel(3);
@@ -148,7 +151,7 @@ fn a_pixel_under_any_number_of_queries_keeps_its_accuracy() {
 
 /// No one level gives the pixel enough terms to carry.
 #[test]
-fn a_pixel_under_many_overlapping_levels_keeps_its_accuracy() {
+fn a_pixel_under_many_overlapping_levels_keeps_its_accuracy_on_cpu_and_gpu() {
     let case = Case { heads: 1, ..Case::new(&[[1, 1]; 40], 16, 500, 4) }.placed(&[0; 40], 1);
     let mut inputs = case.inputs(F32);
     for (input, value) in [(LOCATIONS, 0.4), (WEIGHTS, 0.1)] {
@@ -156,5 +159,5 @@ fn a_pixel_under_many_overlapping_levels_keeps_its_accuracy() {
     }
     let [forward, backward] = Call::both_from(&case, inputs);
     let call = backward.with_source(Array::full(F32, &forward.expected[0].shape, 0.7));
-    call.check(&Cpu::default(), Plan::NCHW);
+    call.check(&*plain_target(), Plan::NCHW);
 }

@@ -1,11 +1,10 @@
 //! The workspace, and the paths of the GPU's kernels that the shared cases do not reach.
 
 use roikit::DType::{F16, F32};
-use roikit::{ErrorKind, Result};
 
 use super::Case;
 use crate::harness::gpu::Gpu;
-use crate::harness::{Array, Body, Buffer, Call, Operator, Plan, Target, assert_refused};
+use crate::harness::{Array, Call, Operator, Plan, gpu_checks};
 
 /// More tiles than a narrow grid has blocks, in both directions of a copy.
 #[test]
@@ -52,37 +51,10 @@ fn samples_may_crowd_into_one_cell() {
     assert_eq!(got.values.iter().filter(|value| value.abs() > 1e15).count(), 2 * 3);
 }
 
-/// Lends this many bytes less than is asked for.
-#[derive(Debug)]
-struct Short(usize);
-
-impl Target for Short {
-    fn run(&self, _: &mut [Buffer], _: &mut [Buffer], _: Body) -> Result<()> {
-        unreachable!("the tester says what is needed")
-    }
-
-    fn run_in(
-        &self,
-        workspace: usize,
-        inputs: &mut [Buffer],
-        outputs: &mut [Buffer],
-        body: Body,
-    ) -> Result<()> {
-        Gpu::Bare.run_in(workspace.saturating_sub(self.0), inputs, outputs, body)
-    }
-}
-
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn a_missing_or_short_workspace_is_refused() {
-    for call in Call::both(&Case::new([1, 2, 4, 4], 2, [3, 3]), F32) {
-        let needed =
-            call.operator.workspace(&call.inputs[call.is_backward.into()..], call.is_backward);
-        for short in [Short(1), Short(usize::MAX)] {
-            let words = ["workspace", &needed.to_string()];
-            assert_refused(call.try_run(&short, Plan::NCHW), ErrorKind::InvalidArgument, &words);
-        }
-    }
+    gpu_checks::a_missing_or_short_workspace_is_refused(&Case::new([1, 2, 4, 4], 2, [3, 3]));
 }
 
 #[test]
