@@ -2,13 +2,10 @@
 #
 # They link the shared library beside them, so that a process has one thread pool and one setting.
 
-# In the wheel they go through the forwarder, which never gives them a library older than they are.
-set(library "$<IF:$<TARGET_EXISTS:roikit_forwarder>,roikit_forwarder,roikit::roikit>")
-
 foreach(target roikit_mxnet roikit_mxnet_inference)
   add_library(${target} MODULE
     bindings/mxnet/attributes.cc bindings/mxnet/operators.cc bindings/mxnet/protocol.cc)
-  target_link_libraries(${target} PRIVATE "${library}")
+  target_link_libraries(${target} PRIVATE roikit::roikit)
   target_compile_features(${target} PRIVATE cxx_std_17)
   set_target_properties(${target} PROPERTIES
     CXX_VISIBILITY_PRESET hidden

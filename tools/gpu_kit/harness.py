@@ -35,7 +35,7 @@ class Tensor(c.Structure):
     )
 
 
-library = c.CDLL(str(Path(os.environ["ROIKIT_KIT_SCRATCH"], "site/roikit/lib/libroikit.so")))
+library = c.CDLL(str(Path(os.environ["ROIKIT_KIT_SCRATCH"], "site/roikit/lib/libroikit.so.0")))
 library.roikit_last_error.restype = library.roikit_gpu_state.restype = c.c_char_p
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from typing import Any
@@ -27,8 +28,22 @@ def get_include() -> str:
     return os.path.join(_PACKAGE, "include")
 
 
-# On Linux this is the forwarder, which shares a library that the process already has.
-lib: Any = ffi.dlopen(get_library() if sys.platform == "darwin" else bundled("libroikit.so"))
+def _release(library: Any) -> list[int]:
+    return [int(part) for part in ffi.string(library.roikit_version()).split(b".")]
+
+
+def _open() -> Any:
+    """The library that the process already has, unless that is older than the package's own."""
+    name = os.path.basename(get_library())
+    try:
+        # Not through cffi, which crashes if the library is on the search path but is not loaded.
+        ctypes.CDLL(name, os.RTLD_NOLOAD)
+    except OSError:
+        return ffi.dlopen(get_library())
+    return max(ffi.dlopen(name), ffi.dlopen(get_library()), key=_release)
+
+
+lib: Any = _open()
 
 # The `req` of an output.
 WRITE, ADD, SKIP = lib.ROIKIT_WRITE, lib.ROIKIT_ADD, lib.ROIKIT_SKIP
