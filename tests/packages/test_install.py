@@ -3,6 +3,7 @@
 The wheel is the one in build/dist, which every other Python test runs on.
 """
 
+import re
 import sys
 import tarfile
 from pathlib import Path
@@ -62,6 +63,14 @@ def test_the_sdist(tmp_path, quick_build):
     (sdist,) = tmp_path.glob("roikit-*.tar.gz")
     # With the nvcc that pip fetches for the build.
     install(tmp_path, sdist, ROIKIT_FALLBACK_NVCC=None, **quick_build)
+
+
+def test_the_oldest_build_backend_that_is_allowed_reads_the_project(tmp_path):
+    oldest = re.search(r'"scikit-build-core>=(.*?)"', (ROOT / "pyproject.toml").read_text())[1]
+    (tmp_path / "oldest.txt").write_text(f"scikit-build-core=={oldest}")
+    build = ["uv", "build", "--sdist", "--python", sys.executable, "--out-dir", tmp_path]
+    run(*build, "--build-constraints", tmp_path / "oldest.txt", ROOT)
+    assert len(list(tmp_path.glob("roikit-*.tar.gz"))) == 1
 
 
 def test_the_last_commit_through_git(tmp_path, quick_build):
