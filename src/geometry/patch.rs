@@ -81,6 +81,22 @@ impl<'t, R: Copy> Patch<'t, R> {
         (self.ys.get(y), self.xs.get(x))
     }
 
+    /// Calls `work` with some rows of bins as a patch of their own, which keeps the whole's footprint.
+    pub fn with_rows(&self, rows: Range<usize>, work: impl FnOnce(&Patch<R>)) {
+        let whole = Patch { size: [rows.len(), self.size[1]], ..self.clone() };
+        let lists = rows.start * self.runs()..rows.end * self.runs();
+        match self.kind {
+            Kind::Grid => work(&Patch { ys: self.ys.slice(lists), ..whole }),
+            Kind::Loose => {
+                work(&Patch { ys: self.ys.slice(lists.clone()), xs: self.xs.slice(lists), ..whole })
+            }
+            Kind::Points(points) => {
+                let origin = [points.origin[0] + rows.start, points.origin[1]];
+                work(&Patch { kind: Kind::Points(&Points { origin, ..*points }), ..whole })
+            }
+        }
+    }
+
     /// Whether a row of bins may read any of these rows of pixels.
     pub fn may_read(&self, row: usize, rows: &Range<usize>) -> bool {
         let reads = |ys: &[Tap<R>]| ys.iter().any(|y| rows.contains(&(y.index as usize)));

@@ -79,6 +79,16 @@ impl<R: Real> Points<R> {
         f64::from(self.axes[0].samples) * f64::from(self.axes[1].samples)
     }
 
+    /// About how many samples of a patch of this size can have one pixel among their corners.
+    pub fn most_at_a_pixel(&self, size: [usize; 2]) -> f64 {
+        let along = |i: usize| {
+            let BinAxis { bin_size, samples, .. } = self.axes[i];
+            let in_two_pixels = 2.0 * f64::from(samples) / bin_size.into_f64().abs() + 1.0;
+            (f64::from(samples) * size[i] as f64).min(in_two_pixels)
+        };
+        along(0) * along(1)
+    }
+
     /// How many of a point's corners make one value to be summed or compared.
     pub fn corners_in_value(&self) -> usize {
         if self.reduction == Reduction::MaxOfCorners { 1 } else { 4 }
@@ -195,11 +205,16 @@ impl<R: Real> Walk<'_, R> {
 
     /// The next points. For a maximum, the samples off the map come last, as
     /// one point of no corners; a bin with no samples has that point too.
+    ///
+    /// In a mean of many samples, those that follow each other between the same four pixels are one
+    /// point, so that a pixel does not take thousands of terms from a single bin.
     #[inline(never)]
     pub fn next<'b>(&mut self, batch: &'b mut [Point<R>]) -> &'b [Point<R>] {
         let points @ Points { axes: [down, across], rotation, .. } = self.points;
         let share = points.share();
         let [height, width] = [down.size, across.size].map(|size| R::of(size as i64));
+        let merges = !points.takes_max() && points.samples_in_bin() > f64::from(FEW_SAMPLES.pow(2));
+        let mut merged = [0.0; 4];
         let mut count = 0;
         while !self.done && count < batch.len() {
             let Some(sample) = self.cols.next() else {
@@ -225,12 +240,23 @@ impl<R: Real> Walk<'_, R> {
             let dy = dy.unwrap_or(R::ZERO);
             let dx = dx.unwrap_or(R::ZERO);
             let corner = |y, x, wy: R, wx: R| Corner { y, x, weight: wy * wx * share };
-            batch[count] = [
+            let mut point = [
                 corner(y, x, R::ONE - dy, R::ONE - dx),
                 corner(y, x + 1, R::ONE - dy, dx),
                 corner(y + 1, x, dy, R::ONE - dx),
                 corner(y + 1, x + 1, dy, dx),
             ];
+            if merges {
+                match batch[..count].last() {
+                    Some([last, ..]) if (last.y, last.x) == (y, x) => count -= 1,
+                    _ => merged = [0.0; 4],
+                }
+                for (corner, weight) in point.iter_mut().zip(&mut merged) {
+                    *weight += corner.weight.into_f64();
+                    corner.weight = R::of(*weight);
+                }
+            }
+            batch[count] = point;
             count += 1;
         }
         &batch[..count]

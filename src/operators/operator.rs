@@ -87,7 +87,8 @@ pub(super) trait Operator: Sized {
         }
         for zeros in call.wanted(Gradient::Zero) {
             match call.device() {
-                Device::Cpu => cpu::store_zeros(zeros),
+                // SAFETY: the output is this call's alone, and none of its tasks is running.
+                Device::Cpu => unsafe { cpu::store_zeros(zeros) },
                 Device::Cuda(ordinal) => gpu::store_zeros(&Queue::open(ordinal, options)?, zeros)?,
             }
         }

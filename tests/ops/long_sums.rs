@@ -3,12 +3,12 @@
 use approx::assert_relative_eq;
 use roikit::DType::F32;
 use roikit::{
-    DeformConv2dGrads, DeformConv2dInputs, DeformConv2dParams, Options, RoiAlignParams,
-    RoiAlignRotatedParams, Tensor, TensorMut,
+    DeformConv2dGrads, DeformConv2dInputs, DeformConv2dParams, DeformPsroiPoolParams, Options,
+    RoiAlignParams, RoiAlignRotatedParams, Tensor, TensorMut,
 };
 
 use crate::harness::{Array, Call, Cpu, Operator, Plan, plain_target};
-use crate::{deform_conv, roi_align, rotated};
+use crate::{deform_conv, deform_pool, roi_align, rotated};
 
 /// One direction, with 0.1 in every element of the map or of the output's gradient.
 fn with_tenths(operator: &dyn Operator, backward: bool) -> Call<'_> {
@@ -100,4 +100,49 @@ fn a_rotated_bin_averages_sixty_thousand_samples() {
     let params = RoiAlignRotatedParams::new([1, 1]).sampling_ratio(250);
     let case = rotated::Case::new([1, 2, 9, 9], &[[0.0, 4.0, 4.0, 3.0, 3.0, 30.0]], params);
     check_every_strategy(&with_tenths(&case, false));
+}
+
+#[test]
+fn a_pixel_takes_gradients_from_the_sixty_thousand_samples_of_a_rotated_bin() {
+    let params = RoiAlignRotatedParams::new([1, 2]).sampling_ratio(250);
+    let case = rotated::Case::new([1, 2, 3, 3], &[[0.0, 0.1, 1.0, 1.0, 1.0, 30.0]], params);
+    check_every_strategy(&with_tenths(&case, true));
+    let case = rotated::Case::new([1, 2, 1, 1], &[[0.0, 0.0, 0.0, 1.0, 1.0, 30.0]], params);
+    check_every_strategy(&with_tenths(&case, true));
+}
+
+#[test]
+fn a_pixel_takes_gradients_from_thirty_thousand_bins_of_one_box() {
+    let shape = [1, 1, 2, 1];
+    let bins = [180, 180];
+    let rois = [[0.0, 0.0, 0.0, 0.0, 0.0]];
+    let params = RoiAlignParams::new(bins).sampling_ratio(1).aligned(true);
+    let upright = roi_align::Case::new(shape, &rois, params);
+    let params = RoiAlignRotatedParams::new(bins).sampling_ratio(1).aligned(true);
+    let turned = rotated::Case::new(shape, &[[0.0, 0.0, 0.0, 0.1, 0.1, 30.0]], params);
+    let params = DeformPsroiPoolParams::new(bins).spatial_scale(0.25).trans_std(0.01);
+    let deformed = deform_pool::Case { shape, rois: Array::rows(F32, &rois), offset: None, params };
+    for case in [&upright as &dyn Operator, &turned, &deformed.moved(1, 0, F32)] {
+        check_every_strategy(&with_tenths(case, true));
+    }
+}
+
+#[test]
+fn a_pixel_takes_gradients_from_all_the_samples_of_a_convolution() {
+    const SIDE: usize = 64;
+    for (channels, offset_groups) in [(16, 1), (6, 2)] {
+        let case = deform_conv::Case::new([1, channels, SIDE, SIDE], 1, [3, 3]);
+        let case = deform_conv::Case { mask: false, ..case.grouped(1, offset_groups) };
+        let mut inputs = case.inputs(F32);
+        inputs[1] = Array::from_fn(F32, &inputs[1].shape, |i| {
+            let (channel, pixel) = (i / (SIDE * SIDE), i % (SIDE * SIDE));
+            let tap = channel / 2 % 9;
+            5.5 - [pixel / SIDE + tap / 3, pixel % SIDE + tap % 3][channel % 2] as f64
+        });
+        inputs[2] = Array::full(F32, &inputs[2].shape, 0.3);
+        let [_, call] = Call::both_from(&case, inputs);
+        let call = call.with_source(Array::full(F32, &call.inputs[0].shape, 0.1));
+        let alone = &call.check(&Cpu::parallel(1), Plan::NCHW)[0];
+        call.run(&Cpu::parallel(8), Plan::NCHW)[0].assert_same_bits(alone, &case);
+    }
 }

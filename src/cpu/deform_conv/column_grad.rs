@@ -18,12 +18,14 @@ use std::ops::Range;
 use super::blocking::{Pass, TILE, piece, share, volume};
 use super::call::ConvCall;
 use super::column_product::ColumnProduct;
+use super::crowding::is_crowded;
 use super::kernels::{Columns, MapGradient, PackedMap, ROWS, SampleGradients};
 use super::matrix::Matrix;
 use super::pixel_matrix::{PixelMatrix, PixelMatrixMut};
 use super::sampler::Sampler;
 use super::scratch::{ScratchLengths, SharedScratch, Team, ThreadScratch};
 use crate::checker::Backward;
+use crate::cpu::carry::{carry, settle};
 use crate::cpu::runtime::scratch::Region;
 use crate::cpu::runtime::tasks::{part, pieces};
 use crate::cpu::simd::MAX_LANES;
@@ -77,6 +79,8 @@ pub(super) struct ColumnGrad<'a, R: 'static> {
     tile: usize,
     /// Elements from one pixel of the sums to the next, unless the slabs are separate.
     sums_pitch: usize,
+    /// Elements from a sum to its total, if so many samples share a pixel that the sums are carried.
+    to_totals: Option<usize>,
     pub lengths: ScratchLengths,
 }
 
@@ -106,8 +110,10 @@ impl<'a, R: Compute> ColumnGrad<'a, R> {
         let padded = volume(&[blocking.batch, conv.map_pixels(), blocking.pitch])?;
         let sums_pitch =
             if padded <= MAX_PADDED_SUMS / size_of::<R>() { blocking.pitch } else { conv.channels };
+        let sums = if grad_data.is_some() { padded / blocking.pitch * sums_pitch } else { 0 };
+        let to_totals = (sums > 0 && is_crowded(conv, backward.input(OFFSET))?).then_some(sums);
         let lengths = ScratchLengths {
-            sums: if grad_data.is_some() { padded / blocking.pitch * sums_pitch } else { 0 },
+            sums: volume(&[sums, if to_totals.is_some() { 2 } else { 1 }])?,
             chunk: volume(&[tiles, tile, per_pixel])?,
             ..product.lengths(tile)?
         };
@@ -122,6 +128,7 @@ impl<'a, R: Compute> ColumnGrad<'a, R> {
             tiles,
             tile,
             sums_pitch,
+            to_totals,
             lengths,
         }))
     }
@@ -138,9 +145,11 @@ impl<'a, R: Compute> ColumnGrad<'a, R> {
             let targets = images.start * map_pixels..images.end * map_pixels;
             if self.grad_data.is_some() {
                 self.each_share(team, shared, &targets, &|_, pixels, sums| {
-                    let rows = sums.matrix.span(pixels.len(), sums.matrix.pitch);
-                    // SAFETY: the span has these elements, and no other task's share meets it.
-                    unsafe { rows.start.write_bytes(0, pixels.len() * rows.pitch) };
+                    for start in [0].into_iter().chain(self.to_totals) {
+                        let rows = sums.matrix.at(0, start).span(pixels.len(), sums.matrix.pitch);
+                        // SAFETY: the span has these elements, and no other task's share meets it.
+                        unsafe { rows.start.write_bytes(0, pixels.len() * rows.pitch) };
+                    }
                 });
             }
             for pass in call.blocking.passes_of(call.conv, images) {
@@ -156,10 +165,33 @@ impl<'a, R: Compute> ColumnGrad<'a, R> {
             }
             if let Some(grad_data) = &self.grad_data {
                 self.each_share(team, shared, &targets, &|scratch, pixels, sums| {
-                    // SAFETY: the sums are complete, and no other task has this share of the map.
-                    unsafe { grad_data.write(sums.matrix, pixels, sums.channels, scratch.staging) };
+                    // SAFETY: all terms have been added, and no other task has this share of the map.
+                    unsafe {
+                        let settle = |sums: &mut [R], totals: &mut [R]| settle(sums, totals);
+                        self.with_totals(sums.matrix, sums.channels.len(), 0..pixels.len(), settle);
+                        grad_data.write(sums.matrix, pixels, sums.channels, scratch.staging);
+                    }
                 });
             }
+        }
+    }
+
+    /// If the sums are carried, calls `update` with each of these rows of them and with its totals.
+    ///
+    /// # Safety
+    /// No other thread uses the first `channels` of those rows, or their totals.
+    unsafe fn with_totals(
+        &self,
+        sums: Matrix<R>,
+        channels: usize,
+        rows: impl Iterator<Item = usize>,
+        update: impl Fn(&mut [R], &mut [R]),
+    ) {
+        let Some(to_totals) = self.to_totals else { return };
+        for row in rows {
+            let [sums, totals] = [0, to_totals].map(|start| sums.at(row, start).span(1, channels));
+            // SAFETY: the two spans hold these elements, lie apart, and are this thread's.
+            unsafe { update(sums.row_mut(0, channels), totals.row_mut(0, channels)) };
         }
     }
 
@@ -301,7 +333,12 @@ impl<'a, R: Compute> ColumnGrad<'a, R> {
                         Columns::within(self.columns(shared, tile, tap), channels.clone());
                     // SAFETY: this step only reads the chunk, and no other task has these channels
                     // of these rows of the sums.
-                    unsafe { call.kernels.scatter(&gradient, samples, columns) };
+                    unsafe {
+                        call.kernels.scatter(&gradient, samples, columns);
+                        let touched = (0..4 * samples.count())
+                            .filter_map(|i| gradient.row_of(samples, i / 4, i % 4));
+                        self.with_totals(matrix, channels.len(), touched, carry);
+                    }
                 }
             }
         });

@@ -26,6 +26,7 @@ mod call;
 mod channelwise;
 mod column_grad;
 mod column_product;
+mod crowding;
 mod forward;
 mod kernels;
 mod matrix;
@@ -78,7 +79,8 @@ pub(crate) fn backward(conv: &DeformConv, call: &Backward) -> Result<()> {
     assert_sizes(conv, call, call.grad_output());
     Context::run(call, |context| {
         if call.grad_output().is_empty() {
-            call.wanted(Gradient::Computed).for_each(store_zeros);
+            // SAFETY: the outputs are this call's alone, and it starts no task.
+            call.wanted(Gradient::Computed).for_each(|output| unsafe { store_zeros(output) });
             return Ok(());
         }
         with_real!(call.input(DATA).dtype(), |R| {

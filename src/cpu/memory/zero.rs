@@ -62,15 +62,18 @@ pub(crate) fn zero_images(
     });
 }
 
-/// Stores zeros to a small output, while no other task runs.
-pub(crate) fn store_zeros(output: Output) {
+/// Stores zeros to a small output.
+///
+/// # Safety
+/// No other thread uses the output.
+pub(crate) unsafe fn store_zeros(output: Output) {
     let view = output.view();
     assert_eq!(view.device(), Device::Cpu);
     if output.accumulates() || view.is_empty() {
         return;
     }
     for index in 0..view.dims()[0] {
-        // SAFETY: the block is a part of an output on the CPU, which only this call may write.
+        // SAFETY: the block is a part of an output on the CPU, which only this thread uses.
         unsafe {
             zero(Isa::Portable, view.dtype(), BlockMut::of_output(output, index), Store::Write)
         }

@@ -338,6 +338,17 @@ pub(crate) struct MapGradient<'a, R> {
     pub row_sets: usize,
 }
 
+impl<R> MapGradient<'_, R> {
+    /// The row of the sums that has a corner of a sample, if the task owns it.
+    #[inline(always)]
+    pub fn row_of(&self, samples: &Samples<R>, sample: usize, corner: usize) -> Option<usize> {
+        // `OUTSIDE` stays beyond any count.
+        let index = samples.corners[corner][sample].wrapping_sub(self.pixels.start);
+        let row = (samples.row[sample] as usize).wrapping_add(corner / 2);
+        (index < self.pixels.len() && row & (self.row_sets - 1) == self.row_set).then_some(index)
+    }
+}
+
 /// Adds the gradient of each masked sample to those of its four pixels that the task owns.
 ///
 /// # Safety
@@ -349,7 +360,9 @@ pub(crate) unsafe fn scatter<S: Simd>(
     samples: &Samples<S::R>,
     from: Columns<S::R>,
 ) {
-    let MapGradient { width, row_set, row_sets, .. } = *to;
+    // A copy stays in registers, whatever is stored to the sums.
+    let to = &MapGradient { pixels: to.pixels.clone(), ..*to };
+    let MapGradient { width, row_sets, .. } = *to;
     let start = to.pixels.start;
     let count = to.pixels.len();
     if count == 0 {
@@ -374,10 +387,7 @@ pub(crate) unsafe fn scatter<S: Simd>(
         }
         for which in 0..4 {
             let weight = samples.weights[which][i];
-            // `OUTSIDE` stays beyond any count.
-            let index = samples.corners[which][i].wrapping_sub(start);
-            let row = (samples.row[i] as usize).wrapping_add(which / 2);
-            if index < count && row & (row_sets - 1) == row_set {
+            if let Some(index) = to.row_of(samples, i, which) {
                 let to = sums.row(index, len);
                 // SAFETY: both rows are in their spans with `len` channels, and the test above
                 // shows that this task owns the pixel.

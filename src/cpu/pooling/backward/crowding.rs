@@ -1,5 +1,5 @@
 //! When the backward engine must [carry](crate::cpu::carry) a row of its sums, because thousands of
-//! boxes add to it.
+//! boxes add to it, or thousands of the bins of one.
 
 use crate::cpu::carry::MAX_TERMS;
 use crate::dtype::Real;
@@ -15,17 +15,41 @@ pub(crate) struct Carry {
     pub row: usize,
 }
 
-/// About how many times a patch adds to each row of its footprint, at one of the row's pixels.
+/// About how many times a patch adds to each row of its footprint, at one of the row's pixels. It is
+/// more than [`MAX_TERMS`] only if the patch must be carried [along the way](rows_between_carries).
 pub(crate) fn terms_per_row<R: Real>(patch: &Patch<R>, footprint: &Rect) -> usize {
     let Rect { rows, cols } = footprint;
     match patch.kind {
         _ if footprint.is_empty() => 0,
         Kind::Grid | Kind::Loose => patch.ys.flat().len().div_ceil(rows.len()),
+        Kind::Points(points)
+            if samples_in_row(patch) * patch.size[0] as f64 > MAX_TERMS as f64
+                && points.most_at_a_pixel(patch.size) > MAX_TERMS as f64 =>
+        {
+            MAX_TERMS + 1
+        }
         Kind::Points(points) => {
             let corners = 4.0 * points.samples_in_bin() * (patch.size[0] * patch.size[1]) as f64;
             ((corners / (rows.len() * cols.len()) as f64).ceil() as usize).min(MAX_TERMS)
         }
     }
+}
+
+/// In a row of bins, where a bin that has taps counts as one.
+#[inline]
+fn samples_in_row<R: Real>(patch: &Patch<R>) -> f64 {
+    let in_bin = if let Kind::Points(points) = patch.kind { points.samples_in_bin() } else { 1.0 };
+    in_bin * patch.size[1] as f64
+}
+
+/// How many rows of a patch's bins can be added between two carries, even if all fall on one pixel.
+#[inline]
+pub(crate) fn rows_between_carries<R: Real>(patch: &Patch<R>) -> usize {
+    let samples = samples_in_row(patch);
+    if samples * patch.size[0] as f64 <= MAX_TERMS as f64 {
+        return patch.size[0];
+    }
+    ((MAX_TERMS as f64 / samples) as usize).max(1)
 }
 
 /// The carries for a sheet's patches, in order; in a detector there are none. They depend only on

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use super::crowding::{rows_between_carries, terms_per_row};
 use super::plan::{BackwardEngine, BackwardPlan};
 use super::sums::BandSums;
+use crate::cpu::carry::MAX_TERMS;
 use crate::cpu::memory::block::Block;
 use crate::cpu::memory::non_temporal::Backlog;
 use crate::cpu::memory::prefetch::Lookahead;
@@ -90,15 +92,30 @@ impl<R: Compute> BackwardTask<'_, R> {
             if let Some(first) = rows.find(reaches_band) {
                 let rows = first..rows.rfind(reaches_band).unwrap_or(first) + 1;
                 let bins = self.bins_of(patch.owner.roi);
-                add(&Addend { patch, bins, rows, window: sums.window(pixels.start), lookahead });
+                let window = sums.window(pixels.start);
+                let is_dense =
+                    !plan.carries.is_empty() && terms_per_row(patch, &patch.footprint) > MAX_TERMS;
+                let step = if is_dense { rows_between_carries(patch) } else { rows.end };
+                // The pieces count from the patch's first row, so that they are the same in any band.
+                let pieces = pieces(0..rows.end, step).map(|piece| intersect(&piece, &rows));
+                for rows in pieces.filter(|rows| !rows.is_empty()) {
+                    add(&Addend { patch, bins, rows, window, lookahead });
+                    if is_dense {
+                        pixels.clone().for_each(|y| sums.carry(y));
+                    }
+                }
             }
         }
     }
 
     /// Packs a patch's gradient a tile at a time, with `channels` in each bin, and gives each tile to
     /// `scatter`. If the bins are maxima, `gather` first finds their values again in `forward_map`.
+    ///
+    /// # Safety
+    /// The addend is one that [`for_each_patch`](Self::for_each_patch) made, or has some of its rows,
+    /// and no other thread uses this task's tiles.
     #[inline]
-    pub fn for_each_tile(
+    pub unsafe fn for_each_tile(
         &self,
         addend: &Addend<R>,
         channels: usize,

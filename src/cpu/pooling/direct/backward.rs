@@ -16,6 +16,7 @@ use crate::cpu::memory::block::Block;
 use crate::cpu::memory::transfers::Transfers;
 use crate::cpu::memory::unpack::STAGING;
 use crate::cpu::memory::zero::zeroing_cost;
+use crate::cpu::pooling::backward::crowding::rows_between_carries;
 use crate::cpu::pooling::kernels::{Batch, Kernels};
 use crate::cpu::pooling::sheet::window_limit;
 use crate::cpu::runtime::context::Context;
@@ -24,8 +25,8 @@ use crate::cpu::runtime::scratch::{Regions, with_scratch};
 use crate::cpu::runtime::tasks::pieces;
 use crate::cpu::simd::dispatch::{Compute, table};
 use crate::error::{Result, TryGrow};
-use crate::geometry::patch::Kind;
-use crate::geometry::{Extent, Pooling};
+use crate::geometry::patch::{Kind, Patch};
+use crate::geometry::{Extent, Group, Pooling};
 use crate::options::Strategy;
 
 /// A box's [`Extent`], in the 16 bytes that four f32 coordinates take.
@@ -190,20 +191,45 @@ unsafe fn add_batch<R: Compute>(
     for index in 0..batch.table.len() {
         let patch = &batch.table.patch(index);
         let group = batch.group_of(patch);
-        let bins = &Block::of(batch.pooled, patch.owner.roi).made_by(group);
-        let target = &sums.target(patch.owner.sheet.image, group);
-        // SAFETY: the bins are the patch's, and the target is in a zone that `sums` has to itself. If the
-        // gradient's channels are adjacent, so are those of the sums.
+        let bins = Block::of(batch.pooled, patch.owner.roi).made_by(group);
+        let maximum_of = (!batch.maps.is_empty()).then(|| batch.map_of(patch, group));
+        let step = rows_between_carries(patch);
+        // SAFETY: the bins are the patch's, or the same rows are taken of both.
         unsafe {
-            match patch.kind {
-                Kind::Points(_) => {
-                    let maximum_of = (!batch.maps.is_empty()).then(|| batch.map_of(patch, group));
-                    tiled.spread(patch, *bins, maximum_of, target);
-                }
-                _ if adjacent => tiled.kernels.scatter_direct(patch, bins, target),
-                _ => tiled.kernels.scatter_direct_scalar(patch, bins, target),
+            if step == patch.size[0] {
+                add_patch(patch, &bins, group, maximum_of, tiled, adjacent, sums);
+                continue;
+            }
+            for rows in pieces(0..patch.size[0], step) {
+                patch.with_rows(rows.clone(), |part| {
+                    add_patch(part, &bins.rows(rows), group, maximum_of, tiled, adjacent, sums)
+                });
             }
         }
-        sums.count_terms(patch);
     }
+}
+
+/// # Safety
+/// As for [`add_batch`]. `bins` are the patch's, and `group` and `maximum_of` those of its sheet.
+#[inline(always)]
+unsafe fn add_patch<R: Compute>(
+    patch: &Patch<R>,
+    bins: &Block,
+    group: &Group,
+    maximum_of: Option<Block>,
+    tiled: &Tiled<R>,
+    adjacent: bool,
+    sums: &mut ZoneSums<R>,
+) {
+    let target = &sums.target(patch.owner.sheet.image, group);
+    // SAFETY: the bins are the patch's, and the target is in a zone that `sums` has to itself. If the
+    // gradient's channels are adjacent, so are those of the sums.
+    unsafe {
+        match patch.kind {
+            Kind::Points(_) => tiled.spread(patch, *bins, maximum_of, target),
+            _ if adjacent => tiled.kernels.scatter_direct(patch, bins, target),
+            _ => tiled.kernels.scatter_direct_scalar(patch, bins, target),
+        }
+    }
+    sums.count_terms(patch);
 }

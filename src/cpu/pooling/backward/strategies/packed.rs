@@ -69,7 +69,8 @@ impl<R: Compute> BackwardStrategy<R> for Packed {
 }
 
 /// # Safety
-/// The addend's window, and `forward_map` if there is one, are scratch that holds its rows' pixels.
+/// As for [`BackwardTask::for_each_tile`]. The addend's window, and `forward_map` if there is one, are
+/// scratch that holds its rows' pixels.
 unsafe fn add_packed<R: Compute>(
     task: &BackwardTask<R>,
     addend: &Addend<R>,
@@ -93,7 +94,8 @@ unsafe fn add_packed<R: Compute>(
 /// a time, and if that is no better, read where it lies. All three ways give the same bits.
 ///
 /// # Safety
-/// `map` is the task's slab of the forward call's, and holds the patch's footprint.
+/// As for [`BackwardTask::for_each_tile`]. `map` is the task's slab of the forward call's, and holds the
+/// patch's footprint.
 unsafe fn add_maxima<R: Compute>(
     task: &BackwardTask<R>,
     addend: &Addend<R>,
