@@ -142,8 +142,11 @@ impl<'a, R: Compute> Call<'a, R> {
 
     /// Reads a batch's points, and finds their corners among the `owned` pixels. Returns the
     /// lookahead to the points of the next batch.
+    ///
+    /// # Safety
+    /// The batch lies within the sizes of this call.
     #[inline]
-    pub fn locate(
+    pub unsafe fn locate(
         &self,
         workspace: &mut Workspace<R>,
         batch: &Batch,
@@ -156,7 +159,8 @@ impl<'a, R: Compute> Call<'a, R> {
         }
         let locations = PointBlock::of(self.locations, batch);
         let weights = PointBlock::of(self.weights, batch);
-        // SAFETY: a batch lies within the sizes of this call, which are those of both tensors.
+        // SAFETY: the batch lies within the sizes of this call, which are those of both tensors, and
+        // the workspace has the levels of its chunk.
         unsafe { self.kernels.locate(&locations, &weights, owned, self.skips(), workspace.points) };
         let mut lookahead = Lookahead::NONE;
         lookahead.after_points(&locations);
@@ -173,22 +177,29 @@ impl<'a, R: Compute> Call<'a, R> {
     }
 
     /// A row of the output's gradient as a tile, which is in `scratch` if it must be copied.
+    ///
+    /// # Safety
+    /// As for [`pack`](Self::pack).
     #[inline]
-    pub fn grad_tile(&self, row: Block, scratch: Region<R>) -> Tile<R> {
+    pub unsafe fn grad_tile(&self, row: Block, scratch: Region<R>) -> Tile<R> {
         if self.is_like_scratch(&row) {
             return Tile::in_place(&row);
         }
-        self.pack(row, scratch);
+        // SAFETY: the two functions have the same preconditions.
+        unsafe { self.pack(row, scratch) };
         Tile::in_scratch(scratch, row.shape[2], self.pitch(row.shape[0]))
     }
 
     /// Copies one row of an input to the start of `to`, as whole vectors padded with zeros.
-    pub fn pack(&self, row: Block, to: Region<R>) {
+    ///
+    /// # Safety
+    /// The row is part of an input of the value's dtype, and no other thread uses `to`.
+    pub unsafe fn pack(&self, row: Block, to: Region<R>) {
         let [channels, _, len] = row.shape;
         let pitch = self.pitch(channels);
         let to = to.span(0, len * pitch);
-        // SAFETY: the row is part of an input of the table's dtype. The span has room for it, and
-        // is in scratch that no other thread uses until this task is done.
+        // SAFETY: the row is readable in the table's dtype, and the span has room for it and is this
+        // thread's.
         unsafe {
             self.transfers.pack(row, to, Pitches::single_row(pitch));
             if pitch > channels {

@@ -48,7 +48,8 @@ impl<R: Compute> Pass<R> for WeightedSums<'_, R> {
             };
             for chunk in batching.chunks() {
                 let batch = Batch { plane, queries: range.clone(), chunk };
-                let mut lookahead = call.locate(workspace, &batch, 0..call.pixels);
+                // SAFETY: the queries are the call's, and the chunk is of its points.
+                let mut lookahead = unsafe { call.locate(workspace, &batch, 0..call.pixels) };
                 if self.store != Store::Stream || !row.is_aligned() {
                     lookahead.after_row(&row);
                 }

@@ -46,7 +46,7 @@ pub(super) trait Pass<R>: Sync {
     /// Computes as many queries as are in one batch.
     ///
     /// # Safety
-    /// No other thread has these queries of this plane.
+    /// The queries, their plane and their batching are the call's, and no other thread has them.
     unsafe fn compute(&self, workspace: &mut Workspace<R>, queries: &Queries<R>);
 }
 
@@ -190,7 +190,8 @@ impl<'a, R: Compute> Gather<'a, R> {
             let planes = call.images * call.heads;
             parallel::run(call.context, &mut workspaces[..planes], planes, |workspace, index| {
                 let plane = Plane { image: index / call.heads, head: index % call.heads };
-                call.pack(self.in_value(plane), self.shared_plane(workspace, plane));
+                // SAFETY: the plane is the value's, and each task has its own part of the region.
+                unsafe { call.pack(self.in_value(plane), self.shared_plane(workspace, plane)) };
             });
         }
         parallel::run(call.context, workspaces, self.tasks, |workspace, task| {
@@ -203,7 +204,8 @@ impl<'a, R: Compute> Gather<'a, R> {
                 for range in pieces(queries, batching.queries) {
                     for head in first_head..first_head + heads_per_run {
                         let plane = Plane { image: run / runs_per_image, head };
-                        let pixels = &self.reach(workspace, plane);
+                        // SAFETY: the runs, and so their planes, are the call's.
+                        let pixels = &unsafe { self.reach(workspace, plane) };
                         let queries = Queries { plane, range: range.clone(), batching, pixels };
                         // SAFETY: the tasks' shares of the queries are disjoint.
                         unsafe { pass.compute(workspace, &queries) }
@@ -214,7 +216,10 @@ impl<'a, R: Compute> Gather<'a, R> {
     }
 
     /// Brings a plane within reach, until the workspace is given another.
-    pub fn reach(&self, workspace: &mut Workspace<R>, plane: Plane) -> Pixels<R> {
+    ///
+    /// # Safety
+    /// The plane is one of the call's.
+    pub unsafe fn reach(&self, workspace: &mut Workspace<R>, plane: Plane) -> Pixels<R> {
         let call = self.call;
         let mut row = self.in_value(plane);
         if self.strategy == Strategy::Packed {
@@ -222,7 +227,8 @@ impl<'a, R: Compute> Gather<'a, R> {
                 self.shared_plane(workspace, plane)
             } else {
                 if workspace.packed.replace(plane) != Some(plane) {
-                    call.pack(row, workspace.plane);
+                    // SAFETY: the row is the value's, and only this workspace has the region.
+                    unsafe { call.pack(row, workspace.plane) };
                 }
                 workspace.plane
             };

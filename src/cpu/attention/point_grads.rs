@@ -33,7 +33,7 @@ impl<R: Compute> PointGrads<'_, R> {
     /// Computes the gradients of a batch that has been located among all the pixels.
     ///
     /// # Safety
-    /// No other thread has the batch's queries.
+    /// The batch is of this call, `pixels` are its plane, and no other thread has its queries.
     pub unsafe fn of_located(
         &self,
         workspace: &mut Workspace<R>,
@@ -57,7 +57,8 @@ impl<R: Compute> PointGrads<'_, R> {
         workspace.points.clear_dots();
         for channels in (0..slabs.count()).map(|slab| slabs.get(slab)) {
             let row = call.queries_of(image, plane.head, queries.clone(), channels.clone());
-            let tile = call.grad_tile(row, workspace.tile);
+            // SAFETY: the row is of the output's gradient, and the workspace is this thread's.
+            let tile = unsafe { call.grad_tile(row, workspace.tile) };
             // SAFETY: the points were located among the source's pixels, which are of the kernels'
             // dtype. The tile has their queries and the source's channels.
             unsafe {
@@ -77,7 +78,8 @@ impl<R: Compute> Pass<R> for PointGrads<'_, R> {
         let grads = call.queries_of(image, plane.head, range.clone(), call.slabs().get(0));
         for chunk in batching.chunks() {
             let batch = Batch { plane, queries: range.clone(), chunk };
-            let mut lookahead = call.locate(workspace, &batch, 0..call.pixels);
+            // SAFETY: the queries are the call's, and the chunk is of its points.
+            let mut lookahead = unsafe { call.locate(workspace, &batch, 0..call.pixels) };
             lookahead.after_row(&grads);
             // SAFETY: the batch was just located, and no other thread has these queries.
             unsafe { self.of_located(workspace, &batch, pixels, lookahead) };

@@ -147,7 +147,8 @@ impl<'a, R: Compute> ValueGrad<'a, R> {
     }
 
     /// # Safety
-    /// No other thread has these channels of these pixels or, with `point_grads`, this plane.
+    /// The plane, the channels and the extent are the call's. No other thread has these channels of
+    /// these pixels or, with `point_grads`, this plane.
     unsafe fn compute(
         &self,
         workspace: &mut Workspace<R>,
@@ -166,16 +167,19 @@ impl<'a, R: Compute> ValueGrad<'a, R> {
         // SAFETY: scratch is this thread's own.
         let band = unsafe { Band::open(regions, in_place, pixels.len(), pitch, *is_partial) };
 
-        let point_grads =
-            point_grads.map(|(gather, point_grads)| (point_grads, gather.reach(workspace, plane)));
+        // SAFETY: the plane is the call's.
+        let point_grads = point_grads
+            .map(|(gather, point_grads)| (point_grads, unsafe { gather.reach(workspace, plane) }));
         let batching = Batching::new(levels.clone(), call.points);
         let grads = Block::of(self.grad_output, plane.image);
         for queries in pieces(0..call.queries, batching.queries) {
             let row = call.queries_of(grads, plane.head, queries.clone(), channels.clone());
-            let tile = call.grad_tile(row, workspace.tile);
+            // SAFETY: the row is of the output's gradient, and the workspace is this thread's.
+            let tile = unsafe { call.grad_tile(row, workspace.tile) };
             for chunk in batching.chunks() {
                 let batch = Batch { plane, queries: queries.clone(), chunk };
-                let mut lookahead = call.locate(workspace, &batch, pixels.clone());
+                // SAFETY: the plane, the queries and the chunk are the call's.
+                let mut lookahead = unsafe { call.locate(workspace, &batch, pixels.clone()) };
                 lookahead.after_row(&row);
                 // SAFETY: the points were located among the band's pixels. The tile has their
                 // queries and the band's pitch, and the band is this thread's own.

@@ -9,7 +9,7 @@
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, RwLock, mpsc};
+use std::sync::{Arc, PoisonError, RwLock, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
@@ -61,22 +61,37 @@ extern "C" fn forget_workers() {
     REFUSED_AT.store(0, Relaxed);
 }
 
-/// Runs `body`, which must not unwind, on the calling thread and on up to `helpers` workers that
-/// are free. `limit` workers are started if there are fewer than `helpers`.
+/// A body that workers may run, under the read lock, until this is dropped.
+struct Invitation(Arc<RwLock<Option<Body<'static>>>>);
+
+impl Drop for Invitation {
+    /// Waits for the workers that are running the body, and keeps it from all others.
+    fn drop(&mut self) {
+        let since = Instant::now();
+        while self.0.try_write().is_err() && since.elapsed() < SPIN {
+            std::thread::yield_now();
+        }
+        *self.0.write().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+}
+
+/// Runs `body` on the calling thread and on up to `helpers` workers that are free. `limit` workers
+/// are started if there are fewer than `helpers`. A panic on a worker aborts the process.
 pub(crate) fn run_with_helpers(helpers: usize, limit: usize, body: Body) {
     let Some(newest) =
         workers(helpers, limit).filter(|_| heap_has_room(QUEUE_BYTES + helpers * JOB_BYTES))
     else {
         return body();
     };
-    // SAFETY: only the lifetime changes. Workers use the reference under the read lock, and it is
-    // taken out under the write lock before this function returns, which `body` cannot cut short.
+    // SAFETY: only the lifetime changes. Workers use the reference only under the read lock.
+    // `invitation` takes it out under the write lock when it is dropped, and as a local that is
+    // never moved, it is dropped before this function returns or unwinds.
     let lent = unsafe { std::mem::transmute::<Body, Body<'static>>(body) };
-    let invitation = Arc::new(RwLock::new(Some(lent)));
+    let invitation = Invitation(Arc::new(RwLock::new(Some(lent))));
     let helpers = helpers.min(newest.total);
     let first = NEXT_WORKER.fetch_add(helpers, Relaxed);
     for helper in 0..helpers {
-        let invitation = Arc::clone(&invitation);
+        let invitation = Arc::clone(&invitation.0);
         newest.pool_of(first.wrapping_add(helper) % newest.total).spawn(move || {
             if let Ok(Some(body)) = invitation.try_read().as_deref() {
                 body();
@@ -84,11 +99,6 @@ pub(crate) fn run_with_helpers(helpers: usize, limit: usize, body: Body) {
         });
     }
     body();
-    let since = Instant::now();
-    while invitation.try_write().is_err() && since.elapsed() < SPIN {
-        std::thread::yield_now();
-    }
-    *invitation.write().expect("only a writer can poison the lock") = None;
 }
 
 fn newest() -> Option<&'static Link> {

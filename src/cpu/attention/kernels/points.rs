@@ -123,8 +123,10 @@ struct Position<R> {
 }
 
 impl<R: Real> Position<R> {
+    /// # Safety
+    /// The size is at most 2^31.
     #[inline(always)]
-    fn new(location: R, size: R) -> Self {
+    unsafe fn new(location: R, size: R) -> Self {
         let position = in_pixels(location, size);
         let far = -(R::ONE + R::ONE);
         let near = if (position > far) & (position < size) { position } else { far };
@@ -165,8 +167,10 @@ pub(super) unsafe fn locate<S: Simd>(
     let owned = owned.len() as u32;
     for (i, pair) in pairs[..points.padded_len()].iter().enumerate() {
         let levels = &points.levels;
-        let x = Position::new(pair[0], levels.real_size[0][i]);
-        let y = Position::new(pair[1], levels.real_size[1][i]);
+        // SAFETY: the levels have been filled in, and a level's sides are less than 2^31.
+        let x = unsafe { Position::new(pair[0], levels.real_size[0][i]) };
+        // SAFETY: likewise.
+        let y = unsafe { Position::new(pair[1], levels.real_size[1][i]) };
         let width = levels.size[0][i];
         let height = levels.size[1][i];
         let start = levels.start[i].wrapping_sub(first_owned);

@@ -26,26 +26,58 @@ use crate::dtype::{DType, Element};
 use crate::geometry::patch::{Kind, Patch};
 use crate::options::Isa;
 
-/// The kernels for one instruction set, on memory of one dtype. Each method's safety rules are
-/// those of the function that it calls.
-#[allow(clippy::missing_safety_doc)]
+/// The kernels for one instruction set, on memory of one dtype.
+///
+/// Each method's `# Safety` names the function whose preconditions it has. There, `T` is the dtype
+/// that [`table`](crate::cpu::simd::dispatch::table) was given, so a caller must show that its
+/// memory holds that dtype. A method that ends in `_scalar` uses one lane, and takes any strides.
 pub(crate) trait Kernels<R>: Sync {
     fn isa(&self) -> Isa;
     fn lanes(&self) -> usize;
+    /// # Safety
+    /// As for [`gather_any`].
     unsafe fn gather(&self, job: &Gather<R>);
+    /// # Safety
+    /// As for [`gather_any`].
     unsafe fn gather_scalar(&self, job: &Gather<R>);
+    /// # Safety
+    /// As for [`gather::gather_rows`].
     unsafe fn gather_rows(&self, job: &GatherRows<R>, rows: &[Row<R>]);
+    /// # Safety
+    /// As for [`lines::gather`].
     unsafe fn gather_lines(&self, job: &Lines<R>, fill: R);
+    /// # Safety
+    /// As for [`direct::gather`] with `ADJACENT`.
     unsafe fn gather_direct(&self, batch: &Batch<R>, output: Output, fill: R);
+    /// # Safety
+    /// As for [`direct::gather`].
     unsafe fn gather_direct_scalar(&self, batch: &Batch<R>, output: Output, fill: R);
+    /// # Safety
+    /// As for [`direct_points::gather`] with `ADJACENT`.
     unsafe fn gather_points(&self, batch: &Batch<R>, output: Output);
+    /// # Safety
+    /// As for [`direct_points::gather`].
     unsafe fn gather_points_scalar(&self, batch: &Batch<R>, output: Output);
+    /// # Safety
+    /// As for [`direct::scatter`] with `ADJACENT`.
     unsafe fn scatter_direct(&self, patch: &Patch<R>, bins: &Block, target: &Target);
+    /// # Safety
+    /// As for [`direct::scatter`].
     unsafe fn scatter_direct_scalar(&self, patch: &Patch<R>, bins: &Block, target: &Target);
+    /// # Safety
+    /// As for [`slopes::add`] with `ADJACENT`.
     unsafe fn slopes(&self, job: &Slopes<R>, by_bin: bool, totals: &mut [Totals]);
+    /// # Safety
+    /// As for [`slopes::add`].
     unsafe fn slopes_scalar(&self, job: &Slopes<R>, by_bin: bool, totals: &mut [Totals]);
+    /// # Safety
+    /// As for [`scatter_any`].
     unsafe fn scatter(&self, job: &Scatter<R>);
+    /// # Safety
+    /// As for [`scatter_any`].
     unsafe fn scatter_scalar(&self, job: &Scatter<R>);
+    /// # Safety
+    /// As for [`scatter::scatter_rows`].
     unsafe fn scatter_rows(
         &self,
         job: &ScatterRows,
@@ -53,6 +85,8 @@ pub(crate) trait Kernels<R>: Sync {
         rows: &[Row<R>],
         count: usize,
     );
+    /// # Safety
+    /// As for [`lines::scatter`].
     unsafe fn scatter_lines(&self, job: &Lines<R>, clip: &Range<usize>);
 }
 
@@ -74,10 +108,13 @@ const fn is_real<T: Element>() -> bool {
 }
 
 /// # Safety
-/// As the kernel for the patch's kind asks.
+/// - The window holds, as `T`, each pixel that the tile's rows of bins read, with the tile's channels.
+///   Those are at least a vector, and adjacent unless it has one lane.
+/// - The tile is writable, no other thread uses it, and with `job.stream` it is aligned for that.
+/// - For a patch of points, the tile is scratch whose channels are a multiple of the lanes.
 #[inline(always)]
 unsafe fn gather_any<S: Lanes, T: Element>(s: S, job: &Gather<S::R>) {
-    // SAFETY: each arm runs the kernel for the patch's kind, whose rules are this function's.
+    // SAFETY: the kernel of taps needs the first two preconditions, and that of points all three.
     unsafe {
         match job.patch.kind {
             Kind::Points(points) if const { T::DTYPE.is_float() } => {
@@ -89,13 +126,15 @@ unsafe fn gather_any<S: Lanes, T: Element>(s: S, job: &Gather<S::R>) {
     }
 }
 
-/// `T` is the dtype of the map that a maximum was taken from, or else `S::R`.
-///
 /// # Safety
-/// As the kernel for the patch's kind asks.
+/// - The window holds, as `S::R`, the part of the patch's footprint that is within the clip, and the
+///   tile holds its rows of bins. Both have the tile's channels, which are a multiple of the lanes, and
+///   adjacent unless there is one lane. No other thread uses either.
+/// - For a maximum, `job.maxima` has a window that holds the footprint as `T`, and a tile like the job's.
 #[inline(always)]
 unsafe fn scatter_any<S: Lanes, T: Element>(s: S, job: &Scatter<S::R>) {
-    // SAFETY: each arm runs the kernel for the patch's kind, whose rules are this function's.
+    // SAFETY: the kernel of taps needs the first precondition, and reads nothing as `T`. That of
+    // points needs both.
     unsafe {
         match job.patch.kind {
             Kind::Points(points) => points::scatter::<S, T>(s, job, points),
