@@ -19,12 +19,14 @@ struct Pyramid : RoiAlign<Real> {
     Area corner[4];
     load_row(args.rois, row, int(args.rois.size[1]) - 4, corner);
     const Area area = (corner[2] - corner[0]) * (corner[3] - corner[1]);
-    if (!(area >= value_of<Area>(choice.least_area)) || area >= value_of<Area>(choice.excess_area))
-      return NO_MAP;
-    int map = -1;
+    if (!(area >= 0)) return NO_MAP;
     NO_UNROLL
-    while (map < MAX_MAPS && area >= value_of<Area>(choice.areas[map + 1])) ++map;
-    return map >= 0 && map < MAX_MAPS ? map : OTHER_MAP;
+    for (int map = 0; map < MAX_MAPS; ++map) {
+      if (area >= value_of<Area>(choice.least_areas[map]) &&
+          !(area >= value_of<Area>(choice.excess_areas[map])))
+        return map;
+    }
+    return OTHER_MAP;
   }
 
   // Returns the index of a box's map among this launch's, from its given level or else its area.

@@ -118,10 +118,11 @@ pub unsafe extern "C" fn roikit_multi_scale_roi_align_output_shape(
 /// `data` lists `num_maps` maps that share their images, channels and dtype. `levels` is (R) in any
 /// dtype, and gives each box's index into `data`; a row whose level names no map is bad.
 ///
-/// If `levels` is NULL the maps go from fine to coarse, and a box takes the level
-/// floor(canonical_level + log2(sqrt(area) / canonical_scale) + 1e-6), held between the levels of
-/// the first and last scales and counted from the first. As in torchvision, a box gives zeros if
-/// that count names no map or its area is negative, and a single map takes every box.
+/// If `levels` is NULL a box has the level
+/// floor(canonical_level + log2(sqrt(area) / canonical_scale) + 1e-6), and takes the map nearest
+/// that level, or the coarser of two. A map's level is -log2(scale), rounded toward zero, and the
+/// maps may come in any order. As in torchvision, a single map takes every box, and otherwise a box
+/// with a negative area gives zeros.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn roikit_multi_scale_roi_align(
     data: *const *const roikit_tensor,

@@ -369,13 +369,10 @@ abi! {
     struct Choice {
         /// Each box's map. If it is empty, the box's area decides.
         levels: View,
-        /// The least box area for each of this launch's maps, and for the map after them. NaN marks
-        /// a map that no area reaches.
-        areas: [Number; MAX_MAPS + 1],
-        /// A box with less than this area reads no map of the pyramid.
-        least_area: Number,
-        /// Nor does a box with at least this area.
-        excess_area: Number,
+        /// The least box area for each of this launch's maps, or NaN for a map that takes no box.
+        least_areas: [Number; MAX_MAPS],
+        /// The least area that is too large for each, or NaN if none is.
+        excess_areas: [Number; MAX_MAPS],
         /// The index of this launch's first map among all `num_maps`.
         first_map: i32,
         num_maps: i32,

@@ -4,6 +4,7 @@ mod attention;
 mod crop;
 mod deform_conv;
 mod deform_pool;
+mod level_rule;
 mod operator;
 mod parameters;
 mod pyramid;

@@ -1,5 +1,6 @@
 //! ROIAlign over a feature pyramid, in one call.
 
+use super::level_rule::LevelRule;
 use super::operator::{Operator, check_columns};
 use super::parameters::{check_scale, setters};
 use super::roi_align::{MEAN_BACKWARD, MEAN_FORWARD, ROIS, RoiAlign, RoiAlignParams};
@@ -18,8 +19,6 @@ use crate::tensor::{Tensor, TensorMut};
 /// The place of the boxes' levels among the inputs.
 const LEVELS: usize = 2;
 
-/// Keeps a box of exactly a level's size on that level, in spite of rounding.
-const EPSILON: f64 = 1e-6;
 /// Levels are powers of two, so no scale that f32 holds is further from level 0.
 const MAX_LEVEL: i64 = 150;
 
@@ -90,6 +89,10 @@ impl<'a> MultiScaleRoiAlignParams<'a> {
         Ok(())
     }
 
+    fn level_rule(&self) -> Result<LevelRule> {
+        LevelRule::new(self.spatial_scales, self.canonical_scale, self.canonical_level)
+    }
+
     /// The plain ROIAlign that the boxes of one map get.
     pub(crate) fn on_map(&self, map: usize) -> RoiAlignParams {
         RoiAlignParams::new(self.pooled_size)
@@ -115,10 +118,11 @@ pub fn multi_scale_roi_align_output_shape(
 /// [`roi_align`](crate::roi_align) with each box on one of several maps, in the boxes' order.
 ///
 /// The maps in `data` share their images, channels and dtype. `levels`, of any dtype, gives each
-/// box's index into `data`. Without it the maps go from fine to coarse, and a box takes the level
-/// `floor(canonical_level + log2(sqrt(area) / canonical_scale) + 1e-6)`, held between the levels of
-/// the first and last scales and counted from the first. As in torchvision, a box gives zeros if
-/// that count names no map or its area is negative, and a single map takes every box.
+/// box's index into `data`. Without it a box has the level
+/// `floor(canonical_level + log2(sqrt(area) / canonical_scale) + 1e-6)`, and takes the map nearest
+/// that level, or the coarser of two. A map's level is `-log2(scale)`, rounded toward zero, and the
+/// maps may come in any order. As in torchvision, a single map takes every box, and otherwise a box
+/// with a negative area gives zeros.
 ///
 /// # Errors
 /// As for [`roi_align`](crate::roi_align), and if an entry of `levels` names no map.
@@ -193,7 +197,7 @@ impl Operator for MultiScaleRoiAlignParams<'_> {
 
     fn forward_cpu(&self, call: &Forward) -> Result<()> {
         let shapes = try_collect(call.list(FEATURES).iter().map(Tensor::dims))?;
-        cpu::pooling::forward(&Pyramid::new(self, call, &shapes), call)
+        cpu::pooling::forward(&Pyramid::new(self, call, &shapes)?, call)
     }
 
     fn backward_cpu(&self, call: &Backward) -> Result<()> {
@@ -202,15 +206,16 @@ impl Operator for MultiScaleRoiAlignParams<'_> {
         let skipped = [images, channels, 0, 0];
         let shapes =
             call.gradients(FEATURES).map(|grad| grad.map_or(skipped, |grad| grad.view().dims()));
-        cpu::pooling::backward(&Pyramid::new(self, call, &try_collect(shapes)?), call)
+        cpu::pooling::backward(&Pyramid::new(self, call, &try_collect(shapes)?)?, call)
     }
 
     fn forward_gpu(&self, call: &Forward, ordinal: u32) -> Result<()> {
         let queue = &Queue::open(ordinal, call.options())?;
         let maps = try_collect(call.list(FEATURES).iter().map(View::input))?;
         let output = call.output();
+        let rule = self.level_rule()?;
         for (first, plan) in launches(call, &maps, View::output(output), output.view().dtype())? {
-            let args = |pooling| self.kernel_args(call, first, pooling);
+            let args = |pooling| self.kernel_args(call, &rule, first, pooling);
             // SAFETY: the views are those of a checked call, and kernels check each box and level.
             unsafe { plan.gather(queue, MEAN_FORWARD, self.sampling_ratio, args) }?;
         }
@@ -223,10 +228,11 @@ impl Operator for MultiScaleRoiAlignParams<'_> {
         let skipped = View { size: [images, channels, 0, 0], ..View::default() };
         let maps = call.gradients(FEATURES).map(|grad| grad.map_or(skipped, View::output));
         let source = call.grad_output();
+        let rule = self.level_rule()?;
         for (first, plan) in
             launches(call, &try_collect(maps)?, View::input(source), source.dtype())?
         {
-            let args = |pooling| self.kernel_args(call, first, pooling);
+            let args = |pooling| self.kernel_args(call, &rule, first, pooling);
             // SAFETY: the views are those of a checked call, or have no pixels to write.
             unsafe { plan.scatter_grids(queue, MEAN_BACKWARD, args) }?;
         }
@@ -251,6 +257,7 @@ impl MultiScaleRoiAlignParams<'_> {
     fn kernel_args(
         &self,
         call: &Checked,
+        rule: &LevelRule,
         first: usize,
         pooling: gpu::abi::Pooling,
     ) -> RoiAlignArgs {
@@ -261,81 +268,15 @@ impl MultiScaleRoiAlignParams<'_> {
         if let Some(levels) = call.optional(LEVELS) {
             choice.levels = View::input(levels);
         } else {
-            let rule = LevelRule::new(self);
-            let least_area = |map| match map > scales.len() {
-                true => f64::NAN,
-                false => with_real!(rois.dtype(), |R| rule.least_area::<R>(map)),
-            };
-            choice.areas = std::array::from_fn(|map| least_area(first + map).into());
-            choice.least_area = least_area(0).into();
-            choice.excess_area = least_area(scales.len()).into();
+            for slot in 0..MAX_MAPS {
+                let areas = with_real!(rois.dtype(), |R| rule.areas_of::<R>(first + slot));
+                [choice.least_areas[slot], choice.excess_areas[slot]] = areas.map(Into::into);
+            }
         }
         let spatial_scales =
             std::array::from_fn(|map| scales.get(first + map).map_or(0.0, |&scale| scale).into());
         RoiAlignArgs { spatial_scales, choice, ..self.on_map(0).kernel_args(rois, pooling) }
     }
-}
-
-/// Equation 1 of the FPN paper, in torchvision's order of operations.
-#[derive(Clone, Copy)]
-struct LevelRule {
-    canonical_scale: f64,
-    canonical_level: f64,
-    /// The levels of the first map and of the last.
-    first: f64,
-    last: f64,
-}
-
-impl LevelRule {
-    pub fn new(params: &MultiScaleRoiAlignParams) -> Self {
-        let level = |scale: f64| f64::from(-log2(scale as f32).trunc());
-        let scales = params.spatial_scales;
-        Self {
-            canonical_scale: params.canonical_scale,
-            canonical_level: params.canonical_level as f64,
-            first: level(scales[0]),
-            last: level(scales[scales.len() - 1]),
-        }
-    }
-
-    /// A box's level, counted from the first map's. It is NaN if the area is negative.
-    fn map<R: Real>(&self, [x1, y1, x2, y2]: [f64; 4]) -> f64 {
-        self.map_of_area((R::of(x2) - R::of(x1)) * (R::of(y2) - R::of(y1)))
-    }
-
-    fn map_of_area<R: Real>(&self, area: R) -> f64 {
-        let ratio = R::of(area.into_f64().sqrt()) / R::of(self.canonical_scale);
-        let level = (R::of(self.canonical_level) + log2(ratio) + R::of(EPSILON)).into_f64().floor();
-        if level.is_nan() { level } else { level.max(self.first).min(self.last) - self.first }
-    }
-
-    /// The least area that goes to `map` or a later one, or NaN if none does. With these a GPU
-    /// decides exactly as the CPU, whatever its own logarithm would round to.
-    pub fn least_area<R: Real>(&self, map: usize) -> f64 {
-        // Positive numbers are ordered as their bits, and an f32 leaves the low bits of an f64 zero.
-        let unused =
-            if R::DTYPE == DType::F64 { 0 } else { f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS };
-        let area = |rank: u64| f64::from_bits(rank << unused);
-        let reaches = |rank| self.map_of_area(R::of(area(rank))) >= map as f64;
-        let mut low = 0;
-        let mut high = f64::INFINITY.to_bits() >> unused;
-        if !reaches(high) {
-            return f64::NAN;
-        }
-        if reaches(low) {
-            return 0.0;
-        }
-        while low < high {
-            let middle = low.midpoint(high);
-            if reaches(middle) { high = middle } else { low = middle + 1 }
-        }
-        area(low)
-    }
-}
-
-/// Taken in f64 and rounded, so that it does not vary with the platform's f32 routine.
-fn log2<R: Real>(value: R) -> R {
-    R::of(value.into_f64().log2())
 }
 
 /// Boxes on several maps that share their images and channels.
@@ -352,9 +293,10 @@ impl<'a> Pyramid<'a> {
         params: &'a MultiScaleRoiAlignParams<'a>,
         call: &Checked<'a>,
         shapes: &'a [[usize; 4]],
-    ) -> Self {
+    ) -> Result<Self> {
         let rois = Rois::corners(*call.input(ROIS), call.options());
-        Self { params, rois, levels: call.optional(LEVELS), rule: LevelRule::new(params), shapes }
+        let rule = params.level_rule()?;
+        Ok(Self { params, rois, levels: call.optional(LEVELS), rule, shapes })
     }
 
     /// Calls `work` with the plain ROIAlign that a box gets.
@@ -377,15 +319,16 @@ impl<'a> Pyramid<'a> {
         }
         let map = match self.levels {
             Some(levels) => levels.get([roi]),
-            None if maps == 1 => 0.0,
-            None => with_real!(rois.dtype(), |R| self.rule.map::<R>(rois.unscaled(roi))),
+            None if maps == 1 => return Ok(Some(0)),
+            None => {
+                return Ok(with_real!(rois.dtype(), |R| self.rule.map::<R>(rois.unscaled(roi))));
+            }
         };
-        let exists = (0.0..maps as f64).contains(&map) && map.fract() == 0.0;
-        if !exists && self.levels.is_some() {
+        if !(0.0..maps as f64).contains(&map) || map.fract() != 0.0 {
             let last = maps - 1;
             fail!(InvalidArgument, "levels: row {roi} is {map}, expected a map from 0 to {last}");
         }
-        Ok(exists.then_some(map as usize))
+        Ok(Some(map as usize))
     }
 }
 

@@ -127,8 +127,8 @@ fn cases() -> Vec<Case> {
         // No box picks the last map.
         Case::scattered([1, 65, 6, 5], 8, pooled([2, 1], &SCALES[..3])).with_levels(U8, 2),
         Case::scattered([2, 8, 4, 5], 8, pooled([1, 2], &[0.3, 0.7])).with_levels(F32, 2),
-        // Level 2 counts past the last map.
-        Case::scattered([1, 4, 16, 16], 16, pooled([2, 2], &[1.0, 0.25]).aligned(true)),
+        // Out of order, and with no map of level 1.
+        Case::scattered([1, 4, 5, 5], 16, pooled([2, 2], &[0.25, 1.0, 0.125]).aligned(true)),
         Case::scattered([2, 5, 6, 6], 0, pooled([2, 2], SCALES)),
     ]
 }
@@ -174,7 +174,21 @@ fn a_box_takes_the_level_of_the_fpn_paper() {
     assert_eq!(read, [1.0, 1.0, 2.0, 2.0, 3.0, 3.0, 3.0, 4.0, 4.0]);
     assert_eq!(maps_read(&scales, &[[56.0, 896.0], [-9.0, 9.0]]), [3.0, 0.0]);
     assert_eq!(maps_read(&[0.25], &[[3000.0; 2], [-9.0, 9.0]]), [1.0, 1.0]);
-    assert_eq!(maps_read(&[0.25, 0.0625], &[[9.0; 2], [112.0; 2], [224.0; 2]]), [1.0, 2.0, 0.0]);
+}
+
+#[test]
+fn a_box_takes_the_nearest_map_whatever_their_order_and_gaps() {
+    let of_levels_1_to_6 = [28.0, 56.0, 112.0, 224.0, 448.0, 896.0].map(|side| [side; 2]);
+    let cases: [(&[f64], _); 5] = [
+        (&[0.25, 0.125, 0.03125], [1, 1, 2, 3, 3, 3]),
+        (&[0.03125, 0.0625, 0.125, 0.25], [4, 4, 3, 2, 1, 1]),
+        (&[0.0625, 0.5, 0.015625], [2, 2, 1, 1, 3, 3]),
+        (&[0.2, 0.25, 0.25, 0.03125], [2, 2, 2, 4, 4, 4]),
+        (&[0.3, 0.15, 0.075], [1, 2, 3, 3, 3, 3]),
+    ];
+    for (scales, maps) in cases {
+        assert_eq!(maps_read(scales, &of_levels_1_to_6), maps.map(|map: u8| f32::from(map)));
+    }
 }
 
 /// Both directions must refuse the forward call's input number `input` once it is changed.
@@ -270,7 +284,8 @@ mod gpu {
                 let sides = (-12..12).map(|step| border * (1.0 + f64::from(step) * last_place));
                 rows.extend(sides.map(|side| [0.0, 0.0, 0.0, side, side]));
             }
-            for scales in [ELEVEN, &[1.0, 0.25]] {
+            let shuffled = &[0.25, 1.0, 1e-3, 0.25, 0.2, 0.01, 0.002, 0.004, 0.5, 0.03];
+            for scales in [ELEVEN, shuffled] {
                 let case = Case::scattered([1, 4, 6, 7], 0, pooled(scales));
                 let case = Case { rois: Array::rows(dtype, &rows), ..case };
                 for mut call in Call::both(&case, F32) {

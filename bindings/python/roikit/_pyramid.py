@@ -47,11 +47,11 @@ def multi_scale_roi_align(
     """`roi_align` with each box on one map of a feature pyramid, in the boxes' order.
 
     Args:
-        data: The maps, from fine to coarse. They share their images, channels and dtype.
+        data: The maps, in any order. They share their images, channels and dtype.
         spatial_scales: The scale of each map.
-        levels: Each box's index into `data`. Without it, a box takes the level
-            `floor(canonical_level + log2(sqrt(area) / canonical_scale))` as in torchvision, where
-            the map of level k has the scale 2^-k.
+        levels: Each box's index into `data`. Without it, a box takes the map nearest the level
+            `floor(canonical_level + log2(sqrt(area) / canonical_scale))`, or the coarser of two.
+            The map of level k has the scale 2^-k.
 
     The other arguments, and the result, are those of `roi_align`.
     """

@@ -5,13 +5,20 @@ use roikit::{MultiScaleRoiAlignParams, RoiAlignParams};
 use super::{roi_align, roi_align_backward};
 use crate::harness::Array;
 
-/// The map that a box reads. The number may name none.
+/// The map that a box reads, or NaN.
 fn pyramid_map(row: &[f64], params: &MultiScaleRoiAlignParams) -> f64 {
-    let [first, .., last] = *params.spatial_scales else { return 0.0 };
-    let [first, last] = [first, last].map(|scale| -scale.log2().trunc());
+    let scales = params.spatial_scales;
     let side = ((row[3] - row[1]) * (row[4] - row[2])).sqrt();
+    if scales.len() > 1 && side.is_nan() {
+        return f64::NAN;
+    }
     let level = params.canonical_level as f64 + (side / params.canonical_scale).log2() + 1e-6;
-    level.floor().clamp(first, last) - first
+    let preference = |map: usize| {
+        let own = -scales[map].log2().trunc();
+        [(own - level.floor().clamp(-2000.0, 2000.0)).abs(), -own, -scales[map]]
+    };
+    let is_better = |best, map| if preference(map) < preference(best) { map } else { best };
+    (0..scales.len()).fold(0, is_better) as f64
 }
 
 /// For one map: plain ROIAlign's boxes, where those of other maps are padding, and its parameters.

@@ -39,6 +39,17 @@ def test_each_box_is_pooled_from_its_level(options, levels):
         assert_close(grads[level], back)
 
 
+@pytest.mark.parametrize(
+    ("order", "nearest"), [([0, 1, 3], [0, 1, 2, 2]), ([3, 2, 1, 0], [3, 2, 1, 0])]
+)
+def test_maps_may_skip_a_level_or_come_in_any_order(order, nearest):
+    arguments = ([MAPS[i] for i in order], ROIS, 2, [SCALES[i] for i in order])
+    levels = np.take(nearest, by_rule().astype(int))
+    assert set(by_rule()) == {0, 1, 2, 3}
+    expected = roikit.multi_scale_roi_align(*arguments, levels=levels)
+    assert_close(roikit.multi_scale_roi_align(*arguments), expected)
+
+
 def test_nhwc_and_accumulation():
     maps = [each.transpose(0, 2, 3, 1).copy() for each in MAPS]
     expected = roikit.multi_scale_roi_align(MAPS, ROIS, 2, np.array(SCALES))

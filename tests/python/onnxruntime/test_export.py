@@ -91,6 +91,18 @@ def test_standard_operators_are_the_default_again_afterwards(dynamo, tmp_path):
     check(Standard(), tmp_path / "model.onnx", nodes=1 + 2 * len(MAPS))
 
 
+class Shuffled(torch.nn.Module):
+    """The maps are of the levels 6, 2, 3 and 3."""
+
+    def forward(self, rois, *maps):
+
+
+@each_exporter
+def test_standard_operators_take_the_nearest_map(dynamo, tmp_path):
+    assert export(Shuffled(), tmp_path / "model.onnx", dynamo) == []
+    check(Shuffled(), tmp_path / "model.onnx", nodes=4)
+
+
 class Attention(torch.nn.Module):
     """The levels' sizes as a tensor, and as a list."""
 

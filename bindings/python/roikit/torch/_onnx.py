@@ -172,10 +172,17 @@ def _levels(
     if len(scales) == 1:
         return torch.zeros_like(rois[:, 0])
     rois = rois if rois.dtype == torch.float64 else rois.float()
-    first, last = (float(int(-math.log2(scale))) for scale in (scales[0], scales[-1]))
     area = (rois[:, 3] - rois[:, 1]) * (rois[:, 4] - rois[:, 2])
     level = torch.floor(canonical_level + torch.log2(area.sqrt() / canonical_scale) + 1e-6)
-    return (level.clamp(first, last) - first).masked_fill(area < 0, -1)
+    # The finest map of each level. A box takes the nearest, or the coarser of two.
+    maps: dict[int, int] = {}
+    for index in sorted(range(len(scales)), key=lambda index: -scales[index]):
+        maps.setdefault(int(-math.log2(scales[index])), index)
+    levels = list(maps)
+    chosen = torch.full_like(level, maps[levels[0]])
+    for finer, coarser in zip(levels, levels[1:]):
+        chosen = chosen.masked_fill(level >= (finer + coarser) / 2, maps[coarser])
+    return chosen.masked_fill(area < 0, -1)
 
 
 def multi_scale_roi_align(
