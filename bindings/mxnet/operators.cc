@@ -206,7 +206,8 @@ struct DeformPsroiPool
     attributes.get("group_size", params.group_size);
     attributes.get("part_size", params.part_size);
     attributes.get("sample_per_part", params.sample_per_part);
-    attributes.get("trans_std", params.trans_std);
+    // MXNet's default, on which the graphs that `convert` has saved rely.
+    params.trans_std = attributes.optional("trans_std", 0.0);
   }
 
   Shape<4> infer_shape(std::vector<PartialShape>& inputs) const override {

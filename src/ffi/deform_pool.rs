@@ -6,6 +6,7 @@ use super::sized::{self, Growable, count, counts};
 use super::status::{guard, roikit_status};
 use super::tensor::{input, optional_input, optional_output, roikit_tensor};
 use crate::error::Result;
+use crate::operators::UNSET_TRANS_STD;
 use crate::{
     DeformPsroiPoolParams, deform_psroi_pool, deform_psroi_pool_backward,
     deform_psroi_pool_output_shape,
@@ -30,7 +31,8 @@ pub struct roikit_deform_psroi_pool_params {
     pub part_size: i64,
     /// Samples along each side of a bin, from 1 to 256. Default 1.
     pub sample_per_part: i64,
-    /// An offset of 1 moves a bin by this share of the box's side. Default 0.
+    /// An offset of 1 moves a bin by this share of the box's side. A call with offsets must set it.
+    /// Default -1: not set.
     pub trans_std: f64,
 }
 
@@ -45,7 +47,7 @@ unsafe impl Growable for roikit_deform_psroi_pool_params {
         group_size: 1,
         part_size: 0,
         sample_per_part: 1,
-        trans_std: 0.0,
+        trans_std: UNSET_TRANS_STD,
     };
 }
 

@@ -54,7 +54,6 @@ static void pooling(void) {
   roikit_deform_psroi_pool_params p;
   roikit_deform_psroi_pool_params_init(&p, sizeof p);
   p.pooled_size[0] = p.pooled_size[1] = 1;
-  p.trans_std = 0.5;
   CHECK(roikit_deform_psroi_pool_output_shape(MAP, 1, &p, shape) == ROIKIT_OK);
   CHECK(memcmp(shape, PIXEL, sizeof shape) == 0);
 
@@ -63,6 +62,10 @@ static void pooling(void) {
   roikit_deform_psroi_pool_backward(&output, data, &rois, &offset, &p, &grad_data, ROIKIT_WRITE, \
                                     NULL, ROIKIT_SKIP, &grad_offset, ROIKIT_WRITE, NULL)
   CHECK(POOL(NULL) == ROIKIT_OK && out == 1);
+  CHECK(refused(POOL(&offset), "trans_std") && refused(UNPOOL(&data), "trans_std"));
+  p.trans_std = 0;
+  CHECK(POOL(&offset) == ROIKIT_OK && out == 1);
+  p.trans_std = 0.5;
   CHECK(POOL(&offset) == ROIKIT_OK && out == 6);
 
   out = 8;

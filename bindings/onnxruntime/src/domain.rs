@@ -181,8 +181,8 @@ fn deform_psroi_pool(call: &Call, attributes: &Attributes) -> Result<()> {
         .output_dim(attributes.or("output_dim", 0)?)
         .group_size(attributes.or("group_size", 1)?)
         .part_size(attributes.or("part_size", 0)?)
-        .sample_per_part(attributes.or("sample_per_part", 1)?)
-        .trans_std(attributes.or("trans_std", 0.0)?);
+        .sample_per_part(attributes.or("sample_per_part", 1)?);
+    let params = params.trans_std(attributes.or("trans_std", params.trans_std)?);
     let data = call.input(0, "data")?;
     let rois = call.input(1, "rois")?;
     let count = rois.dims::<2>()?[0];

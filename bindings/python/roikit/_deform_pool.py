@@ -10,6 +10,9 @@ from ._arrays import Call
 from ._ffi import ffi
 from ._operator import Input, Operator
 
+# The library's `trans_std` when none is given.
+_UNSET = -1.0
+
 
 class _DeformPool(Operator):
     def check_params(self, params: Any) -> None:
@@ -33,7 +36,7 @@ DEFORM_POOL = _DeformPool(
         "group_size": integer,
         "part_size": integer,
         "sample_per_part": integer,
-        "trans_std": real,
+        "trans_std": lambda value, name: _UNSET if value is None else real(value, name),
     },
     shape_from=("data", "rois"),
 )
@@ -50,7 +53,7 @@ def deform_psroi_pool(
     group_size: int = 1,
     part_size: int = 0,
     sample_per_part: int = 1,
-    trans_std: float = 0.0,
+    trans_std: float | None = None,
     layout: str = "NCHW",
     out: Any = None,
     accumulate: bool = False,
@@ -67,7 +70,7 @@ def deform_psroi_pool(
         part_size: The bins are cut into this many parts each way, each with its own offset. With
             0, each bin is a part.
         sample_per_part: Samples along each side of a bin. Those off the map are left out.
-        trans_std: An offset of 1 moves a bin by this share of the box's side.
+        trans_std: An offset of 1 moves a bin by this share of the box's side. Offsets need it.
         layout: "NCHW" or "NHWC": the axis order of `data`, `offset` and the result.
 
     The other arguments, and the result, are those of `roi_align`.
@@ -88,7 +91,7 @@ def deform_psroi_pool_backward(
     group_size: int = 1,
     part_size: int = 0,
     sample_per_part: int = 1,
-    trans_std: float = 0.0,
+    trans_std: float | None = None,
     wrt: str | Iterable[str] | None = None,
     layout: str = "NCHW",
     out: Mapping[str, Any] | None = None,

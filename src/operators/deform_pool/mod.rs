@@ -19,6 +19,9 @@ use crate::tensor::{Tensor, TensorMut};
 const ROIS: usize = 1;
 const OFFSET: usize = 2;
 
+/// No default suits every model, and with 0 the offsets would do nothing and never learn.
+pub(crate) const UNSET_TRANS_STD: f64 = -1.0;
+
 /// What [`deform_psroi_pool`](crate::deform_psroi_pool) computes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -36,12 +39,13 @@ pub struct DeformPsroiPoolParams {
     pub part_size: usize,
     /// Samples along each side of a bin, from 1 to 256.
     pub sample_per_part: usize,
-    /// An offset of 1 moves a bin by this share of the box's side.
+    /// An offset of 1 moves a bin by this share of the box's side. A call with offsets must set it:
+    /// the default, -1, means that it is not set.
     pub trans_std: f64,
 }
 
 impl DeformPsroiPoolParams {
-    /// Scale 1, one group, one sample a bin, and a `trans_std` of 0.
+    /// Scale 1, one group, one sample a bin, and no `trans_std`.
     pub fn new(pooled_size: [usize; 2]) -> Self {
         Self {
             pooled_size,
@@ -50,7 +54,7 @@ impl DeformPsroiPoolParams {
             group_size: 1,
             part_size: 0,
             sample_per_part: 1,
-            trans_std: 0.0,
+            trans_std: UNSET_TRANS_STD,
         }
     }
 
@@ -61,7 +65,9 @@ impl DeformPsroiPoolParams {
         check_pooled_size("group_size", [self.group_size; 2])?;
         check_pooled_size("part_size", self.parts())?;
         check_scale("spatial_scale", self.spatial_scale)?;
-        check_scale("trans_std", self.trans_std)?;
+        if self.trans_std != UNSET_TRANS_STD {
+            check_scale("trans_std", self.trans_std)?;
+        }
         if self.sample_per_part == 0 {
             fail!(InvalidArgument, "sample_per_part: is 0, expected at least 1");
         }
@@ -111,7 +117,7 @@ pub fn deform_psroi_pool_output_shape(
 /// bin with none, as under an offset that is not finite, is 0.
 ///
 /// # Errors
-/// As for [`roi_align`](crate::roi_align).
+/// As for [`roi_align`](crate::roi_align), and if there are offsets and `trans_std` is not set.
 pub fn deform_psroi_pool(
     data: Tensor,
     rois: Tensor,
@@ -238,7 +244,7 @@ fn count_classes(offset: Option<&Tensor>) -> usize {
     offset.map_or(1, |offset| offset.dims()[1] / 2)
 }
 
-/// Checks the offsets against the shape of the output.
+/// Checks the offsets against the shape of the output, and that they have a unit.
 fn check_offset(
     offset: &Tensor,
     [count, channels, ..]: [usize; 4],
@@ -257,6 +263,13 @@ fn check_offset(
             InvalidArgument,
             "offset: has shape {shape:?}, expected [at least {count}, 2 * classes, {down}, {across}] \
              with classes that divide the {channels} output channels"
+        );
+    }
+    if params.trans_std == UNSET_TRANS_STD {
+        fail!(
+            InvalidArgument,
+            "trans_std: is not set, expected the share of a box's side that an offset of 1 moves \
+             a bin by, such as 0.1"
         );
     }
     Ok(())

@@ -157,6 +157,8 @@ fn parameters_out_of_range_are_refused() {
         (DeformPsroiPoolParams::new([2, 16385]), "pooled_size"),
         (params().spatial_scale(f64::NAN), "spatial_scale"),
         (params().trans_std(f64::INFINITY), "trans_std"),
+        (params().trans_std(-0.5), "trans_std"),
+        (DeformPsroiPoolParams::new([2, 2]), "trans_std: is not set"),
         (params().sample_per_part(0), "sample_per_part"),
         (params().sample_per_part(257), "sample_per_part"),
         (params().group_size(0), "group_size"),

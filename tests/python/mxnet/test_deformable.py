@@ -250,6 +250,19 @@ def test_attributes_must_agree_with_the_arrays(change, message):
         ModulatedDeformableConvolution(**on_mxnet(CONVOLVED), **{**CONVOLUTION, **change}).asnumpy()
 
 
+def test_only_a_call_in_mxnets_form_has_a_default_trans_std():
+    settings = {key: value for key, value in POOLING.items() if key != "trans_std"}
+    expected, _ = imperative(mx.nd.contrib.DeformablePSROIPooling, POOLED, settings)
+    assert_close(imperative(DeformablePSROIPooling, POOLED, settings)[0], expected)
+    assert_close(
+        mx.nd.roikit_DeformablePSROIPooling(*on_mxnet(POOLED).values(), **settings).asnumpy(),
+        expected,
+    )
+    del settings["output_dim"]
+    with pytest.raises(TypeError, match="trans_std: this argument is required"):
+        DeformablePSROIPooling(**on_mxnet(POOLED), **settings)
+
+
 def test_pooling_names_a_wrong_argument():
     with pytest.raises(mx.MXNetError, match="expected output_dim"):
         DeformablePSROIPooling(**on_mxnet(POOLED), **{**POOLING, "output_dim": 5})

@@ -328,8 +328,16 @@ def test_revert_spells_out_roikits_defaults():
         (lambda a, **k: ours.ROIAlign(a, a, 2, rois_gradient=True, **k), "rois_gradient"),
         (lambda a, **k: ours.ROIAlignRotated(a, a, 2, aligned=True, **k), "aligned"),
         (lambda a, **k: ours.CropAndResize(a, a, a, 2, **k), "like roikit_CropAndResize"),
-        (lambda a, **k: ours.DeformablePSROIPooling(a, a, a, pooled_size=2, **k), "output_dim"),
-        (lambda a, **k: ours.DeformablePSROIPooling(a, a, a, pooled_size=(2, 3), **k), "pooled"),
+        (
+            lambda a, **k: ours.DeformablePSROIPooling(a, a, pooled_size=2, no_trans=True, **k),
+            "output_dim",
+        ),
+        (
+            lambda a, **k: ours.DeformablePSROIPooling(
+                a, a, pooled_size=(2, 3), no_trans=True, **k
+            ),
+            "pooled",
+        ),
         (
             lambda a, **k: ours.ModulatedDeformableConvolution(
                 a, a, kernel=1, num_filter=1, no_mask=True, **k

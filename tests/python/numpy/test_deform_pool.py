@@ -36,6 +36,16 @@ def test_no_offsets_move_nothing():
     assert_close(grads["data"], backward(offset=0 * OFFSET)["data"])
 
 
+def test_offsets_need_a_trans_std_which_may_be_zero():
+    arguments = (DATA, ROIS, OFFSET)
+    unmoved = roikit.deform_psroi_pool(DATA, ROIS, None, 3)
+    assert_close(roikit.deform_psroi_pool(*arguments, 3, trans_std=0), unmoved)
+    with pytest.raises(ValueError, match=r"^trans_std: is not set"):
+        roikit.deform_psroi_pool(*arguments, 3)
+    with pytest.raises(ValueError, match=r"^trans_std: is not set"):
+        roikit.deform_psroi_pool_backward(unmoved, *arguments)
+
+
 def test_spare_rows_of_offsets_get_zeros():
     longer = np.concatenate([OFFSET, OFFSET])
     assert_close(forward(offset=longer), forward())

@@ -112,6 +112,12 @@ def test_an_integer_image_gives_float32():
         ("RoiAlign", {**PLAIN, "rois": ROIS + 5}, SIZE, "rois: row 0 names image"),
         ("MultiScaleRoiAlign", PLAIN, SCALES, "spatial_scales: has 4 entries for 2 inputs"),
         (
+            "DeformPsroiPool",
+            {**PLAIN, "offset": OFFSET},
+            {"pooled_size": (3, 3)},
+            "trans_std: is not set",
+        ),
+        (
             "MultiScaleDeformableAttention",
             {**ATTENDED, "spatial_shapes": np.ones((3, 2), np.int32)},
             {},

@@ -239,7 +239,7 @@ def DeformablePSROIPooling(
     pooled_size: int | Sequence[int] | None = None,
     part_size: int = 0,
     sample_per_part: int = 1,
-    trans_std: float = 0.0,
+    trans_std: float | None = None,
     no_trans: bool = False,
     name: str | None = None,
     attr: dict[str, str] | None = None,
@@ -247,8 +247,12 @@ def DeformablePSROIPooling(
 ) -> Any:
     """Stands in for `contrib.DeformablePSROIPooling`; see `roikit.deform_psroi_pool`.
 
-    `trans` holds the offsets, and is not looked at with `no_trans`.
+    `trans` holds the offsets, and is not looked at with `no_trans`. They need a `trans_std`, unless
+    the call gives `output_dim` as MXNet's operator requires: it then has MXNet's default, 0.
     """
+    if trans_std is None and (flag(no_trans, "no_trans") or integer(output_dim, "output_dim")):
+        trans_std = 0.0
+    trans_std = _required(trans_std, "trans_std")
     settings = (spatial_scale, output_dim, group_size, part_size, sample_per_part, trans_std)
     attributes = _as_attributes(DEFORM_POOL, (_required(pooled_size, "pooled_size"), *settings))
     attributes["no_trans"] = flag(no_trans, "no_trans")
