@@ -179,7 +179,8 @@ typedef struct roikit_deform_psroi_pool_params {
   int64_t part_size;
   // Samples along each side of a bin, from 1 to 256. Default 1.
   int64_t sample_per_part;
-  // An offset of 1 moves a bin by this share of the box's side. Default 0.
+  // An offset of 1 moves a bin by this share of the box's side. A call with offsets must set it.
+  // Default -1: not set.
   double trans_std;
 } roikit_deform_psroi_pool_params;
 
@@ -592,6 +593,20 @@ roikit_status roikit_deform_psroi_pool_backward(const struct roikit_tensor *grad
                                                 int32_t grad_offset_req,
                                                 const struct roikit_options *options);
 
+// Marks the end of the work that is queued on the stream of `options`, on the GPU `device_id`, and
+// sets `*event`. That is NULL if the stream is being captured in a graph. The context that the work
+// is in must outlive the event.
+roikit_status roikit_gpu_event_record(int32_t device_id,
+                                      const struct roikit_options *options,
+                                      void **event);
+
+// 1 if the work before the event may yet run, and 0 if it has run or failed, or `event` is NULL. Any
+// thread may ask, even while a graph is being captured.
+int32_t roikit_gpu_event_is_pending(const void *event);
+
+// Frees an event, pending or not. NULL is ignored.
+void roikit_gpu_event_destroy(void *event);
+
 // Sets the defaults: `roikit_multi_scale_roi_align_params_init(&params, sizeof params)`.
 void roikit_multi_scale_roi_align_params_init(struct roikit_multi_scale_roi_align_params *params,
                                               size_t size);
@@ -608,10 +623,11 @@ roikit_status roikit_multi_scale_roi_align_output_shape(const int64_t *data_shap
 // `data` lists `num_maps` maps that share their images, channels and dtype. `levels` is (R) in any
 // dtype, and gives each box's index into `data`; a row whose level names no map is bad.
 //
-// If `levels` is NULL the maps go from fine to coarse, and a box takes the level
-// floor(canonical_level + log2(sqrt(area) / canonical_scale) + 1e-6), held between the levels of
-// the first and last scales and counted from the first. As in torchvision, a box gives zeros if
-// that count names no map or its area is negative, and a single map takes every box.
+// If `levels` is NULL a box has the level
+// floor(canonical_level + log2(sqrt(area) / canonical_scale) + 1e-6), and takes the map nearest
+// that level, or the coarser of two. A map's level is -log2(scale), rounded toward zero, and the
+// maps may come in any order. As in torchvision, a single map takes every box, and otherwise a box
+// with a negative area gives zeros.
 roikit_status roikit_multi_scale_roi_align(const struct roikit_tensor *const *data,
                                            const struct roikit_tensor *rois,
                                            const struct roikit_tensor *levels,

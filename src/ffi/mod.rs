@@ -11,6 +11,7 @@ mod crop;
 mod deform_conv;
 mod deform_pool;
 mod entry;
+mod event;
 #[cfg(target_pointer_width = "64")]
 mod layout;
 mod pyramid;

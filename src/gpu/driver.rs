@@ -1,5 +1,8 @@
 //! The CUDA driver, loaded at run time: contexts, modules and launches.
 
+#[cfg_attr(not(feature = "capi"), allow(dead_code, reason = "only C asks for events"))]
+mod event;
+
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_int, c_void};
 use std::ptr::null_mut;
@@ -7,6 +10,8 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUpointer_attribute, CUresult};
 
+#[cfg(feature = "capi")]
+pub(crate) use self::event::Event;
 use super::abi::{Field, Grid, Kernel, MODULES};
 use super::libcuda::{Libcuda, Opened};
 use crate::dtype::DType;
@@ -193,7 +198,7 @@ impl Context {
     }
 }
 
-/// Runs `work`, which may allocate but queues nothing, even while a CUDA graph is being captured.
+/// Runs `work`, which may allocate or poll but queues nothing, even while a CUDA graph is being captured.
 fn despite_capture<T>(
     cuda: &Libcuda,
     work: impl FnOnce() -> Result<T, CUresult>,

@@ -14,6 +14,8 @@ mod points;
 mod scatter;
 mod workspace;
 
+#[cfg(feature = "capi")]
+pub(crate) use driver::Event;
 pub(crate) use driver::{Queue, device_of, state};
 pub(crate) use engines::{GatherKernels, Plan, store_zeros};
 pub(crate) use scatter::ScatterKernels;

@@ -40,6 +40,22 @@ impl Queue {
     }
 }
 
+#[cfg(feature = "capi")]
+pub(crate) enum Event {}
+
+#[cfg(feature = "capi")]
+impl Event {
+    /// # Safety
+    /// It cannot be called. The signature is that of the driver's.
+    pub unsafe fn record(queue: &Queue) -> Result<Option<Self>> {
+        match *queue {}
+    }
+
+    pub fn is_pending(&self) -> bool {
+        match *self {}
+    }
+}
+
 pub(crate) fn device_of(_: *const u8) -> Result<Device> {
     Err(refusal())
 }

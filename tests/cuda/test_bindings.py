@@ -1,6 +1,8 @@
 """The GPU paths of the Python package, PyTorch and MXNet, on device 1 of the stand-in."""
 
 import ctypes as c
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from types import SimpleNamespace
@@ -167,6 +169,68 @@ def test_a_module_is_loaded_at_its_first_use_even_during_a_capture(driver):
     assert driver.cuGraphLaunch(graph, stream) == 0
     assert_arrives(driver, stream, out, attended)
     assert driver.cuCtxPopCurrent_v2(c.byref(context)) == 0
+
+
+class Temporaries:
+    """Makes arrays that only the call refers to, and tells how many of them still have memory."""
+
+    def __init__(self):
+        self.made = []
+
+    def __call__(self, values):
+        array = OnGpu(values)
+        self.made.append(weakref.ref(array.values))
+        return array
+
+    def held(self):
+        return sum(each() is not None for each in self.made)
+
+    def assert_held(self):
+        time.sleep(0.02)  # Many times as long as a release takes.
+        assert self.held() == len(self.made) > 0
+
+    def assert_released(self):
+        deadline = time.monotonic() + 60
+        while self.held():
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+
+
+def test_dlpack_arrays_are_held_until_their_work_has_run(driver, cublas, stream):
+    dropped, elsewhere, pooled = Temporaries(), Temporaries(), blank(POOLED)
+    roikit.roi_align(elsewhere(DATA), elsewhere(ROIS), 3, out=elsewhere(POOLED))
+    with roikit.cuda_stream(stream.value):
+        roikit.roi_align(dropped(DATA), dropped(ROIS), 3, out=pooled)
+        roikit.roi_align_backward(dropped(POOLED), dropped(ROIS), DATA.shape, out=dropped(GRAD))
+        roikit.deform_conv2d_backward(
+            dropped(CONVOLVED),
+            **{name: dropped(array) for name, array in CONV.items()},
+            out={"mask": dropped(CONV["mask"])},
+            workspace=dropped(np.empty(1 << 20, np.uint8)),
+        )
+    dropped.assert_held()
+    assert_arrives(driver, stream, pooled, POOLED)
+    dropped.assert_released()
+    elsewhere.assert_held()
+    assert driver.cuStreamSynchronize(None) == 0
+    elsewhere.assert_released()
+
+
+def test_held_arrays_do_not_disturb_a_capture(driver, stream):
+    earlier, pooled, graph = Temporaries(), blank(POOLED), c.c_void_p()
+    inputs = OnGpu(DATA), OnGpu(ROIS)
+    with roikit.cuda_stream(stream.value):
+        roikit.roi_align(earlier(DATA), earlier(ROIS), 3, out=earlier(POOLED))
+        assert driver.cuStreamBeginCapture_v2(stream, 0) == 0
+        try:
+            roikit.roi_align(*inputs, 3, out=pooled)
+            earlier.assert_held()
+        finally:
+            assert driver.cuStreamEndCapture(stream, c.byref(graph)) == 0
+    assert driver.cuGraphInstantiateWithFlags(c.byref(graph), graph, c.c_ulonglong()) == 0
+    assert driver.cuGraphLaunch(graph, stream) == 0
+    assert_arrives(driver, stream, pooled, POOLED)
+    earlier.assert_released()
 
 
 def test_an_argument_that_is_not_on_the_gpu_is_named(driver):

@@ -12,9 +12,11 @@ from typing import Any
 
 from ._arguments import flag, wanted_gradients
 from ._ffi import ffi
+from ._in_flight import hold
 from ._operator import CHECKED_FROM, Input, Operator, for_each_map
 from ._stream import array_options
 from ._tensor import (
+    CPU,
     NCHW,
     Tensor,
     as_boxes,
@@ -50,7 +52,9 @@ class Call:
         if out is None and math.prod(shape) >= CHECKED_FROM:
             operator.check(outline(result_dtype(first.dtype), shape), inputs, params)
         out, output = as_output(out, self.accumulate, first, shape, self.axes)
-        operator.forward(inputs, params, output, self._options(first), self.accumulate)
+        options = self._options(first)
+        operator.forward(inputs, params, output, options, self.accumulate)
+        self._hold(output, inputs, options)
         return out
 
     def gradients(
@@ -71,7 +75,7 @@ class Call:
             shape = tensor.require_rank(each.rank, name)
             axes = self.axes if each.has_layout else NCHW
             results[name], grads[name] = as_output(array, self.accumulate, tensor, shape, axes)
-        self.operator.backward(grad, inputs, params, grads, self._options(grad), self.accumulate)
+        self._backward(grad, inputs, params, grads)
         return results
 
     def transpose(
@@ -105,7 +109,7 @@ class Call:
             results.append(result)
             tensors.append(tensor)
         grads = {first.name: tensors if first.per_map else tensors[0]}
-        operator.backward(grad, inputs, params, grads, self._options(grad), self.accumulate)
+        self._backward(grad, inputs, params, grads)
         return results if first.per_map else results[0]
 
     def inputs(self, arrays: Sequence[Any], params: Any, first_optional: bool = False) -> list[Any]:
@@ -134,6 +138,16 @@ class Call:
         if self.operator.has_boxes:
             settings = (grad.require_rank(4, "grad_output")[2:], *settings)
         return grad, self.operator.params(settings)
+
+    def _backward(self, grad: Tensor, inputs: list[Any], params: Any, grads: Any) -> None:
+        options = self._options(grad)
+        self.operator.backward(grad, inputs, params, grads, options, self.accumulate)
+        if grads:
+            self._hold(grad, (inputs, grads), options)
+
+    def _hold(self, first: Tensor, others: Any, options: Any) -> None:
+        if first.device != CPU:
+            hold((first, others, self.workspace), first.device[1], options)
 
     def _options(self, data: Tensor) -> Any:
         if self.workspace is None:

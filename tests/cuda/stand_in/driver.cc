@@ -17,8 +17,10 @@
 #include <functional>
 #include <iterator>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "threads.h"
@@ -33,6 +35,11 @@ struct CUstream_st {
 
 struct CUgraph_st {
   Work work;
+};
+
+struct CUevent_st {
+  CUcontext context;
+  std::shared_ptr<bool> is_pending = std::make_shared<bool>(false);
 };
 
 struct CUctx_st {
@@ -78,6 +85,9 @@ CUcontext primaries[DEVICES];
 std::map<CUdeviceptr, std::pair<CUdeviceptr, CUdevice>> allocations;
 thread_local std::vector<CUcontext> context_stack;
 thread_local bool capturing;
+// In all threads. A call that waits or polls spoils them, unless its thread's mode is relaxed.
+int captures;
+bool captures_are_spoiled;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 std::map<std::string, stand_in::Kernel>& kernels() {
@@ -315,6 +325,7 @@ EXPORT cuStreamSynchronize(CUstream stream) {
 EXPORT cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
   OUTSIDE_CAPTURE;
   capturing = true;
+  if (captures++ == 0) captures_are_spoiled = false;
   return give(&stream->capture, new CUgraph_st);
 }
 
@@ -329,8 +340,44 @@ EXPORT cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   // Whoever relaxed the mode must have restored it.
   REQUIRE(capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL, ILLEGAL_STATE);
   capturing = false;
-  *graph = stream->capture;
-  return give(&stream->capture, nullptr);
+  --captures;
+  *graph = std::exchange(stream->capture, nullptr);
+  return captures_are_spoiled ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+}
+
+EXPORT cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  IN_CONTEXT;
+  return give(status, resolve(stream)->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                               : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
+EXPORT cuEventCreate(CUevent* event, unsigned) {
+  IN_CONTEXT;
+  return give(event, new CUevent_st{current()});
+}
+
+EXPORT cuEventRecord(CUevent event, CUstream stream) {
+  IN_CONTEXT;
+  REQUIRE(resolve(stream)->context == event->context, INVALID_HANDLE);
+  // An event in a graph is not modelled.
+  REQUIRE(!resolve(stream)->capture, NOT_SUPPORTED);
+  *event->is_pending = true;
+  return enqueue(stream, [flag = event->is_pending] { return give(flag.get(), false); });
+}
+
+EXPORT cuEventQuery(CUevent event) {
+  IN_CONTEXT;
+  const bool spoils = captures > 0 && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+  captures_are_spoiled |= spoils;
+  REQUIRE(!spoils, STREAM_CAPTURE_UNSUPPORTED);
+  if (event->context->fault != CUDA_SUCCESS) return event->context->fault;
+  return *event->is_pending ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
+EXPORT cuEventDestroy(CUevent event) {
+  IN_CONTEXT;
+  delete event;
+  return CUDA_SUCCESS;
 }
 
 EXPORT cuGraphInstantiateWithFlags(CUgraphExec* runnable, CUgraph graph, unsigned long long) {

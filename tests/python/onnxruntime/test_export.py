@@ -95,6 +95,8 @@ class Shuffled(torch.nn.Module):
     """The maps are of the levels 6, 2, 3 and 3."""
 
     def forward(self, rois, *maps):
+        scales = [1 / 64, 1 / 4, 0.1, 1 / 8]
+        return (roikit.torch.multi_scale_roi_align(maps[3:] + maps[:3], rois, 2, scales),)
 
 
 @each_exporter
