@@ -69,8 +69,8 @@ struct PointEngine {
   }
 
   DEVICE const u32* cells() const { return reinterpret_cast<u32*>(args.list.cells); }
-  // For each sorted point, the place that it was listed at in its segment.
-  DEVICE const u32* places() const { return reinterpret_cast<u32*>(args.places); }
+  // The number that each sorted point was listed under.
+  DEVICE const u32* numbers() const { return reinterpret_cast<u32*>(args.places); }
 
   DEVICE u32* runs(u32 plane) const {
     return reinterpret_cast<u32*>(args.runs) + plane * args.most_cells;
@@ -211,7 +211,7 @@ DEVICE void points_find_runs(const PointEngineArgs& args) {
 
 // The head of a run, or a piece. By default it has no points.
 struct RunPart {
-  u32 segment;
+  // Among all the sorted points.
   u32 begin;
   u32 end;
   CellCorners corners;
@@ -228,24 +228,21 @@ DEVICE RunPart find_part(const PointEngine<Real>& engine, u32 plane, u32 item, u
   const u32 number = items - 1 - item;
   const int index = is_piece ? item / args.pieces : engine.level_with(number);
   const Level level = engine.level(index);
-  RunPart part = {engine.segment(plane, index), 0, 0, {}, item};
+  const u32 segment = engine.segment(plane, index);
   u32 cell = number - level.first_cell;
+  u32 cut = 0;
   if (is_piece) {
-    part.begin = (item % args.pieces + 1) * PIECE_POINTS;
-    cell = engine.cells()[part.segment + part.begin];
-    if (engine.cells()[part.segment + part.begin - PIECE_POINTS] != cell) return {};
+    cut = (item % args.pieces + 1) * PIECE_POINTS;
+    cell = engine.cells()[segment + cut];
+    if (engine.cells()[segment + cut - PIECE_POINTS] != cell) return {};
   }
   if (cell == no_cell(level)) return {};
   const u32* run = engine.runs(plane) + level.first_cell + cell;
-  if (is_piece) {
-    part.end = smaller(run[1], part.begin + PIECE_POINTS);
-  } else {
-    part.begin = run[0];
-    part.end = end_of_head(run[0], run[1]);
-    part.slot = engine.piece_slots() + number;
-  }
-  if (part.begin < part.end) part.corners = CellCorners::of(level, cell);
-  return part;
+  const u32 begin = is_piece ? cut : run[0];
+  const u32 end = is_piece ? smaller(run[1], cut + PIECE_POINTS) : end_of_head(begin, run[1]);
+  if (begin == end) return {};
+  const u32 slot = is_piece ? item : engine.piece_slots() + number;
+  return {segment + begin, segment + end, CellCorners::of(level, cell), slot};
 }
 
 // A team has at least BATCH lanes, and has the rows of that many points in flight.
@@ -256,14 +253,15 @@ DEVICE void sum_by_cell(const PointEngineArgs& args) {
   const PointEngine<Real> engine{args};
   const u32 items = engine.piece_slots() + (args.kept_cells ? engine.cells_in_plane() : 0);
   in_point_teams(args.planes, items, args.lanes, [&](u32 plane, u32 item, int lane) {
-    const RunPart part = find_part(engine, plane, item, items);
-    if (!any_in_warp(part.begin < part.end)) return;
-    const auto number_at = [&](u32 first) {
-      const u32 own = first + lane % BATCH;
-      return own < part.end ? part.segment + engine.places()[part.segment + own] : 0;
-    };
     NO_UNROLL
     for (int slab = 0; slab < args.slabs; ++slab) {
+      // It is found again for each slab, as keeping its corners would make registers spill.
+      const RunPart part = find_part(engine, plane, item, items);
+      if (!any_in_warp(part.begin < part.end)) return;
+      const auto number_at = [&](u32 first) {
+        const u32 own = first + lane % BATCH;
+        return own < part.end ? engine.numbers()[own] : 0;
+      };
       const int channel = slab * POINT_SLAB_CHANNELS + lane * N;
       const auto rows = engine.template rows<T, VECTORS>(plane, channel);
       // Without a map, this has no channels.
@@ -363,7 +361,7 @@ DEVICE void add_to_pixel(const PointEngine<Real>& engine, u32 plane, int index, 
                                : i < listed[3] ? shift[2]
                                                : shift[3]);
         const bool wanted = i < listed[4];
-        point[k] = engine.point(segment + (wanted ? engine.places()[segment + place] : 0), wanted);
+        point[k] = engine.point(wanted ? engine.numbers()[segment + place] : 0, wanted);
         row[k] = rows.load(point[k].row, wanted);
       }
       UNROLL

@@ -1,5 +1,5 @@
 // One pass of a stable radix sort of 32-bit keys, within segments of equal length. Each key carries
-// the place that it first had in its segment. A block takes a *tile* of SORT_TILE keys.
+// the place that it first had among all the keys. A block takes a *tile* of SORT_TILE keys.
 //
 //   sort_count_digits   counts each digit in each tile
 //   sort_scan_counts    turns those into the counts in all earlier tiles, and in the whole segment
@@ -116,7 +116,8 @@ DEVICE void sort_move_keys(const Sorting& args) {
     UNROLL
     for (int round = 0; round < ROUNDS; ++round) {
       keys[round] = load(args.keys[0], round);
-      places[round] = args.shift ? load(args.places[0], round) : tile.first + item(round);
+      places[round] = args.shift ? load(args.places[0], round)
+                                 : tile.segment * args.count + tile.first + item(round);
     }
     UNROLL
     for (int digit = 0; digit < SORT_DIGITS; digit += WARP) own_counts[digit + lane] = 0;

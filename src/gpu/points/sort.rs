@@ -18,7 +18,7 @@ pub(super) struct Sort {
     totals: u64,
 }
 
-/// Within each segment, the keys in ascending order, and the place that each first had.
+/// Within each segment, the keys in ascending order, and the place that each first had among all.
 pub(super) struct Sorted {
     pub keys: u64,
     pub places: u64,
