@@ -27,7 +27,8 @@ def test_it_rehearses_on_the_cpu_with_its_own_wheel_and_cffi(tmp_path):
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True).stdout
     assert output.endswith("all results are right\n") and " nan" not in output, output
     assert log.read_text() == output
-    stages = ["roi-align-times", "other-times", "package", "tester", "results"]
+    assert len(re.findall(r"^(?:pyramid-8|decoder) +\w+ward .*\dx(?:  SHORT)?$", output, re.M)) == 4
+    stages = ["targets", "roi-align-times", "other-times", "package", "tester", "results"]
     assert re.findall(r"== (\S+): ok", output) == stages
 
 

@@ -27,7 +27,13 @@ KIT = Path(__file__).resolve().parent
 RANDOM_CASES = 64
 # Every test that can run on a GPU has this in its path.
 GPU_TESTS = "gpu"
-SANITIZED = ("::quick_", "deform_pool::gpu::a_bad_row", "deform_conv::gpu::any_context")
+SANITIZED = (
+    "::quick_",
+    "deform_pool::gpu::a_bad_row",
+    "deform_conv::gpu::any_context",
+    "attention::gpu::points_may_crowd",
+    "attention::gpu::shapes_that_do_not_fit",
+)
 
 
 class Stage(NamedTuple):
@@ -38,7 +44,7 @@ class Stage(NamedTuple):
 
 
 def stages(device: str, sanitizer: str | None) -> list[Stage]:
-    """The timings come first, as nothing else can supply them. The limits add up to 570 s."""
+    """The timings come first, as nothing else can supply them. The limits add up to 590 s."""
 
     def script(name: str, *arguments: str) -> list[str]:
         return [sys.executable, "-u", str(KIT / name), device, *arguments]
@@ -47,12 +53,14 @@ def stages(device: str, sanitizer: str | None) -> list[Stage]:
     tester = [str(KIT / "tester"), "--include-ignored", "--test-threads=1"]
     with_cuda = [sys.executable, str(KIT / "with_cuda.py")]
     tests = "roi_align::values" if device == "cpu" else GPU_TESTS
+    tables = ("roi_align", "pooling", "deformable", "attention")
     listed = [
-        Stage("roi-align-times", 80, script("rows.py", "time", "roi_align")),
-        Stage("other-times", 60, script("rows.py", "time", "pooling", "deformable")),
+        Stage("targets", 40, script("rows.py", "targets", *tables)),
+        Stage("roi-align-times", 60, script("rows.py", "time", "roi_align")),
+        Stage("other-times", 60, script("rows.py", "time", *tables[1:])),
         Stage("package", 100, script("package.py")),
         Stage("tester", 120, [*with_cuda, *tester, tests]),
-        Stage("results", 120, script("rows.py", "check", "roi_align", "pooling", "deformable")),
+        Stage("results", 120, script("rows.py", "check", *tables)),
     ]
     for tool in ("memcheck", "racecheck", "synccheck") if sanitizer else ():
         # A test passes a host pointer on purpose, which counts as an API error.

@@ -15,7 +15,12 @@ import torch
 
 Tensors = list[torch.Tensor]
 
-LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
+LAYOUTS = {
+    "NCHW": torch.contiguous_format,
+    "NHWC": torch.channels_last,
+    # For tensors that are not maps.
+    "dense": torch.contiguous_format,
+}
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 FORWARD, BACKWARD = ("forward",), ("backward",)
 
@@ -96,7 +101,8 @@ def written(tensors: Tensors) -> list[Any]:
 class Problem(Protocol):
     """An operator and a workload.
 
-    It may have `torchvision(inputs, grad)`, which gives a function that returns that one's results.
+    It may have `torchvision(inputs, grad)`, which gives a function that returns that one's results,
+    and `in_float32`, the places of the inputs that keep that type whatever the others have.
     """
 
     # Those that have a gradient.
@@ -107,12 +113,21 @@ class Problem(Protocol):
         """A function that makes the call: backward if there is a `grad`."""
 
 
+class Target(NamedTuple):
+    """Microseconds on an H200, in float16 and in the last of a row's layouts."""
+
+    forward: float
+    backward: float
+
+
 class Row(NamedTuple):
     name: str
     make: Callable[[], Problem]
     directions: tuple[str, ...] = FORWARD + BACKWARD
     # Those in which it is checked.
     dtypes: tuple[torch.dtype, ...] = DTYPES
+    layouts: tuple[str, ...] = ("NCHW", "NHWC")
+    target: Target | None = None
 
 
 def place(
@@ -120,7 +135,9 @@ def place(
 ) -> tuple[Tensors, torch.Tensor | None, Tensors]:
     """The inputs, the output's gradient if backward, and results that are all NaN."""
     backward = direction in BACKWARD
-    moved = (t.to(device, dtype) for t in [*problem.inputs, problem.grad])
+    kept = getattr(problem, "in_float32", ())
+    tensors = enumerate([*problem.inputs, problem.grad])
+    moved = (t.to(device, torch.float32 if i in kept else dtype) for i, t in tensors)
     order = LAYOUTS[layout]
     *inputs, grad = (t.contiguous(memory_format=order) if t.dim() == 4 else t for t in moved)
     results = [torch.full_like(t, math.nan) for t in (inputs if backward else [grad])]

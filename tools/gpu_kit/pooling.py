@@ -10,9 +10,16 @@ from typing import Any
 import torch
 
 import workloads
-from harness import BACKWARD, FORWARD, Row, Tensors, call, sized, view, written
+from harness import BACKWARD, FORWARD, Row, Target, Tensors, call, sized, view, written
 
 SKIPPED = (None, 0)
+TARGETS = {
+    "box": Target(52, 110),
+    "mask": Target(31, 35),
+    "c4": Target(100, 200),
+    "train": Target(56, 100),
+    "pyramid-8": Target(190, 400),
+}
 
 
 class Pooling:
@@ -157,7 +164,7 @@ def fitted(work: workloads.Pooling, small: bool) -> workloads.Pooling:
 
 def roi_align_rows(small: bool) -> Iterator[Row]:
     for name, work in workloads.ROI_ALIGN.items():
-        yield Row(name, partial(RoiAlign, fitted(work, small)))
+        yield Row(name, partial(RoiAlign, fitted(work, small)), target=TARGETS.get(name))
 
     # Shapes that are hard for one direction of the GPU's kernels.
     box, train = workloads.ROI_ALIGN["box"], workloads.ROI_ALIGN["train"]
@@ -178,6 +185,9 @@ def roi_align_rows(small: bool) -> Iterator[Row]:
 def other_rows(small: bool) -> Iterator[Row]:
     box = fitted(workloads.ROI_ALIGN["box"], small)
     yield Row("pyramid", partial(Pyramid, fitted(workloads.PYRAMID, small)))
+    batch = workloads.Pooling((8, 256, 200, 304), 4096, 7, 1 / 4, 2, (24, 700))
+    make = partial(Pyramid, fitted(batch, small))
+    yield Row("pyramid-8", make, dtypes=(torch.float16,), target=TARGETS["pyramid-8"])
     for name in workloads.CROP_AND_RESIZE:
         yield Row(f"crop {name}", partial(Crop, fitted(workloads.ROI_ALIGN[name], small)))
     yield Row("max", partial(Maximum, box, 1))

@@ -1,20 +1,22 @@
-"""Times or checks tables of workloads: rows.py DEVICE time|check TABLE..."""
+"""Times or checks tables of workloads: rows.py DEVICE time|targets|check TABLE..."""
 
 from __future__ import annotations
 
 import sys
 from functools import partial
 
+import attention
 import deformable
 import pooling
 import torch
 
-from harness import LAYOUTS, Problem, Row, agrees, attempt, library, microseconds, place
+from harness import Problem, Row, agrees, attempt, library, microseconds, place
 
 TABLES = {
     "roi_align": pooling.roi_align_rows,
     "pooling": pooling.other_rows,
     "deformable": deformable.rows,
+    "attention": attention.rows,
 }
 
 
@@ -30,7 +32,7 @@ def has_torchvision() -> bool:
 def time(row: Row, problem: Problem, direction: str, device: str, has_peer: bool) -> bool:
     """Prints a line for each layout, and tells whether torchvision's results were ours."""
     same = True
-    for layout in LAYOUTS:
+    for layout in row.layouts:
         inputs, grad, results = place(problem, direction, device, layout, torch.float32)
         ours = microseconds(problem.ours(inputs, grad, results), device)
         # It moves as many bytes as reading the sources and writing the results.
@@ -52,6 +54,20 @@ def time(row: Row, problem: Problem, direction: str, device: str, has_peer: bool
     return same
 
 
+def time_against_target(
+    row: Row, problem: Problem, direction: str, device: str, short: list[str]
+) -> bool:
+    """Adds the row to `short` if it is slower than its target. That is not a failure."""
+    layout, target = row.layouts[-1], getattr(row.target, direction)
+    tensors = place(problem, direction, device, layout, torch.float16)
+    ours = microseconds(problem.ours(*tensors), device)
+    line = f"{row.name:17}{direction:10}{layout:7}{ours:10.1f}{target:10.1f}{ours / target:9.2f}x"
+    if ours > target:
+        short.append(f"{row.name} {direction}")
+    print(f"{line}  SHORT" if ours > target else line)
+    return True
+
+
 def check(row: Row, problem: Problem, direction: str, device: str) -> bool:
     """Prints the types and layouts in which the device differs from the CPU, or from itself."""
 
@@ -64,7 +80,7 @@ def check(row: Row, problem: Problem, direction: str, device: str) -> bool:
     for dtype in row.dtypes:
         tolerance = 1e-10 if dtype == torch.float64 else 1e-4
         wanted = results("cpu", "NCHW", dtype)
-        for layout in LAYOUTS:
+        for layout in row.layouts:
             runs = zip(wanted, *(results(device, layout, dtype) for _ in range(2)))
             if not all(agrees(a, cpu, tolerance) and torch.equal(a, b) for cpu, a, b in runs):
                 wrong.append(f"{dtype} {layout}")
@@ -78,6 +94,12 @@ def main(device: str, action: str, *tables: str) -> int:
         sys.exit("PyTorch finds no GPU; --cpu rehearses without one")
     print("device:", "cpu" if device == "cpu" else torch.cuda.get_device_name(0))
     act = partial(check, device=device)
+    rows = [row for table in tables for row in TABLES[table](small=device == "cpu")]
+    short: list[str] = []
+    if action == "targets":
+        rows = [row for row in rows if row.target]
+        act = partial(time_against_target, device=device, short=short)
+        print(f"{'microseconds, float16':34}    roikit    target     ratio")
     if action == "time":
         act = partial(time, device=device, has_peer=has_torchvision())
         print(f"{'microseconds, float32':34}    roikit      copy  torchvision  speed-up")
@@ -88,8 +110,10 @@ def main(device: str, action: str, *tables: str) -> int:
         calls = {f"{row.name} {way}": partial(act, row, problem, way) for way in row.directions}
         return all([attempt(*each) for each in calls.items()])
 
-    rows = [row for table in tables for row in TABLES[table](small=device == "cpu")]
-    return 0 if all([attempt(row.name, partial(run, row)) for row in rows]) else 1
+    passed = all([attempt(row.name, partial(run, row)) for row in rows])
+    if action == "targets":
+        print("short of the targets, which are for an H200:", ", ".join(short) or "none")
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":
