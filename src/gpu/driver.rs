@@ -8,12 +8,12 @@ use std::ffi::{CString, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUpointer_attribute, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUpointer_attribute};
 
 #[cfg(feature = "capi")]
 pub(crate) use self::event::Event;
 use super::abi::{Field, Grid, Kernel, MODULES};
-use super::libcuda::{Libcuda, Opened};
+use super::libcuda::{INVALID_VALUE, Libcuda, Opened, SUCCESS, Status};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, fail};
 use crate::options::Options;
@@ -40,7 +40,7 @@ trait During<T> {
     fn during(self, cuda: &Libcuda, action: impl std::fmt::Display) -> Result<T>;
 }
 
-impl<T> During<T> for Result<T, CUresult> {
+impl<T> During<T> for Result<T, Status> {
     fn during(self, cuda: &Libcuda, action: impl std::fmt::Display) -> Result<T> {
         self.map_err(|status| {
             Error::new(ErrorKind::Device, format!("{action} failed with {}", cuda.name_of(status)))
@@ -48,13 +48,12 @@ impl<T> During<T> for Result<T, CUresult> {
     }
 }
 
-/// cudarc's `DriverError` is avoided, as printing one runs cudarc's loader.
-fn check(status: CUresult) -> Result<(), CUresult> {
-    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(status) }
+fn check(status: Status) -> Result<(), Status> {
+    if status == SUCCESS { Ok(()) } else { Err(status) }
 }
 
 /// Calls a driver function that has an out-parameter, and returns that.
-fn query<T>(empty: T, call: impl FnOnce(&mut T) -> CUresult) -> Result<T, CUresult> {
+fn query<T>(empty: T, call: impl FnOnce(&mut T) -> Status) -> Result<T, Status> {
     let mut value = empty;
     check(call(&mut value)).map(|()| value)
 }
@@ -99,14 +98,14 @@ impl Driver {
         Ok(Self { cuda, version, primaries: (0..devices).map(|_| OnceLock::new()).collect() })
     }
 
-    fn device(&self, ordinal: usize) -> Result<sys::CUdevice, CUresult> {
+    fn device(&self, ordinal: usize) -> Result<sys::CUdevice, Status> {
         // SAFETY: `at` is writable, and the driver checks the ordinal.
         query(0, |at| unsafe { (self.cuda.cuDeviceGet)(at, ordinal as c_int) })
     }
 
     /// The context that the caller means: the thread's own if that is on the device, else the
     /// stream's, else the device's primary one, which the CUDA runtime uses.
-    fn context(&self, ordinal: usize, stream: sys::CUstream) -> Result<sys::CUcontext, CUresult> {
+    fn context(&self, ordinal: usize, stream: sys::CUstream) -> Result<sys::CUcontext, Status> {
         let cuda = &self.cuda;
         let device = self.device(ordinal)?;
         // SAFETY: `self` proves that the driver is initialised, and `at` is writable.
@@ -130,7 +129,7 @@ impl Driver {
         Ok(std::ptr::with_exposed_provenance_mut(*primary.wait()))
     }
 
-    fn current_device(&self) -> Result<sys::CUdevice, CUresult> {
+    fn current_device(&self) -> Result<sys::CUdevice, Status> {
         // SAFETY: `self` proves that the driver is initialised, and `at` is writable. Without a
         // current context the call returns an error.
         query(0, |at| unsafe { (self.cuda.cuCtxGetDevice)(at) })
@@ -163,7 +162,7 @@ impl Context {
         cuda: &Libcuda,
         context: sys::CUcontext,
         device: sys::CUdevice,
-    ) -> Result<&'static Self, CUresult> {
+    ) -> Result<&'static Self, Status> {
         static ALL: Mutex<BTreeMap<u64, &Context>> = Mutex::new(BTreeMap::new());
         // SAFETY: the context must be alive, and it is, as `Queue::open` has made it current.
         let id = query(0, |at| unsafe { (cuda.cuCtxGetId)(context, at) })?;
@@ -183,7 +182,7 @@ impl Context {
     }
 
     /// The functions of a module, which is loaded if this is its first use. The context is current.
-    fn functions(&self, cuda: &Libcuda, module: &str) -> Result<&[Function], CUresult> {
+    fn functions(&self, cuda: &Libcuda, module: &str) -> Result<&[Function], Status> {
         let index = MODULES.iter().position(|each| each.name == module);
         let index = index.expect("one table makes both the kernels and the modules");
         let slot = &self.modules[index];
@@ -201,9 +200,9 @@ impl Context {
 /// Runs `work`, which may allocate or poll but queues nothing, even while a CUDA graph is being captured.
 fn despite_capture<T>(
     cuda: &Libcuda,
-    work: impl FnOnce() -> Result<T, CUresult>,
-) -> Result<T, CUresult> {
-    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    work: impl FnOnce() -> Result<T, Status>,
+) -> Result<T, Status> {
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_int;
     // SAFETY: the driver is initialised, and it swaps one valid mode for another.
     let mut exchange = || check(unsafe { (cuda.cuThreadExchangeStreamCaptureMode)(&mut mode) });
     exchange()?;
@@ -213,7 +212,7 @@ fn despite_capture<T>(
 
 /// Loads one of [`MODULES`] into the current context. The driver would load each function at its
 /// first launch, which allocates, so all of them are asked for now.
-fn load_module(cuda: &Libcuda, index: usize) -> Result<Vec<Function>, CUresult> {
+fn load_module(cuda: &Libcuda, index: usize) -> Result<Vec<Function>, Status> {
     let image = FATBINS[index].0.as_ptr().cast();
     // SAFETY: the image is a whole, aligned fatbin from nvcc.
     let module = query(null_mut(), |at| unsafe { (cuda.cuModuleLoadData)(at, image) })?;
@@ -356,7 +355,7 @@ pub(crate) fn device_of(address: *const u8) -> Result<Device> {
             address.addr() as u64,
         )
     });
-    if ordinal == Err(CUresult::CUDA_ERROR_INVALID_VALUE) {
+    if ordinal == Err(INVALID_VALUE) {
         fail!(InvalidArgument, "address {address:p} is unknown to CUDA, expected memory of a GPU");
     }
     Ok(Device::Cuda(ordinal.during(cuda, "finding the device")? as u32))

@@ -1,4 +1,5 @@
-//! The driver's library, and the functions of it that roikit calls. Their types are cudarc's.
+//! The driver's library, and the functions of it that roikit calls. Their types are cudarc's,
+//! except that whatever the driver writes or returns is an integer or a pointer, and never an enum.
 //!
 //! cudarc's own functions are not used, as its loader tries `libcuda.so` first. Under that name a
 //! CUDA toolkit has a stub for linking, in which every call fails. The stub's soname is the
@@ -8,7 +9,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUmodule,
-    CUpointer_attribute, CUresult, CUstream, CUstreamCaptureMode,
+    CUpointer_attribute, CUstream,
 };
 use libloading::Library;
 
@@ -16,6 +17,12 @@ use crate::error::{Result, fail};
 
 /// The name that the driver is installed under, and that the CUDA runtime opens.
 const NAME: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+
+/// A `CUresult`. Each driver adds codes, so a Rust enum of the known ones could not hold it soundly.
+pub(super) type Status = c_int;
+pub(super) const SUCCESS: Status = 0;
+pub(super) const INVALID_VALUE: Status = 1;
+const STUB_LIBRARY: Status = 34;
 
 /// # Safety
 /// `F` is the type of the function `name`, and the result is not used after `library` is dropped.
@@ -43,22 +50,21 @@ impl Opened {
         let mut version = 0;
         // SAFETY: the type is that in cuda.h, `version` is writable, and it needs no `cuInit`.
         let status = unsafe {
-            let get: unsafe extern "C" fn(*mut c_int) -> CUresult =
+            let get: unsafe extern "C" fn(*mut c_int) -> Status =
                 find(&library, "cuDriverGetVersion")?;
             get(&mut version)
         };
         match status {
-            CUresult::CUDA_SUCCESS => Ok(Self { library, version }),
+            SUCCESS => Ok(Self { library, version }),
             // Someone has linked the stub to the driver's name. Dropping `library` unloads it.
-            CUresult::CUDA_ERROR_STUB_LIBRARY => fail!(
+            STUB_LIBRARY => fail!(
                 Device,
                 "{NAME} is a CUDA toolkit's stub, expected the NVIDIA driver: take the stubs \
                  folder off the library path"
             ),
             _ => fail!(
                 Device,
-                "asking for the NVIDIA driver's version failed with CUDA error {}",
-                status as u32
+                "asking for the NVIDIA driver's version failed with CUDA error {status}"
             ),
         }
     }
@@ -69,7 +75,7 @@ macro_rules! functions {
         /// Each function is as cuda.h declares it.
         #[allow(non_snake_case, reason = "named as in cuda.h")]
         pub(super) struct Libcuda {
-            $(pub $name: unsafe extern "C" fn($($argument),*) -> CUresult,)*
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
         }
 
         impl Libcuda {
@@ -85,7 +91,7 @@ macro_rules! functions {
 
 functions! {
     cuInit(c_uint);
-    cuGetErrorName(CUresult, *mut *const c_char);
+    cuGetErrorName(Status, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);
     cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
@@ -102,7 +108,7 @@ functions! {
     cuEventQuery(CUevent);
     cuEventDestroy_v2(CUevent);
     cuPointerGetAttribute(*mut c_void, CUpointer_attribute, CUdeviceptr);
-    cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuLaunchKernel(
@@ -113,11 +119,11 @@ functions! {
 
 impl Libcuda {
     /// Such as "CUDA_ERROR_INVALID_VALUE".
-    pub fn name_of(&self, status: CUresult) -> String {
+    pub fn name_of(&self, status: Status) -> String {
         let mut name = std::ptr::null();
         // SAFETY: `name` is writable, and this call needs no `cuInit`.
-        if unsafe { (self.cuGetErrorName)(status, &mut name) } != CUresult::CUDA_SUCCESS {
-            return format!("CUDA error {}", status as u32);
+        if unsafe { (self.cuGetErrorName)(status, &mut name) } != SUCCESS {
+            return format!("CUDA error {status}");
         }
         // SAFETY: on success the driver has given a static, terminated string.
         unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()

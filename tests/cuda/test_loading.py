@@ -32,8 +32,9 @@ def stubs(tmp_path):
     return folder
 
 
-def start(*folders):
+def start(*folders, **settings):
     environment = {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(map(str, folders))}
+    environment |= {f"STAND_IN_{key.upper()}": str(value) for key, value in settings.items()}
     command = [sys.executable, "-c", PROGRAM, artifacts.release()[0]]
     return json.loads(subprocess.check_output(command, env=environment))
 
@@ -49,6 +50,16 @@ def test_a_stub_under_the_name_of_the_driver_is_named_and_unloaded(stubs, stand_
     found = start(stubs, stand_in / "plain")
     assert found["state"].startswith("unavailable: libcuda.so.1 is a CUDA toolkit's stub")
     assert not found["stub"] and found["host"] == STUB_LIBRARY
+
+
+# CUDA 12.4 added the first. The others follow the last code so far, and Rust would use them to tell
+# success from failure in a `Result` of an enum.
+@pytest.mark.parametrize("code", [914, 1000, 1001])
+def test_a_status_from_a_later_driver_is_an_error_that_gives_its_number(stand_in, code):
+    state = start(stand_in / "plain", init_status=code)["state"]
+    assert state.startswith(
+        f"unavailable: starting the NVIDIA driver failed with CUDA error {code};"
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 // stream until that stream is synchronised, so work on the wrong stream is never seen to happen.
 //
 //   STAND_IN_VERSION=n     the driver's version
+//   STAND_IN_INIT_STATUS=n what cuInit returns, which may be a code that cuda.h lacks
 //   STAND_IN_MAX_GRID=n    the widest grid
 //   STAND_IN_SWAP=a,b      swaps the 4 bytes at these offsets of a kernel's argument
 //   STAND_IN_NUDGE=n       adds n to the address that starts a kernel's argument
@@ -201,7 +202,8 @@ EXPORT cuGetErrorString(CUresult error, const char** text) { return cuGetErrorNa
 
 EXPORT cuInit(unsigned) {
   const std::lock_guard lock(mutex);
-  return give(&initialised, true);
+  initialised = true;
+  return CUresult(setting("STAND_IN_INIT_STATUS", CUDA_SUCCESS));
 }
 
 EXPORT cuDeviceGetCount(int* count) {
