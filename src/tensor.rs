@@ -9,6 +9,8 @@ use crate::error::{Result, fail};
 
 /// The most dimensions of any operator's tensor.
 pub(crate) const MAX_RANK: usize = 6;
+/// With no more than this many elements of any type, an offset in bytes fits an `isize`.
+const MAX_ELEMENTS: usize = isize::MAX as usize / size_of::<f64>();
 
 /// Where a tensor's memory is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,7 +117,7 @@ impl<'a> Tensor<'a> {
             count = count.saturating_mul(shape[axis].try_into().unwrap_or(isize::MAX));
         }
         // Afterwards any count of elements or offset in bytes fits an `isize`.
-        if reach.max(count as usize) > isize::MAX as usize / size_of::<f64>() {
+        if reach.max(count as usize) > MAX_ELEMENTS {
             fail!(InvalidArgument, "shape {shape:?} with its strides is too large to address");
         }
         if data.is_null() {
@@ -392,4 +394,9 @@ pub(crate) fn nhwc_strides([_, channels, height, width]: [usize; 4]) -> [isize; 
     let row = channels.saturating_mul(width);
     [row.saturating_mul(height), 1, row, channels]
         .map(|step| step.min(isize::MAX as usize) as isize)
+}
+
+/// Whether a tensor can have this shape.
+pub(crate) fn is_addressable(shape: &[usize]) -> bool {
+    shape.iter().copied().fold(1, usize::saturating_mul) <= MAX_ELEMENTS
 }

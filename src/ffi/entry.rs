@@ -3,8 +3,8 @@
 use super::sized::{self, Growable, count};
 use super::status::{guard, roikit_status};
 use super::tensor::{self, roikit_tensor};
-use crate::error::Result;
-use crate::tensor::TensorMut;
+use crate::error::{Result, fail};
+use crate::tensor::{TensorMut, is_addressable};
 
 /// A C struct of an operator's parameters that holds no pointers.
 pub(super) trait CParams: Growable {
@@ -56,6 +56,13 @@ pub(super) unsafe fn pooled_shape(
     guard(|| unsafe {
         let data_shape = tensor::read_shape("data_shape", data_shape)?;
         let shape = shape_of(data_shape, count("num_rois", num_rois)?)?;
+        if !is_addressable(&shape) {
+            fail!(
+                InvalidArgument,
+                "data: with these boxes and bins gives an output of {shape:?}, expected one that \
+                 is small enough to address"
+            );
+        }
         tensor::write_shape("output_shape", output_shape, shape)
     })
 }

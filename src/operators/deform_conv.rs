@@ -8,7 +8,7 @@ use crate::error::{Result, fail};
 use crate::geometry::convolution::DeformConv;
 use crate::geometry::convolution::input::{BIAS, DATA, MASK, OFFSET, WEIGHT};
 use crate::options::Options;
-use crate::tensor::{Device, Tensor, TensorMut};
+use crate::tensor::{Device, Tensor, TensorMut, is_addressable};
 use crate::{cpu, gpu};
 
 /// The largest stride, padding or dilation. With it, positions cannot overflow.
@@ -117,8 +117,8 @@ impl<'a> DeformConv2dInputs<'a> {
 /// The shape of [`deform_conv2d`]'s output.
 ///
 /// # Errors
-/// If a parameter is out of range, the weight does not divide the channels into groups, or the
-/// kernel is larger than the padded map.
+/// If a parameter is out of range, the weight does not divide the channels into groups, the
+/// kernel is larger than the padded map, or the output would be too large to address.
 pub fn deform_conv2d_output_shape(
     data_shape: [usize; 4],
     weight_shape: [usize; 4],
@@ -128,7 +128,20 @@ pub fn deform_conv2d_output_shape(
     let [outputs, _, kernel @ ..] = weight_shape;
     count_groups(channels, weight_shape)?;
     let [height, width] = params.output_size(map, kernel)?;
-    Ok([images, outputs, height, width])
+    let shape = [images, outputs, height, width];
+    if !is_addressable(&shape) {
+        let DeformConv2dParams { padding, extra_padding, .. } = params;
+        let cause = match is_addressable(&[images, outputs, map[0], map[1]]) {
+            true if *padding == [0, 0] => format!("extra_padding: is {extra_padding:?}"),
+            true => format!("padding: is {padding:?}"),
+            false => format!("weight: has shape {weight_shape:?}"),
+        };
+        fail!(
+            InvalidArgument,
+            "{cause}, which makes an output of {shape:?}, expected one that is small enough to address"
+        );
+    }
+    Ok(shape)
 }
 
 /// The bytes of [`Options::workspace`] that [`deform_conv2d`] needs for these inputs, or with
@@ -247,7 +260,15 @@ impl DeformConv2dParams {
                  {height}, {width}] with offset groups that divide the {channels} channels of data"
             );
         }
-        offset.expect_shape(&[images, given[1], height, width])?;
+        let expected = [images, given[1], height, width];
+        if given != expected {
+            let Self { stride, padding, dilation, .. } = self;
+            fail!(
+                InvalidArgument,
+                "offset: has shape {given:?}, expected {expected:?} for a map of {map_size:?} with \
+                 stride {stride:?}, padding {padding:?} and dilation {dilation:?}"
+            );
+        }
         for mask in arguments.given(MASK) {
             mask.expect_shape(&[images, given[1] / 2, height, width])?;
         }

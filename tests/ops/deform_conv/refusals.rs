@@ -80,9 +80,23 @@ fn parameters_must_be_in_range() {
         (default.dilation([0, 1]), "dilation"),
         (default.padding([usize::MAX, 0]), "padding"),
         (default.extra_padding([0, -1]), "extra_padding"),
+        (default.padding([1 << 30; 2]), "padding: is"),
+        (default.extra_padding([1 << 30; 2]), "extra_padding: is"),
     ] {
         let shape = roikit::deform_conv2d_output_shape([1, 4, 9, 9], [2, 4, 3, 3], &params);
         assert_refused(shape, InvalidArgument, &[name]);
+    }
+}
+
+#[test]
+fn a_wrong_parameter_is_named_before_the_tensors_whose_shapes_follow_from_it() {
+    let valid = valid();
+    for (padding, word) in [(1 << 30, "padding: is"), (2, "padding [2, 2]")] {
+        let case = Case { params: valid.params.padding([padding; 2]), ..valid };
+        for mut call in Call::both(&valid, F32) {
+            call.operator = &case;
+            assert_refused(call.try_run(&Cpu::default(), Plan::NCHW), InvalidArgument, &[word]);
+        }
     }
 }
 

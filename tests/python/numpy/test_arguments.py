@@ -186,6 +186,17 @@ def pyramid(*maps, **options):
         (lambda: pyramid(DATA, DATA[:1]), ValueError, r"^data\[1\]"),
         (lambda: pyramid(DATA, DATA, levels=[0]), ValueError, "^levels"),
         (lambda: roikit.deform_conv2d(**CONV, padding=2**17), ValueError, "^offset"),
+        (lambda: roikit.deform_conv2d(**CONV, padding=2**30), ValueError, "^padding"),
+        (
+            lambda: roikit.deform_conv2d_backward(DATA, **CONV, padding=2**30),
+            ValueError,
+            "^padding",
+        ),
+        (
+            lambda: roikit.roi_align(np.broadcast_to(DATA[:, :1], (2, 2**40, 11, 13)), ROIS, 2**14),
+            ValueError,
+            "^data: with these boxes",
+        ),
         (lambda: huge_convolution(bias=np.zeros(3)), ValueError, "^bias"),
         (lambda: huge_convolution(mask=CONV["mask"]), ValueError, "^mask"),
         (lambda: roikit.deform_psroi_pool(DATA, ROIS, DATA, 2**14), ValueError, "^offset"),
