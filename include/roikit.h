@@ -132,6 +132,9 @@ typedef struct roikit_options {
   // on its level, adds nothing whatever its weight and has zero gradients, as in Deformable
   // DETR's kernel. Default 0: a NaN or Inf there propagates, as in `grid_sample`.
   int64_t skip_non_finite_points;
+  // With 1, a float32 convolution on a GPU may round the factors of its matrix products to TF32,
+  // which has 11 significant bits. Sums stay in float32. Default 0.
+  int64_t allow_tf32;
 } roikit_options;
 
 // What `roikit_crop_and_resize` computes.
@@ -177,11 +180,16 @@ typedef struct roikit_deform_psroi_pool_params {
   // The bins are cut into this many parts each way, each with its own offset. Default 0: each
   // bin is a part.
   int64_t part_size;
-  // Samples along each side of a bin, from 1 to 256. Default 1.
+  // Samples along each side of a bin, from 1 to 256. Default 1. If `aligned`, 0 or less is
+  // adaptive, as `sampling_ratio` in `roikit_roi_align_params`.
   int64_t sample_per_part;
   // An offset of 1 moves a bin by this share of the box's side. A call with offsets must set it.
   // Default -1: not set.
   double trans_std;
+  // With 1, a bin is that of aligned ROIAlign, shifted by its offset, as in mmcv's
+  // `DeformRoIPool`. Boxes are not rounded, samples off the map count as zeros, and a NaN
+  // offset makes its bin NaN. Default 0: MXNet's bins.
+  int64_t aligned;
 } roikit_deform_psroi_pool_params;
 
 // What multi-scale ROIAlign computes.
@@ -568,7 +576,8 @@ roikit_status roikit_deform_psroi_pool_output_shape(const int64_t *data_shape,
 //
 // `rois` is as for `roikit_roi_align`, but boxes are rounded and include their last pixel. `offset`
 // is (R or more, 2 * classes, part rows, part columns), x before y, or NULL to move nothing. Samples
-// off the map are left out of the average; a bin with none is 0.
+// off the map are left out of the average; a bin with none is 0. `params->aligned` changes these
+// rules to mmcv's.
 roikit_status roikit_deform_psroi_pool(const struct roikit_tensor *data,
                                        const struct roikit_tensor *rois,
                                        const struct roikit_tensor *offset,

@@ -130,6 +130,7 @@ pub struct Options {
     pub(crate) parallel_for: Option<HostLoop>,
     pub(crate) truncate_image_index: bool,
     pub(crate) skip_non_finite_points: bool,
+    pub(crate) allow_tf32: bool,
     pub(crate) isa: Option<Isa>,
     pub(crate) tuning: Tuning,
     /// Addresses that only the GPU driver follows.
@@ -185,6 +186,13 @@ impl Options {
     #[must_use]
     pub fn skip_non_finite_points(self, skip_non_finite_points: bool) -> Self {
         Self { skip_non_finite_points, ..self }
+    }
+
+    /// With `true`, a float32 convolution on a GPU may round the factors of its matrix products to
+    /// TF32, which has 11 significant bits. Sums stay in float32.
+    #[must_use]
+    pub fn allow_tf32(self, allow_tf32: bool) -> Self {
+        Self { allow_tf32, ..self }
     }
 
     /// Uses this instruction set. A call fails if the CPU lacks it.

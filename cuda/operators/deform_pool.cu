@@ -1,16 +1,20 @@
-// Deformable position-sensitive pooling. Positions are computed exactly as on the CPU.
+// Deformable position-sensitive pooling, with MXNet's bins or, if `aligned`, with ROIAlign's as in
+// mmcv. Positions are computed exactly as on the CPU.
 #include "common/rois.cuh"
 #include "engines/backward.cuh"
 #include "engines/coordinate_gradient.cuh"
 #include "engines/forward.cuh"
+#include "operators/roi_align.cuh"
 
 template <class Real>
 struct DeformPool {
   using Args = DeformPoolArgs;
+  // Adaptive boxes whose taps might overflow the forward table are left to another launch, as the
+  // engine's own way with them takes more registers than these kernels have.
   static constexpr bool ADAPTIVE = false;
   static constexpr bool DEFORMABLE = true;
 
-  // The least side of a box, in map pixels.
+  // The least side of a rounded box, in map pixels.
   static constexpr Real MIN_LENGTH = 0.1;
 
   struct Side {
@@ -25,18 +29,28 @@ struct DeformPool {
     i64 offsets;
   };
 
-  // Only the samples on the map count in the average: `count` of them, after the first `skipped`.
+  // In MXNet's bins only the samples on the map count in the average: `count` of them, after the
+  // first `skipped`. They are `spacing` apart. In an aligned bin all count, and `spacing` is its size.
   struct Samples {
     int count;
     int skipped;
     int map_size;
     Real first;
-    Real step;
+    Real spacing;
+    bool aligned;
 
-    DEVICE Real position(int i) const { return first + Real(i) * step; }
+    DEVICE typename RoiAlign<Real>::Samples of_roi_align() const {
+      return {count, map_size, first, spacing};
+    }
+
+    DEVICE Real position(int i) const {
+      return aligned ? of_roi_align().position(i) : first + Real(i) * spacing;
+    }
 
     DEVICE Point<Real> at(int i) const {
-      return Point<Real>::clamped(position(skipped + i), map_size);
+      if (!aligned) return Point<Real>::clamped(position(skipped + i), map_size);
+      // A NaN bin has a tap of weight NaN.
+      return first != first ? Point<Real>{0, first} : of_roi_align().at(i);
     }
   };
 
@@ -44,18 +58,29 @@ struct DeformPool {
     Box box;
   };
 
-  // Boxes are rounded, and include their last pixel.
+  // Unless they are aligned, boxes are rounded and include their last pixel.
   static DEVICE Box box(const Args& args, i64 row, i64 class_index = 0) {
     Box box = {};
     const Real scale = value_of<Real>(args.spatial_scale);
     Real corner[4];
-    if (!read_row(args.pooling, args.rois, row, scale, box, corner)) return box;
+    if (!read_row(args.pooling, args.rois, row, scale, box, corner)) {
+      if (args.boxes == LARGE_BINS) box.image = OTHER_LAUNCH;
+      return box;
+    }
     const auto side = [&](Real low, Real high) {
+      if (args.aligned) {
+        const Real start = low * scale - Real(0.5);
+        return Side{start, (high * scale - Real(0.5)) - start};
+      }
       const Real start = round(low) * scale - Real(0.5);
       return Side{start, fmax((round(high) + 1) * scale - Real(0.5) - start, MIN_LENGTH)};
     };
     box.x = side(corner[0], corner[2]);
     box.y = side(corner[1], corner[3]);
+    const Real bin_size =
+        fmax(box.y.length / Real(bins(args, true)), box.x.length / Real(bins(args, false)));
+    if (args.boxes == (bin_size > TABLED_BIN_SIZE ? SMALL_BINS : LARGE_BINS))
+      box.image = OTHER_LAUNCH;
     box.offsets = row * args.offset.stride[0] + 2 * class_index * args.offset.stride[1];
     return box;
   }
@@ -71,30 +96,48 @@ struct DeformPool {
 
   static DEVICE int part(const Args& args, bool y, int bin) {
     const int parts = int(y ? args.offset.size[2] : args.offset.size[3]);
+    if (args.aligned) return u32(bin * parts) / u32(bins(args, y));
+    // MXNet's rounding errors give some bins the part before their own.
     return smaller(int(Real(bin) / Real(bins(args, y)) * Real(parts)), parts - 1);
+  }
+
+  static DEVICE Real offset_of(const Args& args, const Box& box, bool y, Bin bin) {
+    const View& offset = args.offset;
+    if (!offset.data) return 0;
+    return load_element<Real>(offset, box.offsets + (y ? offset.stride[1] : 0) +
+                                          part(args, true, bin.y) * offset.stride[2] +
+                                          part(args, false, bin.x) * offset.stride[3]);
   }
 
   // All of a bin's samples, whether on the map or not.
   static DEVICE Samples all_samples(const Args& args, const Box& box, bool y, Bin bin) {
     const View& map = args.pooling.maps[0];
-    const View& offset = args.offset;
-    Real moved = 0;
-    if (offset.data) {
-      moved = load_element<Real>(offset, box.offsets + (y ? offset.stride[1] : 0) +
-                                             part(args, true, bin.y) * offset.stride[2] +
-                                             part(args, false, bin.x) * offset.stride[3]);
-    }
+    const int map_size = int(y ? map.size[2] : map.size[3]);
+    const Real moved = offset_of(args, box, y, bin);
+    const Real trans_std = value_of<Real>(args.trans_std);
     const Side side = y ? box.y : box.x;
     const Real bin_size = side.length / Real(bins(args, y));
-    const Real shift = moved * value_of<Real>(args.trans_std);
-    const Real first = Real(y ? bin.y : bin.x) * bin_size + side.start + shift * side.length;
-    return {args.samples, 0, int(y ? map.size[2] : map.size[3]), first,
-            bin_size / Real(args.samples)};
+    const Real before = Real(y ? bin.y : bin.x) * bin_size;
+    if (args.aligned) {
+      const int count = args.samples > 0 ? args.samples : int(fmax(ceil(bin_size), Real(0)));
+      const Real first = side.start + trans_std * side.length * moved + before;
+      return {map_size == 0 || first != first ? 0 : count, 0, map_size, first, bin_size, true};
+    }
+    const Real first = before + side.start + moved * trans_std * side.length;
+    return {args.samples, 0, map_size, first, bin_size / Real(args.samples), false};
   }
 
-  // The bin's samples that are on the map. There are none if its offset is not finite.
+  // The samples of a bin's average. None is on the map if its offset is not finite.
   static DEVICE Samples samples(const Args& args, const Box& box, bool y, Bin bin) {
     Samples kept = all_samples(args, box, y, bin);
+    if (args.nan_bins && kept.map_size != 0) {
+      NO_UNROLL
+      for (int axis = 0; axis < 2; ++axis) {
+        const Real moved = offset_of(args, box, axis, bin);
+        if (moved != moved) kept.count = 1, kept.first = moved;
+      }
+    }
+    if (args.aligned) return kept;
     const Real last = Real(kept.map_size - 1 + kept.map_size) * Real(0.5);
     int end = kept.map_size == 0 ? 0 : kept.count;
     while (end > 0 && !(kept.position(end - 1) <= last)) --end;
@@ -124,8 +167,7 @@ struct DeformPool {
       NO_UNROLL
       for (int k = beside.begin; k < beside.end; ++k) {
         const Samples all = all_samples(args, box, y, y ? Bin{i, k} : Bin{k, i});
-        if (all.first <= Real(pixels.end) &&
-            all.position(all.count - 1) >= Real(pixels.begin - 1)) {
+        if (Interval<Real>::between(all.position(0), all.position(all.count - 1)).touches(pixels)) {
           near = {near.size() == 0 ? i : near.begin, i + 1};
           break;
         }
@@ -154,9 +196,9 @@ struct DeformPool {
     return by;
   }
 
-  // A sample on a pixel has no derivative.
+  // In MXNet's bins, a sample on a pixel has no derivative.
   static DEVICE Real rate(const Args& args, const Variable& by, Bin, int, Point<Real> point) {
-    if (point.fraction == 0) return 0;
+    if (point.fraction == 0 && !args.aligned) return 0;
     return (by.y ? by.box.y.length : by.box.x.length) * value_of<Real>(args.trans_std);
   }
 };

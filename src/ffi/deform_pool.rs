@@ -2,7 +2,7 @@
 
 use super::entry::{self, CParams, read_params};
 use super::runtime::{read_options, roikit_options};
-use super::sized::{self, Growable, count, counts};
+use super::sized::{self, Growable, count, counts, flag};
 use super::status::{guard, roikit_status};
 use super::tensor::{input, optional_input, optional_output, roikit_tensor};
 use crate::error::Result;
@@ -29,11 +29,16 @@ pub struct roikit_deform_psroi_pool_params {
     /// The bins are cut into this many parts each way, each with its own offset. Default 0: each
     /// bin is a part.
     pub part_size: i64,
-    /// Samples along each side of a bin, from 1 to 256. Default 1.
+    /// Samples along each side of a bin, from 1 to 256. Default 1. If `aligned`, 0 or less is
+    /// adaptive, as `sampling_ratio` in `roikit_roi_align_params`.
     pub sample_per_part: i64,
     /// An offset of 1 moves a bin by this share of the box's side. A call with offsets must set it.
     /// Default -1: not set.
     pub trans_std: f64,
+    /// With 1, a bin is that of aligned ROIAlign, shifted by its offset, as in mmcv's
+    /// `DeformRoIPool`. Boxes are not rounded, samples off the map count as zeros, and a NaN
+    /// offset makes its bin NaN. Default 0: MXNet's bins.
+    pub aligned: i64,
 }
 
 // SAFETY: the struct begins with its size, any bits are valid for its fields, and `layout` asserts
@@ -48,6 +53,7 @@ unsafe impl Growable for roikit_deform_psroi_pool_params {
         part_size: 0,
         sample_per_part: 1,
         trans_std: UNSET_TRANS_STD,
+        aligned: 0,
     };
 }
 
@@ -55,13 +61,19 @@ impl CParams for roikit_deform_psroi_pool_params {
     type Params = DeformPsroiPoolParams;
 
     fn translate(&self) -> Result<DeformPsroiPoolParams> {
+        let aligned = flag("aligned", self.aligned)?;
+        let samples = match aligned {
+            true => entry::sampling_ratio(self.sample_per_part),
+            false => count("sample_per_part", self.sample_per_part)?,
+        };
         Ok(DeformPsroiPoolParams::new(counts("pooled_size", self.pooled_size)?)
             .spatial_scale(self.spatial_scale)
             .output_dim(count("output_dim", self.output_dim)?)
             .group_size(count("group_size", self.group_size)?)
             .part_size(count("part_size", self.part_size)?)
-            .sample_per_part(count("sample_per_part", self.sample_per_part)?)
-            .trans_std(self.trans_std))
+            .sample_per_part(samples)
+            .trans_std(self.trans_std)
+            .aligned(aligned))
     }
 }
 
@@ -97,7 +109,8 @@ pub unsafe extern "C" fn roikit_deform_psroi_pool_output_shape(
 ///
 /// `rois` is as for `roikit_roi_align`, but boxes are rounded and include their last pixel. `offset`
 /// is (R or more, 2 * classes, part rows, part columns), x before y, or NULL to move nothing. Samples
-/// off the map are left out of the average; a bin with none is 0.
+/// off the map are left out of the average; a bin with none is 0. `params->aligned` changes these
+/// rules to mmcv's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn roikit_deform_psroi_pool(
     data: *const roikit_tensor,

@@ -40,7 +40,7 @@ assert_layout! {
 }
 
 assert_layout! {
-    roikit_deform_psroi_pool_params, size 72,
+    roikit_deform_psroi_pool_params, size 80,
     size at 0,
     pooled_size at 8,
     spatial_scale at 24,
@@ -49,6 +49,7 @@ assert_layout! {
     part_size at 48,
     sample_per_part at 56,
     trans_std at 64,
+    aligned at 72,
 }
 
 assert_layout! {
@@ -64,7 +65,7 @@ assert_layout! {
 }
 
 assert_layout! {
-    roikit_options, size 80,
+    roikit_options, size 88,
     size at 0,
     stream at 8,
     workspace at 16,
@@ -75,6 +76,7 @@ assert_layout! {
     parallel_for at 56,
     parallel_context at 64,
     skip_non_finite_points at 72,
+    allow_tf32 at 80,
 }
 
 assert_layout! {

@@ -55,6 +55,9 @@ pub struct roikit_options {
     /// on its level, adds nothing whatever its weight and has zero gradients, as in Deformable
     /// DETR's kernel. Default 0: a NaN or Inf there propagates, as in `grid_sample`.
     pub skip_non_finite_points: i64,
+    /// With 1, a float32 convolution on a GPU may round the factors of its matrix products to TF32,
+    /// which has 11 significant bits. Sums stay in float32. Default 0.
+    pub allow_tf32: i64,
 }
 
 // SAFETY: the struct begins with its size, its fields are integers and nullable pointers, and
@@ -71,6 +74,7 @@ unsafe impl Growable for roikit_options {
         parallel_for: None,
         parallel_context: std::ptr::null_mut(),
         skip_non_finite_points: 0,
+        allow_tf32: 0,
     };
 }
 
@@ -90,6 +94,7 @@ pub(super) unsafe fn read_options(options: *const roikit_options) -> Result<Opti
             .truncate_image_index(flag("truncate_image_index", given.truncate_image_index)?)
             .parallel_for(given.parallel_for, given.parallel_context)
             .skip_non_finite_points(flag("skip_non_finite_points", given.skip_non_finite_points)?)
+            .allow_tf32(flag("allow_tf32", given.allow_tf32)?)
             .stream(given.stream)
             .workspace(given.workspace, given.workspace_size))
     }

@@ -123,6 +123,11 @@ impl<R: Real> Table<R> {
         )
     }
 
+    /// Adds one tap to the current list.
+    pub fn tap(&mut self, index: u32, weight: R) -> Result<()> {
+        self.taps.try_push(Tap { index, bin: 0, weight })
+    }
+
     /// As [`rising_samples`](Self::rising_samples), but makes [sloped taps](super::taps::Sloped).
     #[inline(always)]
     pub fn sloped_samples(

@@ -214,6 +214,12 @@ abi! {
         SORT_TILE = 8 * THREADS;
         /// Levels that one launch passes from the CPU: one for each thread of a warp.
         LEVEL_BATCH = 32;
+        /// The longest side of an adaptive deformable bin whose taps are listed in a table. With no
+        /// more, a block's table holds 7x7 such bins.
+        TABLED_BIN_SIZE = 8;
+        /// The boxes whose bins are that small, with the rows that name no image; and the rest.
+        SMALL_BINS = 1;
+        LARGE_BINS = 2;
         /// The values of `View::dtype`.
         FLOAT32 = 0;
         FLOAT64 = 1;
@@ -361,8 +367,14 @@ abi! {
         offset: View,
         spatial_scale: Number,
         trans_std: Number,
+        /// Along each side of a bin, or 0 for an adaptive number.
         samples: i32,
         group_size: i32,
+        aligned: i32,
+        /// Whether a NaN offset makes its bin NaN. Otherwise, as always backward, it has no samples.
+        nan_bins: i32,
+        /// The boxes that a forward launch takes: [`SMALL_BINS`], [`LARGE_BINS`], or with 0 all.
+        boxes: i32,
     }
 
     /// Which of a pyramid's maps each box reads. The default gives all boxes the only map.

@@ -16,6 +16,8 @@ use crate::error::{Result, fail};
 const NAMES: [&str; 4] = ["libcublas.so.13", "libcublas.so.12", "libcublas.so.11", "libcublas.so"];
 /// `CUDA_R_32F` with `CUBLAS_COMPUTE_32F_PEDANTIC`, which no setting can turn into TF32.
 const SINGLE: [c_int; 2] = [0, 69];
+/// `CUDA_R_32F` with `CUBLAS_COMPUTE_32F_FAST_TF32`.
+const TF32: [c_int; 2] = [0, 77];
 /// `CUDA_R_64F` with `CUBLAS_COMPUTE_64F`.
 const DOUBLE: [c_int; 2] = [1, 70];
 /// `CUBLAS_GEMM_DEFAULT`.
@@ -141,12 +143,13 @@ impl Matrices {
 pub(super) struct Blas {
     cublas: &'static Functions,
     handle: MutexGuard<'static, Address>,
+    allow_tf32: bool,
 }
 
 impl Blas {
     /// `scratch` becomes cuBLAS's workspace, and must be aligned to 256 bytes. Without one it would
     /// allocate, and could give different bits when several streams are busy.
-    pub fn open(queue: &Queue, scratch: Range<u64>) -> Result<Self> {
+    pub fn open(queue: &Queue, scratch: Range<u64>, allow_tf32: bool) -> Result<Self> {
         let cublas = Functions::get()?;
         let (context, stream) = queue.identity();
         let mut handle = handle_of(context).lock().unwrap_or_else(PoisonError::into_inner);
@@ -167,7 +170,7 @@ impl Blas {
                 (cublas.set_workspace)(*handle, start, bytes),
             )?;
         }
-        Ok(Self { cublas, handle })
+        Ok(Self { cublas, handle, allow_tf32 })
     }
 
     /// Queues a GEMM for each group: `c = a b`, or `c += a b` if `add` is set. If any dimension is
@@ -192,7 +195,10 @@ impl Blas {
         let doubles = [1.0, f64::from(add)];
         let ([dtype, compute], [alpha, beta]) = match real {
             DType::F64 => (DOUBLE, doubles.each_ref().map(|at| std::ptr::from_ref(at).cast())),
-            _ => (SINGLE, singles.each_ref().map(|at| std::ptr::from_ref(at).cast())),
+            _ => (
+                if self.allow_tf32 { TF32 } else { SINGLE },
+                singles.each_ref().map(|at| std::ptr::from_ref(at).cast()),
+            ),
         };
         let cublas = self.cublas;
         // SAFETY: `self` holds the lock on the handle. `alpha` and `beta` point to locals of the

@@ -9,6 +9,7 @@
 
 mod alignment;
 mod attention;
+mod bright_maps;
 mod crop;
 mod deform_conv;
 mod deform_pool;

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ._arguments import integer, pair, real
+from ._arguments import flag, integer, pair, real
 from ._arrays import Call
 from ._ffi import ffi
 from ._operator import Input, Operator
@@ -37,6 +37,7 @@ DEFORM_POOL = _DeformPool(
         "part_size": integer,
         "sample_per_part": integer,
         "trans_std": lambda value, name: _UNSET if value is None else real(value, name),
+        "aligned": flag,
     },
     shape_from=("data", "rois"),
 )
@@ -54,6 +55,7 @@ def deform_psroi_pool(
     part_size: int = 0,
     sample_per_part: int = 1,
     trans_std: float | None = None,
+    aligned: bool = False,
     layout: str = "NCHW",
     out: Any = None,
     accumulate: bool = False,
@@ -71,13 +73,16 @@ def deform_psroi_pool(
             0, each bin is a part.
         sample_per_part: Samples along each side of a bin. Those off the map are left out.
         trans_std: An offset of 1 moves a bin by this share of the box's side. Offsets need it.
+        aligned: Each bin is that of aligned `roi_align`, shifted by its offset, as in mmcv's
+            `DeformRoIPool`. Boxes are not rounded, samples off the map count as zeros, a
+            `sample_per_part` of 0 or less is adaptive, and a NaN offset makes its bin NaN.
         layout: "NCHW" or "NHWC": the axis order of `data`, `offset` and the result.
 
     The other arguments, and the result, are those of `roi_align`.
     """
     settings = (spatial_scale, output_dim, group_size, part_size, sample_per_part, trans_std)
     call = Call(DEFORM_POOL, layout, accumulate)
-    return call.forward((data, rois, offset), (pooled_size, *settings), out)
+    return call.forward((data, rois, offset), (pooled_size, *settings, aligned), out)
 
 
 def deform_psroi_pool_backward(
@@ -92,6 +97,7 @@ def deform_psroi_pool_backward(
     part_size: int = 0,
     sample_per_part: int = 1,
     trans_std: float | None = None,
+    aligned: bool = False,
     wrt: str | Iterable[str] | None = None,
     layout: str = "NCHW",
     out: Mapping[str, Any] | None = None,
@@ -104,4 +110,4 @@ def deform_psroi_pool_backward(
     """
     settings = (spatial_scale, output_dim, group_size, part_size, sample_per_part, trans_std)
     call = Call(DEFORM_POOL, layout, accumulate)
-    return call.gradients(grad_output, (data, rois, offset), settings, wrt, out)
+    return call.gradients(grad_output, (data, rois, offset), (*settings, aligned), wrt, out)

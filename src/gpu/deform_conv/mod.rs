@@ -32,6 +32,14 @@ pub(crate) fn backward(conv: &DeformConv, call: &Backward, ordinal: u32) -> Resu
     Launcher::open(ordinal, conv, call, true)?.backward(call)
 }
 
+/// What a GEMM computes for a chunk.
+#[derive(Clone, Copy)]
+enum Product {
+    Output,
+    GradWeights,
+    GradColumns,
+}
+
 /// Queues one direction of one convolution.
 struct Launcher<'a> {
     conv: &'a DeformConv,
@@ -53,7 +61,7 @@ impl<'a> Launcher<'a> {
         let queue = Queue::open(ordinal, call.options())?;
         let dtype = call.input(DATA).dtype();
         let at = Layout::new(conv, dtype, backward, call.options())?;
-        let blas = Blas::open(&queue, at.blas.clone())?;
+        let blas = Blas::open(&queue, at.blas.clone(), call.options().allow_tf32)?;
         Ok(Self { conv, call, real: dtype.accumulator(), at, blas, queue })
     }
 
@@ -75,11 +83,7 @@ impl<'a> Launcher<'a> {
                 if let Some(bias) = bias {
                     self.copy(kernels::pack_pixels, bias, &pixels, at.products)?;
                 }
-                let (columns, products) = self.matrices(&pixels);
-                self.multiply(
-                    [self.weights(at.weights).transpose(), columns, products],
-                    bias.is_some(),
-                )?;
+                self.multiply(Product::Output, &pixels, bias.is_some())?;
                 self.copy(kernels::unpack_pixels, output, &pixels, at.products)?;
             }
         }
@@ -122,7 +126,6 @@ impl<'a> Launcher<'a> {
                 (args.grad_offset, args.grad_mask) =
                     (offset.unwrap_or_default(), mask.unwrap_or_default());
                 args.keys = data.map_or(0, |_| at.keys[0]);
-                let (columns, products) = self.matrices(&pixels);
                 self.copy(
                     kernels::pack_pixels,
                     View::input(call.grad_output()),
@@ -139,13 +142,10 @@ impl<'a> Launcher<'a> {
                 }
                 if weight.is_some() {
                     self.for_samples(kernels::deform_conv_columns, args.lanes, args)?;
-                    self.multiply(
-                        [columns, products.transpose(), self.weights(at.grad_weights)],
-                        true,
-                    )?;
+                    self.multiply(Product::GradWeights, &pixels, true)?;
                 }
                 if through_columns {
-                    self.multiply([self.weights(at.weights), products, columns], false)?;
+                    self.multiply(Product::GradColumns, &pixels, false)?;
                 }
                 if by_samples {
                     self.for_samples(kernels::deform_conv_grad_samples, args.lanes, args)?;
@@ -263,11 +263,21 @@ impl<'a> Launcher<'a> {
         (interleaved(self.at.columns, rows), interleaved(self.at.products, outputs))
     }
 
-    fn multiply(&self, matrices @ [a, _, c]: [Matrices; 3], add: bool) -> Result<()> {
+    fn multiply(&self, product: Product, pixels: &Range<usize>, add: bool) -> Result<()> {
+        assert!(pixels.len() <= self.at.pixels);
+        let (columns, products) = self.matrices(pixels);
+        let matrices @ [a, _, c] = match product {
+            Product::Output => [self.weights(self.at.weights).transpose(), columns, products],
+            Product::GradWeights => {
+                [columns, products.transpose(), self.weights(self.at.grad_weights)]
+            }
+            Product::GradColumns => [self.weights(self.at.weights), products, columns],
+        };
         if a.columns() == 0 && !add {
             return self.fill(c.address, c.size[0] * c.size[1] * self.conv.groups, 0.0);
         }
-        // SAFETY: the layout has room for a chunk's matrices, and has checked their sizes.
+        // SAFETY: the matrices were just made from the layout, which has room for this many pixels
+        // and has checked that their sizes fit an `int`. Each arm's shapes agree.
         unsafe { self.blas.multiply(self.real, self.conv.groups, matrices, add) }
     }
 

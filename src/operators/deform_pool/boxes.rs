@@ -2,76 +2,16 @@
 
 use std::ops::Range;
 
+use super::axes::{Aligned, BoxAxis, OnMap, Rounded};
 use super::{DeformPsroiPoolParams, OFFSET, ROIS, count_classes};
 use crate::checker::Checked;
 use crate::dtype::{DType, Real, with_real};
 use crate::error::{Result, try_collect};
-use crate::geometry::axis::count_leading;
 use crate::geometry::patch::Owner;
 use crate::geometry::rois::Rois;
-use crate::geometry::table::{Moving, OnPixel, Table};
+use crate::geometry::table::{Moving, Table};
 use crate::geometry::{Derivatives, Extent, Group, Pooling, Rect};
 use crate::tensor::Tensor;
-
-/// The least side of a box, in map pixels.
-const MIN_LENGTH: f64 = 0.1;
-
-/// A box along one axis, in map pixels.
-#[derive(Clone, Copy)]
-struct RoundedAxis<R> {
-    start: R,
-    length: R,
-    bin_size: R,
-    samples: u32,
-    /// From one sample to the next.
-    step: R,
-    /// Pixels of the map, or 0 for a padding row.
-    size: usize,
-}
-
-/// The samples of one bin that are on the map, which alone count in its average.
-struct OnMap<'a, R> {
-    axis: &'a RoundedAxis<R>,
-    /// The position of the bin's first sample, on the map or not.
-    first: R,
-    samples: Range<u32>,
-}
-
-impl<R: Real> RoundedAxis<R> {
-    /// A shift that is not finite leaves no sample on the map.
-    #[inline(always)]
-    fn on_map(&self, bin: usize, shift: R) -> OnMap<'_, R> {
-        let first = R::of(bin as u32) * self.bin_size + self.start + shift * self.length;
-        let at = |sample: u32| first + R::of(sample) * self.step;
-        let high = R::of(self.size as i64 as f64 - 0.5);
-        let samples = match self.size {
-            0 => 0..0,
-            _ if first >= -R::HALF && at(self.samples - 1) <= high => 0..self.samples,
-            _ => {
-                let early = count_leading(self.samples, |sample| at(sample) < -R::HALF);
-                early..count_leading(self.samples, |sample| at(sample) <= high)
-            }
-        };
-        OnMap { axis: self, first, samples }
-    }
-}
-
-impl<R: Real> OnMap<'_, R> {
-    #[inline(always)]
-    fn count(&self) -> u32 {
-        self.samples.len() as u32
-    }
-
-    #[inline(always)]
-    fn position(&self, index: u32) -> R {
-        self.first + R::of(self.samples.start + index) * self.axis.step
-    }
-
-    #[inline(always)]
-    fn weight(&self) -> R {
-        R::ONE / R::of(self.count())
-    }
-}
 
 /// How the bins along one axis are cut, which is the same for every box.
 struct Cuts {
@@ -82,9 +22,15 @@ struct Cuts {
 }
 
 impl Cuts {
-    fn new<R: Real>(bins: usize, groups: usize, parts: usize) -> Result<Self> {
+    fn new<R: Real>(params: &DeformPsroiPoolParams, axis: usize) -> Result<Self> {
+        let [bins, groups, parts] =
+            [params.pooled_size[axis], params.group_size, params.parts()[axis]];
         let first_of = |group: usize| (group * bins).div_ceil(groups);
         let part_of = |bin: usize| {
+            if params.aligned {
+                return bin * parts / bins;
+            }
+            // MXNet's rounding errors give some bins the part before their own.
             let part = R::of(bin as u32) / R::of(bins as u32) * R::of(parts as u32);
             (part.to_index() as usize).min(parts - 1)
         };
@@ -104,6 +50,7 @@ pub(super) struct DeformPool<'a> {
     shape: [usize; 4],
     /// Along y and x.
     cuts: [Cuts; 2],
+    nan_bins: bool,
 }
 
 impl<'a> DeformPool<'a> {
@@ -112,17 +59,21 @@ impl<'a> DeformPool<'a> {
         call: &Checked<'a>,
         dtype: DType,
     ) -> Result<Self> {
-        let cuts = |axis: usize| {
-            let [bins, parts] = [params.pooled_size[axis], params.parts()[axis]];
-            with_real!(dtype, |R| Cuts::new::<R>(bins, params.group_size, parts))
-        };
+        let cuts = |axis: usize| with_real!(dtype, |R| Cuts::new::<R>(params, axis));
         Ok(Self {
             params,
             rois: Rois::corners(*call.input(ROIS), call.options()),
             offset: call.optional(OFFSET),
             shape: call.features_shape(),
             cuts: [cuts(0)?, cuts(1)?],
+            nan_bins: false,
         })
+    }
+
+    /// With `true`, a bin with a NaN offset has one tap of weight NaN, in place of none. That is for
+    /// the forward pass alone: backward, it would spoil a pixel that the bin never read.
+    pub fn with_nan_bins(self, nan_bins: bool) -> Self {
+        Self { nan_bins, ..self }
     }
 
     /// A map with no channels has no groups, and so no classes.
@@ -130,21 +81,14 @@ impl<'a> DeformPool<'a> {
         if self.shape[1] == 0 { 0 } else { count_classes(self.offset) }
     }
 
-    /// A box's image, and its y and x axes. Boxes are rounded, and include their last pixel.
-    fn locate<R: Real>(&self, roi: usize) -> Result<(Option<usize>, [RoundedAxis<R>; 2])> {
+    /// A box's image, and its y and x axes.
+    fn locate<R: Real, A: BoxAxis<R>>(&self, roi: usize) -> Result<(Option<usize>, [A; 2])> {
         let scale = R::of(self.params.spatial_scale);
         let image = self.rois.place(roi, self.shape[0], scale)?.map(|place| place.image);
-        let corners = image.map_or([R::ZERO; 4], |_| {
-            self.rois.unscaled(roi).map(|value| R::of(R::of(value).into_f64().round()))
-        });
-        let samples = self.params.sample_per_part as u32;
+        let corners = image.map_or([R::ZERO; 4], |_| self.rois.unscaled(roi).map(R::of));
         let axes = [0, 1].map(|i| {
-            let start = corners[1 - i] * scale - R::HALF;
-            let length = ((corners[3 - i] + R::ONE) * scale - R::HALF) - start;
-            let length = if length > R::of(MIN_LENGTH) { length } else { R::of(MIN_LENGTH) };
-            let bin_size = length / R::of(self.params.pooled_size[i] as u32);
             let size = image.map_or(0, |_| self.shape[2 + i]);
-            RoundedAxis { start, length, bin_size, samples, step: bin_size / R::of(samples), size }
+            A::new(self.params, [corners[1 - i], corners[3 - i]], self.params.pooled_size[i], size)
         });
         Ok((image, axes))
     }
@@ -155,16 +99,18 @@ impl<'a> DeformPool<'a> {
         [roi, 2 * class + 1 - axis, self.cuts[0].parts[bin[0]], self.cuts[1].parts[bin[1]]]
     }
 
-    /// Adds each group's patch, with `fill` making each list.
     #[inline(always)]
-    fn patches<R: Real>(
+    fn offset_of(&self, roi: usize, class: usize, axis: usize, bin: [usize; 2]) -> f64 {
+        self.offset.map_or(0.0, |offset| offset.get(self.offset_index(roi, class, axis, bin)))
+    }
+
+    /// Adds each group's patch, with sloped taps if `SLOPES`.
+    fn patches<R: Real, A: BoxAxis<R>, const SLOPES: bool>(
         &self,
         roi: usize,
         table: &mut Table<R>,
-        fill: impl Fn(&mut Table<R>, OnMap<R>) -> Result<()>,
     ) -> Result<()> {
-        let (image, axes) = self.locate::<R>(roi)?;
-        let trans_std = R::of(self.params.trans_std);
+        let (image, axes) = self.locate::<R, A>(roi)?;
         let mut owner = Owner::new(roi, image);
         for class in 0..self.classes() {
             for rows in &self.cuts[0].groups {
@@ -172,9 +118,21 @@ impl<'a> DeformPool<'a> {
                     let ys = table.current_list();
                     for (index, axis) in axes.iter().enumerate() {
                         for bin in Rect::of(rows, cols).places() {
-                            let place = self.offset_index(roi, class, index, bin);
-                            let offset = self.offset.map_or(0.0, |offset| offset.get(place));
-                            fill(table, axis.on_map(bin[index], R::of(offset) * trans_std))?;
+                            let offset = |axis| self.offset_of(roi, class, axis, bin);
+                            let OnMap { count, position, weight, rate, size } =
+                                axis.on_map(bin[index], R::of(offset(index)));
+                            if SLOPES {
+                                let rates = [rate, R::ZERO];
+                                let moving = |i| Moving { position: position(i), rates };
+                                table.sloped_samples(count, moving, size, weight, A::ON_PIXEL)?;
+                            } else if count != 0 {
+                                table.rising_samples(count, position, size, weight)?;
+                            } else if self.nan_bins
+                                && size != 0
+                                && [0, 1].map(offset).into_iter().any(f64::is_nan)
+                            {
+                                table.tap(0, R::of(f32::NAN))?;
+                            }
                             table.end_list()?;
                         }
                     }
@@ -208,10 +166,16 @@ unsafe impl Pooling for DeformPool<'_> {
     fn extent<R: Real>(&self, roi: usize) -> Result<Extent> {
         let place = self.rois.place(roi, self.shape[0], R::of(self.params.spatial_scale))?;
         let image = place.map_or(0, |place| place.image);
-        let samples = self.params.sample_per_part;
+        let samples = match self.params.sample_per_part {
+            0 => {
+                let (_, [y, x]) = self.locate::<R, Aligned<R>>(roi)?;
+                y.unmoved.most_on_map().max(x.unmoved.most_on_map()).max(1)
+            }
+            fixed => fixed,
+        };
         let [rows, cols] = self.params.pooled_size;
         // Each bin of each class has a list along each axis.
-        let taps = (2 * rows * cols * 2 * samples).saturating_mul(self.classes());
+        let taps = (2 * rows * cols * 2).saturating_mul(samples).saturating_mul(self.classes());
         Ok(Extent { map: 0, image, rows: 0..self.shape[2], samples, taps })
     }
 
@@ -234,14 +198,10 @@ unsafe impl Pooling for DeformPool<'_> {
     }
 
     fn describe<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {
-        self.patches(
-            roi,
-            table,
-            #[inline(always)]
-            |table, bin| {
-                table.rising_samples(bin.count(), |i| bin.position(i), bin.axis.size, bin.weight())
-            },
-        )
+        match self.params.aligned {
+            true => self.patches::<R, Aligned<R>, false>(roi, table),
+            false => self.patches::<R, Rounded<R>, false>(roi, table),
+        }
     }
 }
 
@@ -250,23 +210,10 @@ impl Derivatives for DeformPool<'_> {
     const BY_BIN: bool = true;
 
     fn describe_slopes<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {
-        let trans_std = R::of(self.params.trans_std);
-        self.patches(
-            roi,
-            table,
-            #[inline(always)]
-            |table, bin| {
-                let rates = [trans_std * bin.axis.length, R::ZERO];
-                let moving = |i| Moving { position: bin.position(i), rates };
-                table.sloped_samples(
-                    bin.count(),
-                    moving,
-                    bin.axis.size,
-                    bin.weight(),
-                    OnPixel::Flat,
-                )
-            },
-        )
+        match self.params.aligned {
+            true => self.patches::<R, Aligned<R>, true>(roi, table),
+            false => self.patches::<R, Rounded<R>, true>(roi, table),
+        }
     }
 
     #[inline]

@@ -1,5 +1,6 @@
-//! Deformable position-sensitive ROI pooling, in MXNet's order of operations.
+//! Deformable position-sensitive ROI pooling, in MXNet's order of operations or in mmcv's.
 
+mod axes;
 mod boxes;
 
 use self::boxes::DeformPool;
@@ -10,7 +11,7 @@ use crate::cpu;
 use crate::dtype::DType;
 use crate::error::{Result, fail};
 use crate::geometry::rois::Rois;
-use crate::gpu::abi::{DeformPoolArgs, View, kernels};
+use crate::gpu::abi::{DeformPoolArgs, LARGE_BINS, SMALL_BINS, TABLED_BIN_SIZE, View, kernels};
 use crate::gpu::{self, GatherKernels, Plan, Queue};
 use crate::options::Options;
 use crate::tensor::{Tensor, TensorMut};
@@ -18,6 +19,8 @@ use crate::tensor::{Tensor, TensorMut};
 /// Places among the inputs.
 const ROIS: usize = 1;
 const OFFSET: usize = 2;
+/// A box spans at most this many pixels, as its coordinates are within 2^24.
+const MAX_ADAPTIVE_SAMPLES: usize = 1 << 25;
 
 /// No default suits every model, and with 0 the offsets would do nothing and never learn.
 pub(crate) const UNSET_TRANS_STD: f64 = -1.0;
@@ -37,15 +40,20 @@ pub struct DeformPsroiPoolParams {
     /// The bins are cut into this many parts each way, and each part has its own offset. With 0,
     /// each bin is a part.
     pub part_size: usize,
-    /// Samples along each side of a bin, from 1 to 256.
+    /// Samples along each side of a bin, from 1 to 256. If `aligned`, 0 is adaptive, as
+    /// ROIAlign's [`sampling_ratio`](crate::RoiAlignParams#structfield.sampling_ratio).
     pub sample_per_part: usize,
     /// An offset of 1 moves a bin by this share of the box's side. A call with offsets must set it:
     /// the default, -1, means that it is not set.
     pub trans_std: f64,
+    /// Whether a bin is that of aligned ROIAlign, shifted by its offset, as in mmcv's
+    /// `DeformRoIPool`. Boxes are then not rounded, samples off the map count as zeros, and a NaN
+    /// offset makes its bin NaN.
+    pub aligned: bool,
 }
 
 impl DeformPsroiPoolParams {
-    /// Scale 1, one group, one sample a bin, and no `trans_std`.
+    /// Scale 1, one group, one sample a bin, MXNet's bins, and no `trans_std`.
     pub fn new(pooled_size: [usize; 2]) -> Self {
         Self {
             pooled_size,
@@ -55,10 +63,11 @@ impl DeformPsroiPoolParams {
             part_size: 0,
             sample_per_part: 1,
             trans_std: UNSET_TRANS_STD,
+            aligned: false,
         }
     }
 
-    setters!(spatial_scale: f64, output_dim: usize, group_size: usize, part_size: usize, sample_per_part: usize, trans_std: f64);
+    setters!(spatial_scale: f64, output_dim: usize, group_size: usize, part_size: usize, sample_per_part: usize, trans_std: f64, aligned: bool);
 
     pub(crate) fn check(&self) -> Result<()> {
         check_pooled_size("pooled_size", self.pooled_size)?;
@@ -68,7 +77,7 @@ impl DeformPsroiPoolParams {
         if self.trans_std != UNSET_TRANS_STD {
             check_scale("trans_std", self.trans_std)?;
         }
-        if self.sample_per_part == 0 {
+        if self.sample_per_part == 0 && !self.aligned {
             fail!(InvalidArgument, "sample_per_part: is 0, expected at least 1");
         }
         check_samples("sample_per_part", self.sample_per_part)
@@ -115,6 +124,7 @@ pub fn deform_psroi_pool_output_shape(
 /// y, in any floating-point type; each class moves an equal run of the output channels. Without it
 /// nothing moves, as with MXNet's `no_trans`. Samples off the map are left out of the average, and a
 /// bin with none, as under an offset that is not finite, is 0.
+/// [`aligned`](DeformPsroiPoolParams#structfield.aligned) changes these rules to mmcv's.
 ///
 /// # Errors
 /// As for [`roi_align`](crate::roi_align), and if there are offsets and `trans_std` is not set.
@@ -132,8 +142,8 @@ pub fn deform_psroi_pool(
 /// The gradients of [`deform_psroi_pool`]. An output that is `None` is skipped.
 ///
 /// `grad_offset` has the shape and dtype of `offset`, and only it needs `data`. As in MXNet, a
-/// sample that is exactly on a row or column of pixels adds nothing to it along that axis.
-/// `grad_rois` is zero, as boxes are rounded.
+/// sample that is exactly on a row or column of pixels adds nothing to it along that axis; with
+/// `aligned`, it adds the slope towards the next pixel. `grad_rois` is zero: boxes count as constants.
 ///
 /// # Errors
 /// As for [`deform_psroi_pool`].
@@ -178,7 +188,8 @@ impl Operator for DeformPsroiPoolParams {
     }
 
     fn forward_cpu(&self, call: &Forward) -> Result<()> {
-        cpu::pooling::forward(&DeformPool::new(self, call, call.output().view().dtype())?, call)
+        let boxes = DeformPool::new(self, call, call.output().view().dtype())?;
+        cpu::pooling::forward(&boxes.with_nan_bins(self.aligned), call)
     }
 
     fn backward_cpu(&self, call: &Backward) -> Result<()> {
@@ -190,14 +201,25 @@ impl Operator for DeformPsroiPoolParams {
         let queue = &Queue::open(ordinal, call.options())?;
         let classes = count_classes(call.optional(OFFSET));
         let plan = Plan::forward(call, self.group_size.pow(2))?.deformable(classes);
-        let kernels = GatherKernels {
-            by_vectors: kernels::deform_pool_gather_vectors,
-            by_quads: kernels::deform_pool_gather_quads,
-            untabled: kernels::deform_pool_gather_untabled,
+        // Each launch's boxes, and the most samples along a side of their bins.
+        let launches: &[_] = match self.sample_per_part {
+            0 => &[(SMALL_BINS, TABLED_BIN_SIZE), (LARGE_BINS, MAX_ADAPTIVE_SAMPLES)],
+            fixed => &[(0, fixed)],
         };
-        let args = |pooling| self.kernel_args(call, pooling);
-        // SAFETY: the call was checked, so the classes divide the channels and the offsets.
-        unsafe { plan.gather(queue, kernels, self.sample_per_part, args) }
+        for &(boxes, samples) in launches {
+            let kernels = GatherKernels {
+                by_vectors: kernels::deform_pool_gather_vectors,
+                by_quads: kernels::deform_pool_gather_quads,
+                untabled: kernels::deform_pool_gather_untabled,
+            };
+            let (nan_bins, boxes) = (self.aligned.into(), boxes as i32);
+            let args =
+                |pooling| DeformPoolArgs { nan_bins, boxes, ..self.kernel_args(call, pooling) };
+            // SAFETY: the call was checked, so the classes divide the channels and the offsets. No
+            // bin that the launch takes has more than `samples` a side.
+            unsafe { plan.gather(queue, kernels, samples, args) }?;
+        }
+        Ok(())
     }
 
     fn backward_gpu(&self, call: &Backward, ordinal: u32) -> Result<()> {
@@ -236,6 +258,8 @@ impl DeformPsroiPoolParams {
             trans_std: self.trans_std.into(),
             samples: self.sample_per_part as i32,
             group_size: self.group_size as i32,
+            aligned: self.aligned.into(),
+            ..DeformPoolArgs::default()
         }
     }
 }

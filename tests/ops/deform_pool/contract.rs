@@ -20,7 +20,7 @@ fn valid() -> Case {
 }
 
 /// Compares with the oracle on every target, and gives `inspect` the outputs.
-fn check_everywhere(call: &Call, inspect: impl Fn(&[Array])) {
+pub fn check_everywhere(call: &Call, inspect: impl Fn(&[Array])) {
     for target in targets() {
         [Plan::NCHW, Plan::NHWC].into_iter().for_each(|plan| inspect(&call.check(&*target, plan)));
     }

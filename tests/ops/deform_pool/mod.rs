@@ -1,5 +1,6 @@
 //! Deformable pooling's entry in the shared tester.
 
+mod aligned;
 mod contract;
 mod gpu;
 
@@ -119,6 +120,9 @@ fn cases() -> Vec<Case> {
         // More groups than bins, so that some channels are never read.
         Case::scattered([1, 18, 30, 3], 8, pooled([2, 1], 3).group_size(3)).moved(1, 0, F32),
         Case::scattered([1, 68, 6, 5], 6, pooled([2, 2], 1).group_size(2).output_dim(17)),
+        Case::scattered([2, 17, 23, 19], 16, pooled([3, 2], 0).aligned(true)).moved(1, 0, F32),
+        Case::scattered([1, 24, 9, 8], 9, pooled([2, 4], 2).aligned(true).group_size(2))
+            .moved(2, 1, F16),
     ]
 }
 
@@ -132,6 +136,10 @@ fn random_case(rng: &mut Rng) -> Case {
         .part_size(rng.pick(&[0, 0, 1, 2, 7]))
         .sample_per_part(rng.int(1..5))
         .trans_std(rng.pick(&[0.1, 0.1, 1.0]));
+    let params = match rng.flip() {
+        true => params.aligned(true).sample_per_part(params.sample_per_part - 1),
+        false => params,
+    };
     let channels = rng.pick(each) * classes * group_size * group_size;
     let shape = [rng.int(1..3), channels, rng.int(1..16), rng.int(1..16)];
     let case = Case::scattered(shape, rng.int(0..10), params);

@@ -216,7 +216,8 @@ impl Fuzzed for deform_pool::Case {
             .group_size(group_size)
             .part_size(source.pick(&[0, 0, 1, 2, 7]))
             .sample_per_part(source.size(4))
-            .trans_std(source.pick(&[0.1, 1.0, 0.0]));
+            .trans_std(source.pick(&[0.1, 1.0, 0.0]))
+            .aligned(source.one_in(2));
         let (shape, boxes) = map_and_boxes(source, classes * group_size * group_size, 6000);
         let case = Self { shape, ..Self::scattered(filled(shape), boxes, params) };
         match source.one_in(5) {
@@ -236,6 +237,10 @@ impl Fuzzed for deform_pool::Case {
             5 => params.part_size = source.wild_size(),
             _ => params.sample_per_part = source.wild_size(),
         }
+    }
+
+    fn has_oracle(&self, inputs: &[Array]) -> bool {
+        few_samples(&inputs[1], self.params.spatial_scale, self.params.sample_per_part)
     }
 
     fn leverage(&self, inputs: &[Array]) -> f64 {

@@ -192,7 +192,12 @@ impl InC for deform_pool::Case {
         let sizes =
             [params.output_dim, params.group_size, params.part_size, params.sample_per_part];
         let start = [rows, columns, params.spatial_scale.to_bits()];
-        [&start[..], &sizes.map(|size| size as u64), &[params.trans_std.to_bits()]].concat()
+        [
+            &start[..],
+            &sizes.map(|size| size as u64),
+            &[params.trans_std.to_bits(), params.aligned.into()],
+        ]
+        .concat()
     }
 
     unsafe fn call(&self, arguments: Arguments) -> i32 {

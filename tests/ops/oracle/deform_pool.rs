@@ -1,4 +1,4 @@
-//! Deformable pooling by MXNet's definition, one sample at a time.
+//! Deformable pooling by MXNet's definition or mmcv's, one sample at a time.
 
 use roikit::DeformPsroiPoolParams;
 
@@ -20,6 +20,8 @@ struct Side {
     length: f64,
     /// Both neighbours of each sample on the map, as (pixel, weight, the weight's derivative).
     neighbours: Vec<(usize, f64, f64)>,
+    /// How many samples count in the average.
+    samples: usize,
 }
 
 impl Side {
@@ -45,7 +47,39 @@ impl Side {
                 let slope = at.ceil() - at.floor();
                 [(at as usize, 1.0 - at.fract(), -slope), (at.ceil() as usize, at.fract(), slope)]
             });
-        Self { length, neighbours: neighbours.collect() }
+        let neighbours: Vec<_> = neighbours.collect();
+        Self { length, samples: neighbours.len() / 2, neighbours }
+    }
+
+    fn aligned(
+        edges: [f64; 2],
+        [bin, bins, pixels]: [usize; 3],
+        offset: f64,
+        params: &DeformPsroiPoolParams,
+        r: fn(f64) -> f64,
+    ) -> Self {
+        let [start, end] = edges.map(|edge| r(r(r(edge) * r(params.spatial_scale)) - 0.5));
+        let length = r(end - start);
+        let size = r(length / bins as f64);
+        let samples = match params.sample_per_part {
+            0 => size.ceil() as usize,
+            fixed => fixed,
+        };
+        let start = r(start + r(r(r(params.trans_std) * length) * r(offset)));
+        let first = r(start + r(bin as f64 * size));
+        let last = pixels as f64 - 1.0;
+        let neighbours = (0..samples)
+            .map(|i| r(first + r(r(r(i as f64 + 0.5) * size) / samples as f64)))
+            .filter(|&at| pixels > 0 && at >= -1.0 && at <= pixels as f64)
+            .flat_map(|at| {
+                let slope = f64::from(0.0 < at && at < last);
+                let at = at.clamp(0.0, last);
+                [
+                    (at as usize, 1.0 - at.fract(), -slope),
+                    (at as usize + slope as usize, at.fract(), slope),
+                ]
+            });
+        Self { length, samples, neighbours: neighbours.collect() }
     }
 }
 
@@ -54,8 +88,14 @@ fn output_shape(inputs: &[Array], params: &DeformPsroiPoolParams) -> [usize; 4] 
     [inputs[1].shape[0], inputs[0].shape[1] / params.group_size.pow(2), rows, columns]
 }
 
-/// `inputs` are the map, the boxes and, if anything moves, the offsets.
-fn terms(inputs: &[Array], params: &DeformPsroiPoolParams, mut visit: impl FnMut(Term)) {
+/// `inputs` are the map, the boxes and, if anything moves, the offsets. `spoil` is given each output
+/// that a NaN offset makes NaN.
+fn terms(
+    inputs: &[Array],
+    params: &DeformPsroiPoolParams,
+    mut visit: impl FnMut(Term),
+    mut spoil: impl FnMut(usize),
+) {
     let data = &inputs[0];
     let rois = &inputs[1];
     let offset = inputs.get(2);
@@ -66,7 +106,11 @@ fn terms(inputs: &[Array], params: &DeformPsroiPoolParams, mut visit: impl FnMut
     let classes = pairs / 2;
     let groups = params.group_size;
     let bins = rows * columns;
-    let part = |bin, bins, parts| r(r(bin as f64 / bins as f64) * parts as f64) as usize;
+    let part = |bin: usize, bins: usize, parts: usize| match params.aligned {
+        true => bin * parts / bins,
+        false => r(r(bin as f64 / bins as f64) * parts as f64) as usize,
+    };
+    let side = if params.aligned { Side::aligned } else { Side::new };
     for (roi, values) in rois.values.chunks(rois.shape[1]).enumerate() {
         let (image, corners) = values.split_at(values.len() - 4);
         let image = image.first().unwrap_or(&0.0);
@@ -83,13 +127,17 @@ fn terms(inputs: &[Array], params: &DeformPsroiPoolParams, mut visit: impl FnMut
                     + part(column, columns, part_columns)
             });
             let moved = |index: usize| offset.map_or(0.0, |offset| offset.values[index]);
-            let ys = Side::new([y1, y2], [row, rows, height], moved(by_y), params, r);
-            let xs = Side::new([x1, x2], [column, columns, width], moved(by_x), params, r);
-            let samples = (ys.neighbours.len() / 2 * (xs.neighbours.len() / 2)) as f64;
+            let ys = side([y1, y2], [row, rows, height], moved(by_y), params, r);
+            let xs = side([x1, x2], [column, columns, width], moved(by_x), params, r);
+            let samples = ys.samples as f64 * xs.samples as f64;
             let rate = r(params.trans_std) / samples;
             for output in class * outputs / classes..(class + 1) * outputs / classes {
                 let channel =
                     (output * groups + row * groups / rows) * groups + column * groups / columns;
+                let is_nan = moved(by_y).is_nan() || moved(by_x).is_nan();
+                if params.aligned && is_nan && height * width != 0 {
+                    spoil((roi * outputs + output) * bins + bin);
+                }
                 let plane = *image as usize * channels + channel;
                 for &(y, wy, dy) in &ys.neighbours {
                     for &(x, wx, dx) in &xs.neighbours {
@@ -112,9 +160,14 @@ fn terms(inputs: &[Array], params: &DeformPsroiPoolParams, mut visit: impl FnMut
 pub fn forward(inputs: &[Array], params: &DeformPsroiPoolParams) -> Array {
     let data = &inputs[0];
     let mut output = Array::full(data.dtype, &output_shape(inputs, params), 0.0);
-    terms(inputs, params, |term| {
-        output.values[term.output] += term.weight * data.values[term.data]
-    });
+    let mut nan = Vec::new();
+    terms(
+        inputs,
+        params,
+        |term| output.values[term.output] += term.weight * data.values[term.data],
+        |index| nan.push(index),
+    );
+    nan.into_iter().for_each(|index| output.values[index] = f64::NAN);
     output
 }
 
@@ -125,14 +178,19 @@ pub fn backward(
     params: &DeformPsroiPoolParams,
 ) -> Vec<Array> {
     let mut grads: Vec<_> = inputs.iter().map(|a| Array::full(a.dtype, &a.shape, 0.0)).collect();
-    terms(inputs, params, |term| {
-        let grad = grad_output.values[term.output];
-        grads[0].values[term.data] += term.weight * grad;
-        if let Some(grad_offset) = grads.get_mut(2) {
-            for (index, slope) in term.slopes {
-                grad_offset.values[index] += slope * inputs[0].values[term.data] * grad;
+    terms(
+        inputs,
+        params,
+        |term| {
+            let grad = grad_output.values[term.output];
+            grads[0].values[term.data] += term.weight * grad;
+            if let Some(grad_offset) = grads.get_mut(2) {
+                for (index, slope) in term.slopes {
+                    grad_offset.values[index] += slope * inputs[0].values[term.data] * grad;
+                }
             }
-        }
-    });
+        },
+        |_| (),
+    );
     grads
 }

@@ -98,3 +98,16 @@ def test_no_boxes():
 def test_an_error_names_the_argument(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("samples", [2, 0, -1])
+def test_an_aligned_bin_is_roi_aligns_on_a_shifted_box(samples):
+    data, rois = np.float64(DATA), np.array([[1, 2.3, 3.1, 14.6, 12.2]])
+    offset = np.broadcast_to(np.reshape([0.5, -1.0], (1, 2, 1, 1)), (1, 2, 3, 2))
+    shifted = rois + np.append(0, np.tile(0.25 * (rois[0, 3:] - rois[0, 1:3]) * [0.5, -1], 2))
+    settings = {"sample_per_part": samples, "trans_std": 0.25, "aligned": True}
+    still = {"spatial_scale": 0.5, "sampling_ratio": samples, "aligned": True}
+    output = roikit.deform_psroi_pool(data, rois, offset, (3, 2), 0.5, **settings)
+    assert_close(output, roikit.roi_align(data, shifted, (3, 2), **still))
+    grads = roikit.deform_psroi_pool_backward(output, data, rois, offset, 0.5, **settings)
+    assert_close(grads["data"], roikit.roi_align_backward(output, shifted, data.shape, **still))
