@@ -19,6 +19,7 @@ from harness.measure import CORES, Bench
 from suites.attention import suite as attention
 from suites.compat import suite as compat
 from suites.crop_and_resize import suite as crop_and_resize
+from suites.dcn_v3 import suite as dcn_v3
 from suites.deform_conv import suite as deform_conv
 from suites.deform_pool import suite as deform_pool
 from suites.hosts import suite as hosts
@@ -43,6 +44,7 @@ SUITES = {
     "deform_conv": deform_conv,
     "deform_pool": deform_pool,
     "attention": attention,
+    "dcn_v3": dcn_v3,
     "sweep": sweep,
     "search": search,
     "growth": growth,

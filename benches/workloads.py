@@ -149,6 +149,13 @@ ATTENTION = {
     "decoder": Attention(1, ((80, 80), (40, 40), (20, 20)), 300),  # RT-DETR
 }
 
+# Maps of InternImage-T as (N, H, W, C), with 16 channels to a group.
+DCN_V3 = {
+    "classifier": (1, 56, 56, 64),  # The first stage at 224x224
+    "stage1": (1, 200, 304, 64),  # At 800x1216
+    "stage3": (1, 50, 76, 256),
+}
+
 
 def _tenfold(name: str, base: Any, *fields: str) -> dict[str, Any]:
     """`base`, and then that with each dimension of its map, or one of `fields`, ten times it."""

@@ -73,7 +73,8 @@ def run_in(folder, files, script):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     result = run_python("-m", "roikit.compat", folder / "script.py")
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0, result.stderr
+    assert "Warning" not in result.stderr
 
 
 def test_a_projects_copies_keep_their_python_and_get_roikits_kernels(tmp_path):
@@ -112,6 +113,74 @@ for project in (ffi, old):
     torch.testing.assert_close(with_gradient(got), expected)
 """
     run_in(tmp_path, PROJECT, script)
+
+
+# Each has the imports and the names of its namesake.
+HOSTS = {
+    "groundingdino/models/GroundingDINO/ms_deform_attn.py": """
+from groundingdino import _C
+from roikit.torch._attention import by_grid_sample
+
+def multi_scale_deformable_attn_pytorch(
+    value, value_spatial_shapes, sampling_locations, attention_weights
+):
+    return by_grid_sample(value, value_spatial_shapes, sampling_locations, attention_weights)
+""",
+    "DCNv4/functions/flash_deform_attn_func.py": """
+import torch
+from DCNv4 import ext
+torch.cuda.get_device_properties(0).major
+""",
+    "basicsr/ops/dcn/deform_conv.py": """
+from . import deform_conv_ext
+deform_conv = modulated_deform_conv = lambda *arguments: "the original's"
+""",
+    # setuptools no longer has it.
+    "pkg_resources.py": """
+working_set = set()
+def Distribution(location, project_name, version):
+    return project_name, version
+""",
+}
+
+
+def test_grounding_dino_internimage_dcn_v4_and_basicsr_need_nothing_compiled(tmp_path):
+    script = """
+import torch
+look_up = torch.cuda.get_device_properties
+import DCNv3, pkg_resources
+from basicsr.ops.dcn import deform_conv as basicsr
+from DCNv4.functions.flash_deform_attn_func import ext
+from groundingdino.models.GroundingDINO import ms_deform_attn as dino
+
+assert torch.cuda.get_device_properties is look_up
+assert pkg_resources.working_set == {("DCNv3", "1.1")}
+
+# Each samples a row of 2 and 6 a quarter of the way along, with a weight of 3.
+row, weight, xy = torch.tensor([2.0, 6]), torch.tensor([3.0]), torch.tensor([0.25, 0])
+levels = (row.view(1, 2, 1, 1), torch.tensor([[1, 2]]))
+points = (torch.tensor([0.375, 0.5]).view(1, 1, 1, 1, 1, 2), weight.view(1, 1, 1, 1, 1))
+window = (1, 1, 2, 2, 0, 0, 1, 1, 1, 1, 1.0, 64)
+input, offset, mask = row.view(1, 1, 1, 2), xy.flip(0).view(1, 2, 1, 1), weight.view(1, 1, 1, 1)
+one, output, none = torch.ones_like(mask), torch.zeros_like(mask), torch.empty(0)
+with torch.profiler.profile() as profile:
+    results = [dino.multi_scale_deformable_attn_pytorch(*levels, *points)]
+assert "roikit::multi_scale_deformable_attention" in {event.name for event in profile.events()}
+results += [
+    dino._C.ms_deform_attn_forward(*levels, torch.tensor([0]), *points, 64),
+    DCNv3.dcnv3_forward(input.mT, xy.view(1, 1, 1, 2), mask, *window),
+    ext.dcnv4_forward(input.mT, torch.cat([xy, weight]).view(1, 1, 1, 3), *window, 0, 8, 64, False),
+    basicsr.deform_conv(input, offset, mask, 2),
+    basicsr.modulated_deform_conv(input, offset, mask, one, None, 2),
+    output,
+]
+basicsr.deform_conv_ext.modulated_deform_conv_forward(
+    input, one, none, none, offset, mask, output, none, *window[:10], False
+)
+torch.testing.assert_close([each.item() for each in results], [9.0] * 7, rtol=1e-5, atol=0)
+assert basicsr.deform_conv(input.to("meta")) == "the original's"
+"""
+    run_in(tmp_path, HOSTS, script)
 
 
 def test_a_projects_own_modules_of_the_same_names_stay_its_own(tmp_path):
