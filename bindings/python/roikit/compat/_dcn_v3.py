@@ -48,16 +48,20 @@ class Sampling:
         like = input.new_empty(0, dtype=torch.promote_types(input.dtype, torch.float32))
         y = _axis(like, height, window.offset_scale, *window[0:8:2])
         x = _axis(like, width, window.offset_scale, *window[1:8:2])
-        taps = torch.stack(torch.broadcast_tensors(x[:, :, None], y[:, None, None]), 4).flatten(2)
+        self.shape = (input.shape[0], y.shape[0], x.shape[0], window.group)
+        # A location is the sum of its row's y, its column's x, and its offset. Each is spelled out
+        # for a whole pixel of the output, as PyTorch is slow along a short axis.
+        taps = like.new_zeros(y.shape[0] + x.shape[0], window.group, x.shape[1], y.shape[1], 2)
+        taps[: y.shape[0], ..., 1] = y[:, None, None]
+        taps[y.shape[0] :, ..., 0] = x[:, None, :, None]
+        taps = taps.flatten(2)
         if remove_center:
             center = 2 * (window.kernel_w // 2 * window.kernel_h + window.kernel_h // 2)
             taps = torch.cat([taps[..., :center], taps[..., center + 2 :]], 2)
-        # Each tap's x and y share the last axis, as PyTorch is slow along an axis of two.
-        self.taps = taps[:, :, None]
-        self.per_offset = like.new_full((window.group, taps.shape[2]), window.offset_scale / width)
+        self.rows, self.columns = taps.split(self.shape[1:3])
+        self.per_offset = like.new_full(taps.shape[1:], window.offset_scale / width)
         self.per_offset[:, 1::2].fill_(window.offset_scale / height)
         self.points = taps.shape[2] // 2
-        self.shape = (input.shape[0], *taps.shape[:2], window.group)
 
     def by_group(self, tensor: torch.Tensor, count: int, name: str) -> torch.Tensor:
         """As (N, OH, OW, groups, count)."""
@@ -67,10 +71,10 @@ class Sampling:
         return tensor.reshape(*self.shape, count)
 
     def _points(self, offset: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        locations = torch.addcmul(self.taps, offset, self.per_offset)
+        locations = torch.addcmul(self.columns, offset, self.per_offset).add_(self.rows[:, None])
         locations.nan_to_num_(-2, -2, -2)  # The original skips such a point.
         weights = mask.flatten(1, 2).unsqueeze(3)
-        return locations.view(*weights.shape, 2), weights
+        return locations.reshape(*weights.shape, 2), weights
 
     def forward(self, offset: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """`offset` and `mask` are by group, as are the gradients that `backward` gives them."""
@@ -90,8 +94,12 @@ class Sampling:
         by_value, by_location, by_weight = backward(
             grad, self.value, levels, *self._points(offset, mask), [True] * 3
         )
-        by_offset = by_location.view(offset.shape).mul_(self.per_offset).to(offset.dtype)
-        return by_value.flatten(2).unflatten(1, self.level), by_offset, by_weight.view(mask.shape)
+        by_offset = by_location.reshape(offset.shape).mul_(self.per_offset).to(offset.dtype)
+        return (
+            by_value.flatten(2).unflatten(1, self.level),
+            by_offset,
+            by_weight.reshape(mask.shape),
+        )
 
 
 def _axis(
@@ -141,7 +149,7 @@ def dcnv3_backward(
     """`grad_output` comes after the `Window`."""
     sampling, *points = _prepared(input, offset, mask, Window(*others[:11]), sum(others[13:]))
     by_input, by_offset, by_mask = sampling.backward(others[11], *points)
-    return [by_input, by_offset.view(offset.shape), by_mask.view(mask.shape)]
+    return [by_input, by_offset.reshape(offset.shape), by_mask.reshape(mask.shape)]
 
 
 def take_cpu_calls(module: ModuleType, *kernels: Callable[..., Any]) -> None:
