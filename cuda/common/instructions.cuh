@@ -27,7 +27,13 @@ DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
 // 16 aligned bytes. What is loaded must not be written by the same kernel.
 DEVICE uint4 load_vector(const void* from) { return __ldg(static_cast<const uint4*>(from)); }
-DEVICE void store_vector(void* to, uint4 vector) { *static_cast<uint4*>(to) = vector; }
+
+// To global memory, which the same kernel must not read. nvcc would split a plain assignment into
+// four stores if the words were packed one by one.
+DEVICE void store_vector(void* to, uint4 vector) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(vector.x), "r"(vector.y),
+               "r"(vector.z), "r"(vector.w));
+}
 
 // The vector at the address first + index * step, or zeros if it is not wanted. From an `if`, nvcc
 // makes a branch, and a thread then waits for each load before it starts the next.
@@ -77,6 +83,7 @@ DEVICE void sync_warp() { __syncwarp(); }
 
 // There are atomics for integers alone, whose results do not depend on the order.
 DEVICE void atomic_min(uint32_t* at, uint32_t value) { atomicMin(at, value); }
+DEVICE void atomic_max(uint32_t* at, uint32_t value) { atomicMax(at, value); }
 DEVICE void atomic_add(uint32_t* at, uint32_t value) { atomicAdd(at, value); }
 
 // The `shared_bytes` of the launch, uninitialised.

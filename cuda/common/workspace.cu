@@ -1,40 +1,51 @@
-// Kernels for dense arrays in a workspace: fill, merge sort, and packing tensors channels-last.
-#include "common/taps.cuh"
+// Kernels for dense arrays in a workspace: clearing, bounding, and packing tensors channels-last.
+#include "common/channels.cuh"
 #include "common/teams.cuh"
 #include "common/tile.cuh"
 
-template <class Real>
-DEVICE void fill_reals(const Filling& args) {
-  in_teams(args.count, 1,
-           [&](i64 i, int) { reinterpret_cast<Real*>(args.to)[i] = Real(args.value); });
+template <class>
+DEVICE void clear_vectors(const Clearing& args) {
+  in_teams(args.vectors, 1,
+           [&](i64 i, int) { store_vector(reinterpret_cast<uint4*>(args.to) + i, uint4{}); });
 }
 
-// One pass of a MERGE_WAYS-way merge sort, with a thread for each key. The keys are distinct, so a
-// key's place in the merged run is the number of smaller keys in the runs that are merged.
-template <class>
-DEVICE void merge_keys(const Merging& args) {
-  const u64* from = reinterpret_cast<const u64*>(args.from);
-  in_teams(args.count, 1, [&](i64 i, int) {
-    const u64 key = from[i];
-    const i64 start = i & -(MERGE_WAYS * args.run);
-    const i64 end = smaller(start + MERGE_WAYS * args.run, args.count);
-    i64 place = start;
-    NO_UNROLL
-    for (i64 first = start; first < end; first += args.run) {
-      place += first == (i & -args.run) ? i - first
-                                        : first_that(int(smaller(args.run, end - first)),
-                                                     [&](int k) { return from[first + k] > key; });
-    }
-    reinterpret_cast<u64*>(args.to)[place] = key;
+// The bits of magnitudes are ordered as the magnitudes are.
+template <class T>
+DEVICE void largest_magnitude(const Bounding& args) {
+  static_assert(sizeof(T) == 2);
+  constexpr int WIDTH = VECTOR_BYTES / sizeof(T);
+  constexpr int IN_FLIGHT = 4;
+  constexpr u32 INFINITE = 0x7c00;
+  const T* from = reinterpret_cast<const T*>(args.from);
+  u32 largest = 0;
+  const auto take = [&](T value) {
+    const u32 magnitude = value.bits & 0x7fff;
+    if (magnitude < INFINITE && magnitude > largest) largest = magnitude;
+  };
+  const i64 groups = args.count / (IN_FLIGHT * WIDTH);
+  in_teams(groups, 1, [&](i64 i, int) {
+    T values[IN_FLIGHT][WIDTH];
+    UNROLL
+    for (int k = 0; k < IN_FLIGHT; ++k) load_whole(values[k], from + (k * groups + i) * WIDTH);
+    UNROLL
+    for (int k = 0; k < IN_FLIGHT * WIDTH; ++k) take(values[k / WIDTH][k % WIDTH]);
   });
+  const i64 done = groups * IN_FLIGHT * WIDTH;
+  in_teams(args.count - done, 1, [&](i64 i, int) { take(from[done + i]); });
+  UNROLL
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    const u32 other = shuffle_xor(largest, distance);
+    if (other > largest) largest = other;
+  }
+  if (threadIdx.x % WARP == 0) atomic_max(reinterpret_cast<u32*>(args.largest), largest);
 }
 
 // Calls copy(tile, slab, each_cell) for each tile of the packed pixels. The tile's offsets are
 // written just before, so `copy` must pass a barrier before it uses them. each_cell(visit) calls
 // visit(cell, packed element) for this thread's cells.
-template <class Real, class Copy>
+template <class T, class Copy>
 DEVICE void for_each_packed_tile(const Packing& args, Copy copy) {
-  using Slabs = Tile<Real, PACK_SLAB_BYTES>;
+  using Slabs = Tile<RealFor<T>, PACK_SLAB_BYTES>;
   BLOCK_SHARED(Slabs, tile);
   const View& view = args.tensor;
   const i64 channels = view.size[1];
@@ -49,8 +60,7 @@ DEVICE void for_each_packed_tile(const Packing& args, Copy copy) {
           used ? pixel_offset(view, args.first + first + threadIdx.x) : NOWHERE;
     }
     const Slab slab = Slabs::slab(index, channels, view.stride[1]);
-    Real* packed =
-        reinterpret_cast<Real*>(args.packed) + first * channels + index * Slabs::CHANNELS;
+    T* packed = reinterpret_cast<T*>(args.packed) + first * channels + index * Slabs::CHANNELS;
     copy(tile, slab, [&](auto visit) {
       const int channel = threadIdx.x % Slabs::CHANNELS;
       if (channel >= slab.channels) return;
@@ -61,21 +71,21 @@ DEVICE void for_each_packed_tile(const Packing& args, Copy copy) {
   }
 }
 
-template <class Real>
+// The tensor holds T too.
+template <class T>
 DEVICE void pack_pixels(const Packing& args) {
-  for_each_packed_tile<Real>(args, [&](auto& tile, const Slab& slab, auto each_cell) {
+  for_each_packed_tile<T>(args, [&](auto& tile, const Slab& slab, auto each_cell) {
     __syncthreads();
-    with_type(args.tensor,
-              [&](auto type) { tile.template load_from<decltype(type)>(args.tensor, slab); });
+    tile.template load_from<T>(args.tensor, slab);
     __syncthreads();
-    each_cell([](Real cell, Real& packed) { packed = cell; });
+    each_cell([](RealFor<T> cell, T& packed) { narrow(cell, &packed); });
   });
 }
 
-template <class Real>
+template <class T>
 DEVICE void unpack_pixels(const Packing& args) {
-  for_each_packed_tile<Real>(args, [&](auto& tile, const Slab& slab, auto each_cell) {
-    each_cell([](Real& cell, Real packed) { cell = packed; });
+  for_each_packed_tile<T>(args, [&](auto& tile, const Slab& slab, auto each_cell) {
+    each_cell([](RealFor<T>& cell, T packed) { cell = widen(packed); });
     __syncthreads();
     with_type(args.tensor,
               [&](auto type) { tile.template store_to<decltype(type)>(args.tensor, slab); });

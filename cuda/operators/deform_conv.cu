@@ -1,266 +1,266 @@
-// Deformable convolution as im2col and GEMM, for one chunk of output pixels. These kernels are the
-// deformable im2col and its gradients (col2im); cuBLAS does the GEMMs.
+// Where a deformable convolution samples its map, for one chunk of output pixels. cuBLAS does the
+// GEMMs, and the engine for points (common/points.cuh) the sums of the backward pass:
 //
-// The map is packed as [image][y][x][channel], and the columns as [pixel][group][tap][channel],
-// where a tap is one position of the convolution kernel. A team (common/teams.cuh) takes the
-// channels of one offset group. Samples are numbered in the order [offset group][tap][pixel].
-#include "common/taps.cuh"
-#include "common/teams.cuh"
+//   forward:   deform_conv_columns -> GEMM
+//   backward:  deform_conv_list_points -> GEMM for the columns' gradient -> the engine
+//              -> deform_conv_store_slopes
+//
+// The map is dense as [image][y][x][channel]. The columns are [pixel][run][tap][channel of the
+// run], where a tap is one position of the convolution kernel, and a run is as many channels as
+// share both their group and their offset group. So what one offset group gives a pixel is
+// contiguous, however few its channels are.
+#include "common/points.cuh"
+
+// Returns n % by, and leaves n / by in `n`, which is below 2^31.
+DEVICE int peel(int& n, const Divisor& by) {
+  const int whole = n;
+  n = int(u64(u32(whole)) * u32(by.multiplier) >> by.shift);
+  return whole - n * by.value;
+}
+
+// One tap of one output pixel, in one offset group.
+struct ConvTap {
+  int offset_group;
+  // pixel * taps + tap.
+  int number;
+  int tap;
+  // Both are counted from the chunk's first.
+  int pixel;
+  int image;
+  // The pixel's place in its image.
+  int row;
+  int column;
+
+  static DEVICE ConvTap of(const DeformConvArgs& args, int offset_group, int number) {
+    int pixel = number;
+    const int tap = peel(pixel, args.taps);
+    int image = pixel;
+    int row = args.first_pixel + peel(image, args.image_pixels);
+    const int column = peel(row, args.output_width);
+    return {offset_group, number, tap, pixel, image, row, column};
+  }
+
+  // The offset of its first element in `view`, which has `planes` channels for each tap: 1 for the
+  // mask, and 2 for the offsets.
+  DEVICE i64 element(const DeformConvArgs& args, const View& view, int planes) const {
+    const u32 plane = u32(offset_group * args.taps.value + tap) * planes;
+    return u32(image) * view.stride[0] + plane * view.stride[1] + u32(row) * view.stride[2] +
+           u32(column) * view.stride[3];
+  }
+
+  // Its place in the columns, in runs, counted from its run's place for the chunk's first pixel.
+  DEVICE int column_row(const DeformConvArgs& args) const {
+    return pixel * args.runs * args.taps.value + tap;
+  }
+
+  // Its number in the engine's list, where each offset group of each image is a segment.
+  DEVICE int point(const DeformConvArgs& args) const {
+    const int skipped_segments = image * (args.offset_groups.value - 1) + offset_group;
+    return number + skipped_segments * args.image_pixels.value * args.taps.value;
+  }
+};
 
 // A bilinear sample between four pixels, of which those outside the map count as zeros.
 template <class Real>
 struct ConvSample {
-  // The fractional distances from the top left pixel. A NaN offset is kept here, so that it reaches
-  // the output although the sample has no pixels.
+  bool inside;
+  // The top left pixel, if it is inside.
+  int y;
+  int x;
+  // The fractional distances from that pixel. For a sample that is not inside, both are 0, or NaN
+  // if its offset is, so that the NaN reaches the results although the sample has no pixels.
   Real down;
   Real right;
   Real mask;
-  // The index among the packed images.
-  int image;
-  // The top left pixel, or BEFORE_MAP if none of the four is in the map.
-  int y;
-  int x;
+
+  static DEVICE ConvSample of(const DeformConvArgs& args, const ConvTap& at) {
+    // The type is tested once, so that all three loads are in flight together.
+    Real shifts[2];
+    Real mask = 1;
+    with_type(args.offset, [&](auto type) {
+      const auto* from = elements<decltype(type)>(args.offset) + at.element(args, args.offset, 2);
+      const auto y = from[0], x = from[args.offset.stride[1]];
+      if (args.mask.data) mask = load_element<Real>(args.mask, at.element(args, args.mask, 1));
+      shifts[0] = Real(widen(y));
+      shifts[1] = Real(widen(x));
+    });
+    const auto position = [&](int axis, u32 place, u32 tap) {
+      const u64 unpadded =
+          u64(place) * u32(args.stride[axis]) + u64(tap) * u32(args.dilation[axis]);
+      return Real(i64(unpadded) - args.padding[axis]) + shifts[axis];
+    };
+    int tap_row = at.tap;
+    const int tap_column = peel(tap_row, args.kernel_width);
+    const Real y = position(0, at.row, tap_row);
+    const Real x = position(1, at.column, tap_column);
+    const bool has_pixels = args.height != 0 && args.width != 0;
+    if (has_pixels && y >= -1 && x >= -1 && y < Real(args.height) && x < Real(args.width))
+      return {true, int(floor(y)), int(floor(x)), y - floor(y), x - floor(x), mask};
+    const Real nowhere = y != y || x != x ? y + x : 0;
+    return {false, 0, 0, nowhere, nowhere, mask};
+  }
 };
-static_assert(sizeof(ConvSample<double>) <= CONV_SAMPLE_BYTES);
 
+// Calls work(offset_group, first, count) for each of the block's tasks, which is up to THREADS
+// consecutive taps of one offset group. Neighbouring blocks take the offset groups of the same
+// pixels, so that they share cache lines of the map and of the offsets.
+template <class Work>
+DEVICE void for_each_tile_of_taps(const DeformConvArgs& args, Work work) {
+  const int taps = args.pixels * args.taps.value;
+  const u32 tasks = ceil_div(taps, THREADS) * args.offset_groups.value;
+  NO_UNROLL
+  for (u32 task = blockIdx.x; task < tasks; task += gridDim.x) {
+    int tile = int(task);
+    const int offset_group = peel(tile, args.offset_groups);
+    work(offset_group, tile * THREADS, smaller(THREADS, taps - tile * THREADS));
+  }
+}
+
+template <class Real, class Visit>
+DEVICE void for_each_sample(const DeformConvArgs& args, Visit visit) {
+  for_each_tile_of_taps(args, [&](int offset_group, int first, int count) {
+    if (int(threadIdx.x) >= count) return;
+    const ConvTap at = ConvTap::of(args, offset_group, first + threadIdx.x);
+    visit(at, ConvSample<Real>::of(args, at));
+  });
+}
+
+// A sample's top left, top right, bottom left and bottom right pixels.
 template <class Real>
-struct DeformConv {
-  using Sample = ConvSample<Real>;
-  const DeformConvArgs& args;
+struct alignas(VECTOR_BYTES) ConvCorners {
+  // Counted from the chunk's first image, or -1 if it is off the map.
+  int pixel[4];
+  Real weight[4];
 
-  struct Index {
-    int offset_group;
-    int tap;
-    int pixel;
-  };
-
-  DEVICE Index index(u32 number) const {
-    const u32 moved = number / u32(args.pixels);
-    return {int(moved / u32(args.taps)), int(moved % u32(args.taps)),
-            int(number % u32(args.pixels))};
-  }
-
-  DEVICE i64 count() const { return i64(args.offset_groups) * args.taps * args.pixels; }
-  DEVICE Sample* samples() const { return reinterpret_cast<Sample*>(args.samples); }
-  DEVICE u64* keys() const { return reinterpret_cast<u64*>(args.keys); }
-  DEVICE u32* starts() const { return reinterpret_cast<u32*>(args.starts); }
-
-  // The offset of a sample's first element in `view`, which has `planes` channels for each tap: 1
-  // for the mask, and 2 for the offsets.
-  DEVICE i64 element(const View& view, Index at, int planes) const {
-    const i64 plane = (i64(at.offset_group) * args.taps + at.tap) * planes;
-    return pixel_offset(view, args.first + at.pixel) + plane * view.stride[1];
-  }
-
-  // The sort key of a sample is its cell: the flat index of its image, its offset group and its top
-  // left pixel, which starts at (-1, -1).
-  DEVICE i64 cell(i64 image, int offset_group, int y, int x) const {
-    const i64 plane = image * args.offset_groups + offset_group;
-    return (plane * (args.height + 1) + y + 1) * (args.width + 1) + x + 1;
-  }
-
-  DEVICE i64 cells() const { return cell(args.images, 0, -1, -1); }
-
-  DEVICE Real* map_pixel(i64 image, int y, int x) const {
-    return reinterpret_cast<Real*>(args.map) +
-           ((image * args.height + y) * args.width + x) * args.channels;
-  }
-
-  DEVICE Real& column(Index at, int channel) const {
-    const int group = args.group_channels == args.channels ? 0 : channel / args.group_channels;
-    const int within = (group * (args.taps - 1) + at.tap) * args.group_channels + channel;
-    return reinterpret_cast<Real*>(
-        args.columns)[i64(at.pixel) * args.taps * args.channels + within];
-  }
-
-  // Calls visit(column's element, values) for a lane's channels, with the values of the top left,
-  // top right, bottom left and bottom right pixels.
-  template <class Visit>
-  DEVICE void each_channel(Index at, const Sample& sample, int lane, Visit visit) const {
-    const Real* pixel[4];
+  static DEVICE ConvCorners of(const DeformConvArgs& args, int image, const ConvSample<Real>& s) {
+    // A point at exactly -1 has a slope, but its value is zero whatever the map holds.
+    const bool reads = s.inside && !(s.y == -1 && s.down == 0) && !(s.x == -1 && s.right == 0);
+    ConvCorners corners;
     UNROLL
     for (int k = 0; k < 4; ++k) {
-      const int y = sample.y + k / 2;
-      const int x = sample.x + k % 2;
-      const bool inside = u32(y) < u32(args.height) && u32(x) < u32(args.width);
-      pixel[k] = inside ? map_pixel(sample.image, y, x) : nullptr;
+      const int y = s.y + k / 2;
+      const int x = s.x + k % 2;
+      const bool on_map = reads && u32(y) < u32(args.height) && u32(x) < u32(args.width);
+      corners.pixel[k] = on_map ? (image * args.height + y) * args.width + x : -1;
+      corners.weight[k] = (k / 2 ? s.down : 1 - s.down) * s.mask * (k % 2 ? s.right : 1 - s.right);
     }
-    const int first = at.offset_group * args.moved_channels;
-    NO_UNROLL
-    for (int done = lane; done < args.moved_channels; done += TEAM_DEPTH * args.lanes) {
-      // All loads are issued first: the compiler cannot hoist them over stores that might alias.
-      Real values[TEAM_DEPTH][4];
-      UNROLL
-      for (int i = 0; i < TEAM_DEPTH; ++i) {
-        const int c = done + i * args.lanes;
-        UNROLL
-        for (int k = 0; k < 4; ++k)
-          values[i][k] = pixel[k] && c < args.moved_channels ? pixel[k][first + c] : 0;
-      }
-      UNROLL
-      for (int i = 0; i < TEAM_DEPTH; ++i) {
-        const int c = done + i * args.lanes;
-        if (c < args.moved_channels) visit(column(at, first + c), values[i]);
-      }
-    }
+    return corners;
   }
 };
 
-// Turns offsets into samples. If `keys` is set, it also writes the keys that sort them by cell.
 template <class Real>
-DEVICE void deform_conv_locate(const DeformConvArgs& args) {
-  const DeformConv<Real> conv{args};
-  in_teams(conv.count(), 1, [&](i64 number, int) {
-    const auto at = conv.index(u32(number));
-    i64 image = args.first + at.pixel;
-    const i64 column = peel(image, args.offset.size[3]);
-    const i64 row = peel(image, args.offset.size[2]);
-    const auto position = [&](int axis, i64 place, i64 tap) {
-      const i64 unmoved =
-          place * args.stride[axis] - args.padding[axis] + tap * args.dilation[axis];
-      const i64 from = conv.element(args.offset, at, 2) + axis * args.offset.stride[1];
-      return Real(unmoved) + load_element<Real>(args.offset, from);
-    };
-    const Real y = position(0, row, at.tap / args.kernel_width);
-    const Real x = position(1, column, at.tap % args.kernel_width);
+struct ColumnsShared {
+  ConvCorners<Real> corners[THREADS];
+  u32 place[THREADS];
+};
 
-    const Real mask =
-        args.mask.data ? load_element<Real>(args.mask, conv.element(args.mask, at, 1)) : 1;
-    const Real nowhere = y != y || x != x ? y + x : 0;
-    ConvSample<Real> sample{nowhere,    nowhere,   mask, int(image - args.first_image),
-                            BEFORE_MAP, BEFORE_MAP};
-    i64 cell = conv.cells();
-    if (y >= -1 && x >= -1 && y < Real(args.height) && x < Real(args.width)) {
-      sample.y = int(floor(y));
-      sample.down = y - floor(y);
-      sample.x = int(floor(x));
-      sample.right = x - floor(x);
-      cell = conv.cell(sample.image, at.offset_group, sample.y, sample.x);
+// The deformable im2col. Each thread locates one sample, and then each team of `lanes` threads
+// takes the channels of one sample after another, a vector or an element to a lane.
+template <class T, bool VECTORS>
+DEVICE void sample_columns(const DeformConvArgs& args) {
+  using Real = RealFor<T>;
+  constexpr int WIDTH = VECTORS ? VECTOR_BYTES / sizeof(T) : 1;
+  BLOCK_SHARED(ColumnsShared<Real>, shared);
+  const int lane = threadIdx.x & (args.lanes - 1);
+  const int team = threadIdx.x >> __popc(args.lanes - 1);
+  const int teams = THREADS >> __popc(args.lanes - 1);
+  for_each_tile_of_taps(args, [&](int offset_group, int first, int count) {
+    if (int(threadIdx.x) < count) {
+      const ConvTap at = ConvTap::of(args, offset_group, first + threadIdx.x);
+      shared.corners[threadIdx.x] =
+          ConvCorners<Real>::of(args, at.image, ConvSample<Real>::of(args, at));
+      shared.place[threadIdx.x] = at.column_row(args) * args.run.value;
     }
-    conv.samples()[number] = sample;
-    if (args.keys) conv.keys()[number] = u64(cell) << 32 | u64(number);
-  });
-}
-
-// The deformable im2col.
-template <class Real>
-DEVICE void deform_conv_columns(const DeformConvArgs& args) {
-  const DeformConv<Real> conv{args};
-  in_teams(conv.count(), args.lanes, [&](i64 number, int lane) {
-    ConvSample<Real> s = conv.samples()[number];
-    // A point at exactly -1 has a slope, but its value is zero whatever the map holds.
-    if ((s.y == -1 && s.down == 0) || (s.x == -1 && s.right == 0)) s.y = BEFORE_MAP;
-    const Real top = (1 - s.down) * s.mask;
-    const Real bottom = s.down * s.mask;
-    const Real left = 1 - s.right;
-    conv.each_channel(conv.index(u32(number)), s, lane, [&](Real& column, const Real(&v)[4]) {
-      const Real upper = fma(top * s.right, v[1], top * left * v[0]);
-      column = fma(bottom * s.right, v[3], fma(bottom * left, v[2], upper));
-    });
-  });
-}
-
-// Computes the gradients of the offsets and the mask from the gradient of the columns.
-template <class Real>
-DEVICE void deform_conv_grad_samples(const DeformConvArgs& args) {
-  const DeformConv<Real> conv{args};
-  const auto add = [&](i64 number, int lane, Real(&sums)[3]) {
-    const ConvSample<Real> s = conv.samples()[number];
-    conv.each_channel(conv.index(u32(number)), s, lane, [&](Real grad, const Real(&v)[4]) {
-      const Real top = fma(s.right, v[1], (1 - s.right) * v[0]);
-      const Real bottom = fma(s.right, v[3], (1 - s.right) * v[2]);
-      sums[0] = fma(grad, fma(s.right, v[3] - v[1], (1 - s.right) * (v[2] - v[0])), sums[0]);
-      sums[1] = fma(grad, fma(s.down, v[3] - v[2], (1 - s.down) * (v[1] - v[0])), sums[1]);
-      sums[2] = fma(grad, fma(s.down, bottom, (1 - s.down) * top), sums[2]);
-    });
-  };
-  sum_in_teams<Real, 3>(conv.count(), args.lanes, add, [&](i64 number, const Real(&sums)[3]) {
-    const auto at = conv.index(u32(number));
-    const View& offset = args.grad_offset;
-    const View& mask = args.grad_mask;
-    if (offset.data) {
-      const Real factor = conv.samples()[number].mask;
-      const i64 to = conv.element(offset, at, 2);
-      store_element(offset, to, factor * sums[0]);
-      store_element(offset, to + offset.stride[1], factor * sums[1]);
-    }
-    if (mask.data) store_element(mask, conv.element(mask, at, 1), sums[2]);
-  });
-}
-
-// Finds where each cell starts among the sorted keys, like the row pointers of a CSR matrix.
-template <class>
-DEVICE void deform_conv_index_cells(const DeformConvArgs& args) {
-  const DeformConv<float> conv{args};
-  in_teams(conv.cells() + 1, 1, [&](i64 cell, int) {
-    conv.starts()[cell] =
-        first_that(int(conv.count()), [&](int i) { return i64(conv.keys()[i] >> 32) >= cell; });
-  });
-}
-
-// The deformable col2im: adds the gradient of the columns to `map`, which here holds the map's
-// gradient. A team owns a pixel and adds the samples of the four cells around it in the order of
-// their keys, so the result is deterministic and no atomics are needed.
-template <class Real>
-DEVICE void deform_conv_grad_map(const DeformConvArgs& args) {
-  const DeformConv<Real> conv{args};
-  const i64 items = i64(args.images) * args.offset_groups * args.height * args.width;
-  in_teams(items, args.lanes, [&](i64 image, int lane) {
-    const int x = int(peel(image, args.width));
-    const int y = int(peel(image, args.height));
-    const int offset_group = int(peel(image, args.offset_groups));
-    const int first = offset_group * args.moved_channels;
-    Real* pixel = conv.map_pixel(image, y, x) + first;
+    __syncthreads();
     NO_UNROLL
-    for (int done = lane; done < args.moved_channels; done += TEAM_DEPTH * args.lanes) {
-      Real sums[TEAM_DEPTH] = {};
+    for (int done = lane * WIDTH; done < args.moved_channels; done += args.lanes * WIDTH) {
+      const int channel = offset_group * args.moved_channels + done;
+      int run = channel;
+      const int within = peel(run, args.run);
+      const auto map = ChannelReader<T, VECTORS>::of(args.map, args.channels, WIDTH,
+                                                     [&](int c) { return channel + c; });
+      const u32 to = run * args.run.value * args.taps.value + within;
       NO_UNROLL
-      for (int row = y - 1; row <= y; ++row) {
-        const u32* start = conv.starts() + conv.cell(image, offset_group, row, x - 1);
-        NO_UNROLL
-        for (u32 next = start[0], end = start[2]; next < end; ++next) {
-          const u32 number = u32(conv.keys()[next]);
-          const ConvSample<Real> s = conv.samples()[number];
-          const Real share = (s.y == y ? 1 - s.down : s.down) * (s.x == x ? 1 - s.right : s.right);
-          // A zero weight would spread a NaN gradient to a pixel that the sample does not reach.
-          if (share == 0) continue;
-          const auto at = conv.index(number);
+      for (int i = team; i < count; i += teams) {
+        const ConvCorners<Real> corners = shared.corners[i];
+        LaneChannels<T, VECTORS> pixels[4];
+        UNROLL
+        for (int k = 0; k < 4; ++k) pixels[k] = map.load(corners.pixel[k], corners.pixel[k] != -1);
+        T column[WIDTH];
+        UNROLL
+        for (int c = 0; c < WIDTH; ++c) {
+          Real sum = rounded_product(corners.weight[0], pixels[0][c]);
           UNROLL
-          for (int i = 0; i < TEAM_DEPTH; ++i) {
-            const int c = done + i * args.lanes;
-            if (c < args.moved_channels)
-              sums[i] = fma(share * s.mask, conv.column(at, first + c), sums[i]);
-          }
+          for (int k = 1; k < 4; ++k) sum = fma(corners.weight[k], pixels[k][c], sum);
+          narrow(sum, &column[c]);
+        }
+        T* place = reinterpret_cast<T*>(args.columns) + (to + shared.place[i]);
+        if constexpr (VECTORS) {
+          store_whole(place, column);
+        } else {
+          *place = column[0];
         }
       }
-      UNROLL
-      for (int i = 0; i < TEAM_DEPTH; ++i) {
-        const int c = done + i * args.lanes;
-        if (c < args.moved_channels && sums[i] != 0) pixel[c] += sums[i];
-      }
     }
+    __syncthreads();
   });
 }
 
-// The first stage of the bias's gradient: adds a chunk to BIAS_SLICES partial sums in double.
+// For runs that are whole vectors.
+template <class T>
+DEVICE void deform_conv_columns_by_vectors(const DeformConvArgs& args) {
+  sample_columns<T, true>(args);
+}
+
+template <class T>
+DEVICE void deform_conv_columns_by_elements(const DeformConvArgs& args) {
+  sample_columns<T, false>(args);
+}
+
+// float16's range is narrow, and the columns' gradient can leave it at either end although the
+// gradients that follow from it do not. So its GEMM multiplies it by a power of two that puts its
+// bound just below 2^15. This is the inverse of that, or 1 for any other type.
+DEVICE float unscaling(const DeformConvArgs& args) {
+  if (!args.scaling) return 1;
+  const auto& scaling = *reinterpret_cast<const ConvScaling*>(args.scaling);
+  const float bound = widen(float16{uint16_t(scaling.largest_weight)}) *
+                      widen(float16{uint16_t(scaling.largest_gradient)}) *
+                      float(args.group_outputs);
+  constexpr u32 EXPONENT = 0x7f800000;
+  constexpr float LEAST_PRODUCT = 0x1p-48f;
+  return __uint_as_float(__float_as_uint(fmax(bound, LEAST_PRODUCT)) & EXPONENT) * 0x1p-14f;
+}
+
+// Lists a point for each sample, whose row is its part of the columns' gradient.
 template <class Real>
-DEVICE void deform_conv_add_bias_slices(const BiasSums& args) {
-  const i64 count = BIAS_SLICES * args.outputs;
-  in_teams(count, 1, [&](i64 i, int) {
-    double sum = 0;
-    for (i64 element = i; element < args.pixels * args.outputs; element += count)
-      sum += reinterpret_cast<const Real*>(args.chunk)[element];
-    reinterpret_cast<double*>(args.slices)[i] += sum;
+DEVICE void deform_conv_list_points(const DeformConvArgs& args) {
+  const PointList<Real> list{args.list};
+  const Level level{0, args.height, args.width, 0};
+  const Real factor = unscaling(args);
+  if (args.scaling && blockIdx.x == 0 && threadIdx.x == 0)
+    reinterpret_cast<ConvScaling*>(args.scaling)->alpha = float(1 / factor);
+  for_each_sample<Real>(args, [&](const ConvTap& at, const ConvSample<Real>& s) {
+    list.put(at.point(args), s.inside ? cell_of(level, s.y, s.x) : no_cell(level),
+             {s.right, s.down, s.mask * factor, u32(at.column_row(args))});
   });
 }
 
-// The second stage: adds up each output channel's partial sums, and rounds once.
+// Turns the points' slopes into the gradients of the offsets and the mask.
 template <class Real>
-DEVICE void deform_conv_join_bias_slices(const BiasSums& args) {
-  in_teams(args.outputs, 1, [&](i64 output, int) {
-    double sum = 0;
-    for (int slice = 0; slice < BIAS_SLICES; ++slice)
-      sum += reinterpret_cast<const double*>(args.slices)[slice * args.outputs + output];
-    reinterpret_cast<Real*>(args.grad_bias)[output] = Real(sum);
+DEVICE void deform_conv_store_slopes(const DeformConvArgs& args) {
+  const PointList<Real> list{args.list};
+  const Real factor = unscaling(args);
+  for_each_sample<Real>(args, [&](const ConvTap& at, const ConvSample<Real>& s) {
+    const Real nothing = s.inside ? 0 : s.down;
+    PointSlopes<Real> slopes{nothing, nothing, nothing};
+    if (s.inside && args.channels != 0) slopes = list.slopes(at.point(args));
+    const View& offset = args.grad_offset;
+    if (offset.data) {
+      const i64 to = at.element(args, offset, 2);
+      store_element(offset, to, rounded_product(s.mask, factor * slopes.by_y));
+      store_element(offset, to + offset.stride[1], rounded_product(s.mask, factor * slopes.by_x));
+    }
+    const View& mask = args.grad_mask;
+    if (mask.data) store_element(mask, at.element(args, mask, 1), factor * slopes.value);
   });
 }

@@ -30,7 +30,8 @@ struct DeformPool {
   };
 
   // In MXNet's bins only the samples on the map count in the average: `count` of them, after the
-  // first `skipped`. They are `spacing` apart. In an aligned bin all count, and `spacing` is its size.
+  // first `skipped`. They are `spacing` apart. In an aligned bin all count, and `spacing` is its
+  // size.
   struct Samples {
     int count;
     int skipped;

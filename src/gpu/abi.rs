@@ -149,12 +149,13 @@ macro_rules! abi {
 /// The floating-point types, named as `DType` prints them.
 /// Each is also a C++ type, in cuda/common/tensor.cuh.
 const FLOATS: &[&str] = &["float32", "float64", "float16", "bfloat16"];
-/// The types of kernels that run on a workspace, which never holds 16-bit floats.
+/// The types of sums.
 const REALS: &[&str] = &["float32", "float64"];
 /// The types whose channels the engine for points can load as vectors.
 const NARROW_FLOATS: &[&str] = &["float32", "float16", "bfloat16"];
 /// For kernels that have no features.
 const UNTYPED: &[&str] = &["uint32"];
+const FLOAT16_ALONE: &[&str] = &["float16"];
 /// The types of the images that `crop_and_resize` reads.
 const IMAGES: &[&str] = &[
     "float32", "float64", "float16", "bfloat16", "int8", "int16", "int32", "int64", "uint8",
@@ -192,14 +193,6 @@ abi! {
         MAX_MAPS = 8;
         /// Bytes of each pixel in a tile that is copied to or from a workspace.
         PACK_SLAB_BYTES = 256;
-        /// Runs that one pass of a sort merges: four take half the launches of two.
-        MERGE_WAYS = 4;
-        /// Channels whose loads a lane of a team (a sub-warp) keeps in flight.
-        TEAM_DEPTH = 4;
-        /// Enough bytes for a `ConvSample` of either precision.
-        CONV_SAMPLE_BYTES = 40;
-        /// Partial sums of each output's bias gradient, which are made in parallel.
-        BIAS_SLICES = 256;
         /// Threads in a block of the backward engine for points, whose teams finish unevenly.
         POINT_THREADS = 128;
         /// Channels that a lane of the engine for points takes, unless a vector holds more.
@@ -287,32 +280,54 @@ abi! {
         truncate_image_index: i32,
     }
 
-    /// Sets the `count` elements at the address `to` to `value`.
-    struct Filling {
+    /// Sets this many aligned vectors at the address `to` to zeros.
+    struct Clearing {
         to: u64,
-        count: i64,
-        value: f64,
+        vectors: i64,
     }
 
-    /// The bias's gradient is summed in f64, since it can have millions of terms of one sign.
-    struct BiasSums {
-        /// `[pixel][output]`: a chunk of the output's gradient.
+    /// Raises the 32 bits at `largest` to those of the largest finite magnitude among `count`
+    /// halves at `from`, which is aligned for vectors.
+    struct Bounding {
+        from: u64,
+        count: i64,
+        largest: u64,
+    }
+
+    /// A convolution's bias or its gradient. Slice `s` takes every `slices`th pixel from `s` on.
+    struct ConvBias {
+        tensor: View,
+        /// `[pixel][output]`: a chunk of the output or of its gradient.
         chunk: u64,
-        /// `[slice][output]` in f64. Slice `s` takes every [`BIAS_SLICES`]th pixel from `s` on.
-        slices: u64,
-        /// `[output]`: the sum of the slices.
-        grad_bias: u64,
+        /// `[slice][output]` in f64, since the gradient can have millions of terms of one sign.
+        sums: u64,
         pixels: i64,
         outputs: i64,
+        slices: i64,
     }
 
-    /// One pass of a merge sort of distinct 64-bit keys. They are already sorted in runs of length
-    /// `run`, which is a power of two.
-    struct Merging {
-        from: u64,
-        to: u64,
-        count: i64,
+    /// A convolution's weights or their gradient, and their copy in the order of the columns.
+    struct ConvWeights {
+        tensor: View,
+        packed: u64,
         run: i64,
+    }
+
+    /// What the scale of a gradient of float16 columns follows from, and the GEMM's two factors.
+    struct ConvScaling {
+        /// Each is the bits of a float16.
+        largest_weight: i32,
+        largest_gradient: i32,
+        alpha: f32,
+        /// Always 0.
+        beta: f32,
+    }
+
+    /// Divides a number below 2^31 by `value`, as `number * multiplier >> shift`.
+    struct Divisor {
+        multiplier: u64,
+        value: i32,
+        shift: i32,
     }
 
     /// `count` pixels of a tensor from `first` on, and their copy as `[pixel][channel]`.
@@ -321,43 +336,6 @@ abi! {
         packed: u64,
         first: i64,
         count: i64,
-    }
-
-    /// A view or an array that is absent has the address 0. Pairs are (y, x).
-    struct DeformConvArgs {
-        offset: View,
-        mask: View,
-        grad_offset: View,
-        grad_mask: View,
-        /// This and the next four are the addresses of arrays in the workspace.
-        map: u64,
-        columns: u64,
-        samples: u64,
-        keys: u64,
-        starts: u64,
-        /// The chunk's first output pixel.
-        first: i64,
-        /// The first image that is packed in `map`.
-        first_image: i64,
-        /// The number of output pixels in the chunk.
-        pixels: i32,
-        /// The number of images that are packed in `map`.
-        images: i32,
-        height: i32,
-        width: i32,
-        channels: i32,
-        /// Input channels in each group of the convolution.
-        group_channels: i32,
-        /// Input channels in each offset group.
-        moved_channels: i32,
-        offset_groups: i32,
-        taps: i32,
-        kernel_width: i32,
-        stride: [i32; 2],
-        padding: [i32; 2],
-        dilation: [i32; 2],
-        /// Threads in a team.
-        lanes: i32,
     }
 
     struct DeformPoolArgs {
@@ -551,6 +529,44 @@ abi! {
         count: i64,
     }
 
+    /// One chunk of a convolution. Views and `map` start at its first image, and whatever is absent
+    /// has the address 0. Pairs are (y, x).
+    struct DeformConvArgs {
+        offset: View,
+        mask: View,
+        grad_offset: View,
+        grad_mask: View,
+        list: PointArrays,
+        map: u64,
+        columns: u64,
+        /// The address of a [`ConvScaling`].
+        scaling: u64,
+        /// The chunk's output pixels in each of its images, from `first_pixel` on.
+        image_pixels: Divisor,
+        output_width: Divisor,
+        taps: Divisor,
+        kernel_width: Divisor,
+        offset_groups: Divisor,
+        /// The channels in each of `runs`, which share both their group and their offset group.
+        run: Divisor,
+        runs: i32,
+        first_pixel: i32,
+        /// The chunk's output pixels in all its images.
+        pixels: i32,
+        height: i32,
+        width: i32,
+        channels: i32,
+        /// Input channels in each offset group.
+        moved_channels: i32,
+        /// Output channels in each group.
+        group_outputs: i32,
+        stride: [i32; 2],
+        padding: [i32; 2],
+        dilation: [i32; 2],
+        /// Threads in a team.
+        lanes: i32,
+    }
+
     module attention {
         sources: ["operators/attention.cu"],
         fuses: true,
@@ -581,19 +597,25 @@ abi! {
     }
 
     module convolution {
-        sources: ["common/workspace.cu", "operators/deform_conv.cu"],
+        sources: [
+            "common/workspace.cu",
+            "operators/deform_conv.cu",
+            "operators/deform_conv_parameters.cu",
+        ],
         fuses: true,
-        kernel fill_reals(Filling) for REALS, 3 blocks;
-        kernel merge_keys(Merging) for REALS, 3 blocks;
-        kernel pack_pixels(Packing) for REALS, 3 blocks;
-        kernel unpack_pixels(Packing) for REALS, 3 blocks;
-        kernel deform_conv_add_bias_slices(BiasSums) for REALS, 3 blocks;
-        kernel deform_conv_join_bias_slices(BiasSums) for REALS, 3 blocks;
-        kernel deform_conv_locate(DeformConvArgs) for REALS, 3 blocks;
-        kernel deform_conv_columns(DeformConvArgs) for REALS, 3 blocks;
-        kernel deform_conv_grad_samples(DeformConvArgs) for REALS, 3 blocks;
-        kernel deform_conv_index_cells(DeformConvArgs) for REALS, 3 blocks;
-        kernel deform_conv_grad_map(DeformConvArgs) for REALS, 3 blocks;
+        kernel clear_vectors(Clearing) for UNTYPED, 4 blocks;
+        kernel largest_magnitude(Bounding) for FLOAT16_ALONE, 4 blocks;
+        kernel pack_pixels(Packing) for FLOATS, 3 blocks;
+        kernel unpack_pixels(Packing) for FLOATS, 3 blocks;
+        kernel deform_conv_pack_weights(ConvWeights) for FLOATS, 4 blocks;
+        kernel deform_conv_unpack_weights(ConvWeights) for REALS, 4 blocks;
+        kernel deform_conv_fill_bias(ConvBias) for FLOATS, 4 blocks;
+        kernel deform_conv_add_bias_slices(ConvBias) for FLOATS, 4 blocks;
+        kernel deform_conv_join_bias_slices(ConvBias) for UNTYPED, 4 blocks;
+        kernel deform_conv_columns_by_vectors(DeformConvArgs) for FLOATS, 4 blocks;
+        kernel deform_conv_columns_by_elements(DeformConvArgs) for FLOATS, 4 blocks;
+        kernel deform_conv_list_points(DeformConvArgs) for REALS, 4 blocks;
+        kernel deform_conv_store_slopes(DeformConvArgs) for REALS, 4 blocks;
     }
 
     // Positions are computed all through these kernels, and their sums call `fma` by name.

@@ -4,7 +4,7 @@
 //! prefers a toolkit's copy to the one that the host has loaded.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -14,12 +14,9 @@ use crate::error::{Result, fail};
 
 /// The names to try, in order. Version 11 is for MXNet's GPU wheels.
 const NAMES: [&str; 4] = ["libcublas.so.13", "libcublas.so.12", "libcublas.so.11", "libcublas.so"];
-/// `CUDA_R_32F` with `CUBLAS_COMPUTE_32F_PEDANTIC`, which no setting can turn into TF32.
-const SINGLE: [c_int; 2] = [0, 69];
-/// `CUDA_R_32F` with `CUBLAS_COMPUTE_32F_FAST_TF32`.
-const TF32: [c_int; 2] = [0, 77];
-/// `CUDA_R_64F` with `CUBLAS_COMPUTE_64F`.
-const DOUBLE: [c_int; 2] = [1, 70];
+/// `CUBLAS_DEFAULT_MATH` with `CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION`. Otherwise the parts
+/// of a split sum may be added in the type of the result.
+const WIDE_SUMS: c_int = 16;
 /// `CUBLAS_GEMM_DEFAULT`.
 const ANY_ALGORITHM: c_int = -1;
 
@@ -32,11 +29,13 @@ struct Functions {
     status_name: Option<unsafe extern "C" fn(c_int) -> *const c_char>,
     set_stream: unsafe extern "C" fn(Address, Address) -> c_int,
     set_workspace: unsafe extern "C" fn(Address, Address, usize) -> c_int,
+    set_math_mode: unsafe extern "C" fn(Address, c_int) -> c_int,
+    set_pointer_mode: unsafe extern "C" fn(Address, c_int) -> c_int,
     #[rustfmt::skip]
     gemm: unsafe extern "C" fn(
         Address, c_int, c_int, c_int, c_int, c_int,
-        *const c_void, Address, c_int, c_int, i64, Address, c_int, c_int, i64,
-        *const c_void, Address, c_int, c_int, i64,
+        Address, Address, c_int, c_int, i64, Address, c_int, c_int, i64,
+        Address, Address, c_int, c_int, i64,
         c_int, c_int, c_int,
     ) -> c_int,
 }
@@ -88,6 +87,8 @@ impl Functions {
                 status_name: find(library, "cublasGetStatusName").ok(),
                 set_stream: find(library, "cublasSetStream_v2")?,
                 set_workspace: find(library, "cublasSetWorkspace_v2")?,
+                set_math_mode: find(library, "cublasSetMathMode")?,
+                set_pointer_mode: find(library, "cublasSetPointerMode_v2")?,
                 gemm: find(library, "cublasGemmStridedBatchedEx")?,
             })
         }
@@ -121,6 +122,7 @@ fn handle_of(context: u64) -> &'static Mutex<Address> {
 #[derive(Clone, Copy)]
 pub(super) struct Matrices {
     pub address: u64,
+    pub dtype: DType,
     /// Rows and columns, as stored.
     pub size: [usize; 2],
     /// The leading dimension and the batch stride, both in elements.
@@ -133,9 +135,29 @@ impl Matrices {
         Self { transposed: !self.transposed, ..self }
     }
 
-    pub fn columns(&self) -> usize {
+    fn columns(&self) -> usize {
         self.size[usize::from(!self.transposed)]
     }
+
+    /// The `cudaDataType` of the elements.
+    fn data_type(&self) -> c_int {
+        match self.dtype {
+            DType::F32 => 0,
+            DType::F64 => 1,
+            DType::F16 => 2,
+            DType::BF16 => 14,
+            other => unreachable!("a matrix of {other}"),
+        }
+    }
+}
+
+/// What a GEMM does with its product.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Update {
+    Write,
+    Add,
+    /// `c = alpha a b + beta c`, where alpha and then beta are at this address on the device.
+    Scale(u64),
 }
 
 /// The cuBLAS handle of a queue's context, bound to the queue's stream. It holds that handle's
@@ -163,6 +185,8 @@ impl Blas {
                 cublas.check("starting cuBLAS", (cublas.create)(&mut created))?;
                 *handle = created;
             }
+            cublas
+                .check("setting cuBLAS's math mode", (cublas.set_math_mode)(*handle, WIDE_SUMS))?;
             // The order matters, as setting the stream resets the workspace.
             cublas.check("giving cuBLAS the stream", (cublas.set_stream)(*handle, stream))?;
             cublas.check(
@@ -173,47 +197,64 @@ impl Blas {
         Ok(Self { cublas, handle, allow_tf32 })
     }
 
-    /// Queues a GEMM for each group: `c = a b`, or `c += a b` if `add` is set. If any dimension is
-    /// zero, `c` is left as it is.
+    /// The `cublasComputeType_t` for factors of `dtype`.
+    fn compute_type(&self, dtype: DType) -> c_int {
+        const SINGLE: c_int = 68;
+        /// No setting of the environment can turn this one into TF32.
+        const SINGLE_PEDANTIC: c_int = 69;
+        const DOUBLE: c_int = 70;
+        const SINGLE_FAST_TF32: c_int = 77;
+        match dtype {
+            DType::F64 => DOUBLE,
+            DType::F32 if self.allow_tf32 => SINGLE_FAST_TF32,
+            DType::F32 => SINGLE_PEDANTIC,
+            _ => SINGLE,
+        }
+    }
+
+    /// Queues `a b` for each group, with sums in f32 or f64. If any dimension is zero, `c` is left
+    /// as it is.
     ///
     /// # Safety
-    /// - The matrices are in the memory of the queue's device, with elements of type `real`.
+    /// - The matrices are in the memory of the queue's device, as are the two numbers of
+    ///   [`Update::Scale`], which have the type of the sums.
     /// - Their shapes agree for the product.
     /// - Their sizes and leading dimensions fit an `int`.
     pub unsafe fn multiply(
         &self,
-        real: DType,
         groups: usize,
         [a, b, c]: [Matrices; 3],
-        add: bool,
+        update: Update,
     ) -> Result<()> {
         let [m, n, k] = [c.size[0], c.size[1], a.columns()].map(|size| size as c_int);
         if m == 0 || n == 0 || k == 0 {
             return Ok(());
         }
-        let singles = [1.0, f32::from(add)];
-        let doubles = [1.0, f64::from(add)];
-        let ([dtype, compute], [alpha, beta]) = match real {
-            DType::F64 => (DOUBLE, doubles.each_ref().map(|at| std::ptr::from_ref(at).cast())),
-            _ => (
-                if self.allow_tf32 { TF32 } else { SINGLE },
-                singles.each_ref().map(|at| std::ptr::from_ref(at).cast()),
-            ),
+        let singles = [1.0, f32::from(update == Update::Add)];
+        let doubles = singles.map(f64::from);
+        let real = a.dtype.accumulator();
+        let (alpha, on_device) = match update {
+            Update::Scale(address) => (address as Address, true),
+            _ if real == DType::F64 => (doubles.as_ptr().expose_provenance(), false),
+            _ => (singles.as_ptr().expose_provenance(), false),
         };
         let cublas = self.cublas;
-        // SAFETY: `self` holds the lock on the handle. `alpha` and `beta` point to locals of the
-        // compute type, which are read before the call returns. The operands are valid device
-        // matrices whose sizes survive the casts, as this function requires.
+        // SAFETY: `self` holds the lock on the handle.
+        let status = unsafe { (cublas.set_pointer_mode)(*self.handle, on_device.into()) };
+        cublas.check("setting cuBLAS's pointer mode", status)?;
+        // SAFETY: `self` holds the lock on the handle. Alpha and beta have the type of the sums, and
+        // are where the pointer mode says: locals are read before the call returns. The operands are
+        // valid device matrices whose sizes survive the casts, as this function requires.
         #[rustfmt::skip]
         let status = unsafe {
             (cublas.gemm)(
                 *self.handle, a.transposed.into(), b.transposed.into(), m, n, k,
                 alpha,
-                a.address as Address, dtype, a.steps[0] as c_int, a.steps[1] as i64,
-                b.address as Address, dtype, b.steps[0] as c_int, b.steps[1] as i64,
-                beta,
-                c.address as Address, dtype, c.steps[0] as c_int, c.steps[1] as i64,
-                groups as c_int, compute, ANY_ALGORITHM,
+                a.address as Address, a.data_type(), a.steps[0] as c_int, a.steps[1] as i64,
+                b.address as Address, b.data_type(), b.steps[0] as c_int, b.steps[1] as i64,
+                alpha + real.size(),
+                c.address as Address, c.data_type(), c.steps[0] as c_int, c.steps[1] as i64,
+                groups as c_int, self.compute_type(a.dtype), ANY_ALGORITHM,
             )
         };
         cublas.check("a product in cuBLAS", status)

@@ -25,9 +25,9 @@ impl From<f64> for Number {
 }
 
 impl View {
-    /// The first four dimensions of a tensor.
-    pub(crate) fn input(tensor: &Tensor) -> Self {
-        let dtype = match tensor.dtype() {
+    /// The value of the field `dtype`.
+    pub(super) fn code_of(dtype: DType) -> i32 {
+        let code = match dtype {
             DType::F32 => abi::FLOAT32,
             DType::F64 => abi::FLOAT64,
             DType::F16 => abi::FLOAT16,
@@ -41,11 +41,16 @@ impl View {
             DType::U32 => abi::UINT32,
             DType::U64 => abi::UINT64,
         };
+        code as i32
+    }
+
+    /// The first four dimensions of a tensor.
+    pub(crate) fn input(tensor: &Tensor) -> Self {
         Self {
             data: tensor.address(&[]).expose_provenance() as u64,
             size: from_fn(|axis| tensor.shape().get(axis).map_or(1, |&size| size as i64)),
             stride: from_fn(|axis| tensor.strides().get(axis).map_or(0, |&stride| stride as i64)),
-            dtype: dtype as i32,
+            dtype: Self::code_of(tensor.dtype()),
             accumulate: 0,
         }
     }

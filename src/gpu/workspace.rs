@@ -4,7 +4,7 @@ use crate::error::{Result, fail};
 use crate::options::Options;
 
 /// Of every array: a whole number of cache lines, and what cuBLAS asks for.
-const ALIGNMENT: u128 = 256;
+pub(super) const ALIGNMENT: u128 = 256;
 
 /// Hands out arrays, one after another.
 pub(super) struct Workspace {

@@ -229,6 +229,11 @@ impl Operator for DeformConv2dParams {
         cpu::deform_conv::backward(&self.sizes(call.arguments())?, call)
     }
 
+    fn gpu_workspace(&self, arguments: Arguments, backward: bool) -> Result<usize> {
+        let dtype = arguments.one(DATA).tensor.dtype();
+        gpu::deform_conv::workspace_size(&self.sizes(arguments)?, dtype, backward)
+    }
+
     fn forward_gpu(&self, call: &Forward, ordinal: u32) -> Result<()> {
         gpu::deform_conv::forward(&self.sizes(call.arguments())?, call, ordinal)
     }

@@ -57,6 +57,12 @@ def blank(like):
     return OnGpu(np.full_like(like, np.nan))
 
 
+def launches(driver):
+    count = c.c_int()
+    assert driver.stand_in_count_launches(c.byref(count)) == 0
+    return count.value
+
+
 def assert_all_arrive(driver, stream, arrays, all_wanted):
     """The call has not waited, and its work is on `stream`."""
     assert all(np.isnan(array.values).all() for array in arrays)
@@ -96,21 +102,16 @@ def test_dlpack_arrays_use_the_stream_of_the_enclosing_block(driver, stream):
 
 
 def test_deformable_pooling_takes_one_launch_for_all_classes(driver, context):
-    def launches():
-        count = c.c_int()
-        assert driver.stand_in_count_launches(c.byref(count)) == 0
-        return count.value
-
     arrays, settings = (DATA, ROIS, noise(2, 8, 3, 3)), {"sample_per_part": 2, "trans_std": 0.1}
     pooled = roikit.deform_psroi_pool(*arrays, 3, **settings)
     wanted = roikit.deform_psroi_pool_backward(pooled, *arrays, **settings)
     inputs, out = list(map(OnGpu, arrays)), blank(pooled)
     grads = {name: blank(grad) for name, grad in wanted.items()}
-    before = launches()
+    before = launches(driver)
     roikit.deform_psroi_pool(*inputs, 3, **settings, out=out)
-    assert launches() == before + 1
+    assert launches(driver) == before + 1
     roikit.deform_psroi_pool_backward(out, *inputs, **settings, out=grads)
-    assert launches() == before + 1 + len(grads) == before + 3
+    assert launches(driver) == before + 1 + len(grads) == before + 3
     assert_all_arrive(driver, c.c_void_p(1), [out, *grads.values()], [pooled, *wanted.values()])
 
 
@@ -249,6 +250,25 @@ def cublas(driver, context, stand_in):
     workspace = OnGpu(np.empty(1 << 20, np.uint8))
     roikit.deform_conv2d(**inputs, out=out, workspace=workspace)
     assert_arrives(driver, c.c_void_p(1), out, CONVOLVED)
+
+
+@pytest.mark.parametrize(("layout", "copies"), [("NHWC", 0), ("NCHW", 2)])
+def test_a_convolution_uses_nhwc_in_place(driver, cublas, layout, copies):
+    def aligned(values):
+        array, room = OnGpu(values), np.empty(values.nbytes + 256, np.uint8)
+        array.values = np.ndarray(values.shape, values.dtype, room, -room.ctypes.data % 256)
+        array.values[...] = values
+        return array
+
+    order = (0, 2, 3, 1) if layout == "NHWC" else (0, 1, 2, 3)
+    inputs = {name: aligned(CONV[name].transpose(order)) for name in ("data", "offset", "mask")}
+    out = aligned(CONVOLVED.transpose(order) * np.nan)
+    rest = {"weight": OnGpu(CONV["weight"]), "workspace": OnGpu(np.empty(1 << 20, np.uint8))}
+    before = launches(driver)
+    roikit.deform_conv2d(**inputs, **rest, layout=layout, out=out)
+    # One launch packs the weights, and one samples the columns.
+    assert launches(driver) - before == 2 + copies
+    assert_arrives(driver, c.c_void_p(1), out, CONVOLVED.transpose(order))
 
 
 def test_a_dlpack_convolution_is_lent_its_workspace(driver, cublas, stream):

@@ -78,6 +78,12 @@ def test_a_missing_cublas_is_named_and_only_convolution_needs_it(tester, tmp_pat
     assert not passed and "needs cuBLAS" in output
 
 
+def test_tf32_is_asked_for_when_it_is_allowed_and_only_then(tester):
+    assert tester("deform_conv::gpu::quick_", refuse_tf32=1)[0]
+    passed, output = tester("tf32_is_used_only_where_it_is_allowed", refuse_tf32=1)
+    assert not passed and "CUBLAS_STATUS_NOT_SUPPORTED" in output
+
+
 def test_the_stand_in_refuses_bad_products(driver, context, stand_in):
     invalid_value, not_supported = 7, 15
     cublas, handle = c.CDLL(str(stand_in / "plain/libcublas.so.13")), c.c_void_p()
@@ -85,8 +91,8 @@ def test_the_stand_in_refuses_bad_products(driver, context, stand_in):
     assert cublas.cublasCreate_v2(c.byref(handle)) == 0
     assert driver.cuMemAlloc_v2(c.byref(memory), size) == 0
 
-    def multiply(ops=(0, 0), sizes=(2, 3, 4), steps=(2, 4, 2), compute=69):
-        a, b, to = ((memory, 0, step, c.c_longlong(0)) for step in steps)
+    def multiply(ops=(0, 0), sizes=(2, 3, 4), steps=(2, 4, 2), compute=69, dtype=0):
+        a, b, to = ((memory, dtype, step, c.c_longlong(0)) for step in steps)
         arguments = (*ops, *sizes, one, *a, *b, one, *to, 1, compute, -1)
         return cublas.cublasGemmStridedBatchedEx(handle, *arguments)
 
@@ -97,7 +103,11 @@ def test_the_stand_in_refuses_bad_products(driver, context, stand_in):
     steps = [{"steps": steps} for steps in [(1, 4, 2), (2, 3, 2), (2, 4, 1)]]
     for bad in [*steps, {"ops": (1, 0)}, {"ops": (3, 0)}, {"sizes": (2, -1, 4)}]:
         assert multiply(**bad) == invalid_value, bad
-    assert multiply(compute=77) == not_supported
+    # The environment could turn the first into TF32, and cuBLAS could sum the second in halves.
+    assert multiply(compute=68) == multiply(compute=68, dtype=2) == not_supported
+    assert cublas.cublasSetMathMode(handle, 16) == 0
+    assert multiply(compute=64, dtype=2) == not_supported
+    assert multiply(compute=68, dtype=2) == driver.cuStreamSynchronize(None) == 0
 
 
 def test_the_stand_in_refuses_bad_launches(driver, context, generated):
@@ -146,6 +156,7 @@ def test_the_ptx_loads_vectors_and_has_no_float_atomics(generated):
     assert set(re.findall(r"(?<=\s)(?:atom|red)\.\S+", ptx)) == {
         "atom.shared.min.u32",
         "atom.shared.add.u32",
+        "atom.global.max.u32",
     }
 
 

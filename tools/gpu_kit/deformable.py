@@ -5,16 +5,27 @@ from __future__ import annotations
 import ctypes as c
 from collections.abc import Iterator
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
 import workloads
-from harness import Row, Tensors, call, sized, view, written
+from harness import DTYPES, Row, Target, Tensors, call, sized, view, written
+
+TARGETS = {
+    "centernet-16": (workloads.Conv((16, 64, 128, 128), 64, 1), Target(220, 820)),
+    "res3-8": (workloads.Conv((8, 128, 100, 152), 128, 1), Target(200, 720)),
+    "res4-8": (workloads.Conv((8, 256, 50, 76), 256, 1), Target(125, 430)),
+    "video": (workloads.Conv((1, 128, 180, 320), 64, 16), Target(300, 1200)),
+}
 
 
 class Convolution:
     """Inputs are in the order of the C function's arguments, as are their gradients."""
+
+    # A GPU rounds the columns of halves, and the CPU does not.
+    tolerances = MappingProxyType({torch.float16: 2e-3, torch.bfloat16: 1.6e-2})
 
     def __init__(self, work: workloads.Conv) -> None:
         data, offset, mask, weight, bias = map(torch.from_numpy, workloads.conv_inputs(work))
@@ -73,10 +84,12 @@ class Pooling:
 
 
 def rows(small: bool) -> Iterator[Row]:
-    for name, conv in workloads.DEFORM_CONV.items():
+    plain = {name: (conv, None) for name, conv in workloads.DEFORM_CONV.items()}
+    for name, (conv, target) in {**plain, **TARGETS}.items():
         if small:
-            conv = conv._replace(shape=(conv.shape[0], 8, 9, 11), out_channels=6)
-        yield Row(f"conv {name}", partial(Convolution, conv))
+            conv = conv._replace(shape=(conv.shape[0], 16, 9, 11), out_channels=6)
+        dtypes = (torch.float16,) if target else DTYPES
+        yield Row(f"conv {name}", partial(Convolution, conv), dtypes=dtypes, target=target)
     for name in workloads.DEFORM_POOL:
         pool = workloads.ROI_ALIGN[name]
         if small:

@@ -103,6 +103,7 @@ class Problem(Protocol):
 
     It may have `torchvision(inputs, grad)`, which gives a function that returns that one's results,
     and `in_float32`, the places of the inputs that keep that type whatever the others have.
+    `tolerances` may give a dtype another share of the largest value than the contract's usual one.
     """
 
     # Those that have a gradient.

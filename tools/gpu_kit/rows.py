@@ -79,6 +79,7 @@ def check(row: Row, problem: Problem, direction: str, device: str) -> bool:
     wrong = []
     for dtype in row.dtypes:
         tolerance = 1e-10 if dtype == torch.float64 else 1e-4
+        tolerance = getattr(problem, "tolerances", {}).get(dtype, tolerance)
         wanted = results("cpu", "NCHW", dtype)
         for layout in row.layouts:
             runs = zip(wanted, *(results(device, layout, dtype) for _ in range(2)))

@@ -1,149 +1,180 @@
-//! How a convolution is cut into chunks, and where its arrays lie in the workspace.
+//! How large a convolution's chunks are, and where its arrays lie in the workspace.
 
 use std::ops::Range;
 
 use crate::dtype::DType;
 use crate::error::{Result, fail};
+use crate::geometry::axis::count_leading;
 use crate::geometry::convolution::DeformConv;
-use crate::gpu::abi::{BIAS_SLICES, CONV_SAMPLE_BYTES};
+use crate::gpu::abi::{ConvBias, ConvScaling};
+use crate::gpu::points::{Arrays, Levels, MAX_COUNT, Shape};
+use crate::gpu::workspace::{ALIGNMENT, Workspace};
 use crate::options::Options;
 
-/// For a chunk's arrays. Each layer of the usual backbones is then a chunk or a few, whose products
-/// are large enough to fill a GPU.
-const CHUNK_BYTES: usize = 128 << 20;
-/// cuBLAS wants this of its workspace, and chooses its kernels by the alignment of the matrices.
-const ALIGNMENT: u128 = 256;
+/// For a chunk's arrays. A backbone's layer is then a chunk or a few even at a training batch, so that
+/// the twenty launches of a backward chunk cost little beside their work.
+const CHUNK_BYTES: usize = 384 << 20;
 /// cuBLAS's share: more than it needs, and at most what NVIDIA advises for an H100.
 const BLAS_BYTES: [u128; 2] = [128 << 10, 32 << 20];
-/// Kernels and cuBLAS count in 32 bits, with room to add.
-const MAX_COUNT: u128 = 1 << 30;
+/// An image is cut at multiples of this many pixels, so that each part of an aligned tensor is aligned.
+pub(super) const PART_GRAIN: usize = ALIGNMENT as usize / size_of::<u16>();
+/// About how many threads share the pixels of the bias: enough to fill a large GPU.
+const BIAS_THREADS: usize = 1 << 17;
 
-/// Addresses of dense arrays. Those that only the backward pass uses are otherwise empty.
+/// Addresses of dense arrays, whose elements have the features' dtype unless they are sums.
 pub(super) struct Layout {
-    /// Images that are packed at once.
+    /// The most images in a chunk.
     pub images: usize,
-    /// Output pixels in a chunk, which lies within those images.
-    pub pixels: usize,
-    /// `[output][tap][channel of its group]`.
+    /// The most output pixels of each. It is less than all only if a chunk has one image.
+    pub part: usize,
+    /// The most adjacent channels that always share both their group and their offset group.
+    pub run: usize,
+    /// The slices that the bias's threads divide a chunk into.
+    pub bias: ConvBias,
+    /// `[output][run][tap][channel]`.
     pub weights: u64,
-    pub grad_weights: u64,
-    pub grad_bias: u64,
-    /// `[slice][output]` in f64.
-    pub bias_slices: u64,
     /// `[image][y][x][channel]`.
     pub map: u64,
-    pub grad_map: u64,
-    /// Where each cell starts among the sorted keys.
-    pub starts: u64,
-    /// `[pixel][group][tap][channel]`: the sampled values, or their gradients.
-    pub columns: u64,
+    /// `[pixel][run][tap][channel]`: the sampled values, or their gradients.
+    pub columns: Range<u64>,
     /// `[pixel][output]`: the output, or its gradient.
     pub products: u64,
-    pub samples: u64,
-    /// The sort goes to and fro between these.
-    pub keys: [u64; 2],
     pub blas: Range<u64>,
+    pub backward: Option<BackwardArrays>,
 }
 
-/// The cells that one image's samples are sorted into.
-pub(super) fn cells(conv: &DeformConv) -> u128 {
-    let [height, width] = conv.map_size.map(|side| side as u128 + 1);
-    height.saturating_mul(width).saturating_mul(conv.offset_groups as u128)
+pub(super) struct BackwardArrays {
+    /// All that must start as zeros: the next two, and the sums of [`Layout::bias`].
+    pub sums: Range<u64>,
+    /// Sums, in the order of the weights.
+    pub grad_weights: u64,
+    /// A [`ConvScaling`], for float16 alone.
+    pub scaling: Option<u64>,
+    /// Sums, in the order of the map.
+    pub grad_map: u64,
+    pub points: Arrays,
+}
+
+/// The engine's view of a chunk with `part` output pixels of each of `images`.
+pub(super) fn point_shape(conv: &DeformConv, dtype: DType, images: usize, part: usize) -> Shape {
+    let [height, width] = conv.map_size;
+    Shape {
+        images,
+        heads: conv.offset_groups,
+        channels: conv.moved_by(0).len(),
+        pixels: conv.map_pixels(),
+        levels: Levels::One { height, width },
+        count: part * conv.taps(),
+        real: dtype.accumulator(),
+    }
+}
+
+/// The kernels and cuBLAS count these in 32 bits.
+fn check_counts(conv: &DeformConv, dtype: DType) -> Result<()> {
+    let [height, width] = conv.map_size.map(|side| side.saturating_add(1));
+    let [rows, columns] = conv.output_size;
+    for (what, factors) in [
+        ("weight: channels times taps", [conv.channels, conv.taps(), 1]),
+        ("weight: outputs", [conv.outputs, 1, 1]),
+        ("offset: groups times taps", [conv.offset_groups, conv.taps(), 1]),
+        ("offset: pixels", [rows, columns, 1]),
+        ("data: pixels times offset groups", [height, width, conv.offset_groups]),
+        ("data: the bytes of a pixel", [conv.channels, dtype.size(), 1]),
+    ] {
+        let count = factors.into_iter().fold(1u128, |count, n| count.saturating_mul(n as u128));
+        if count > MAX_COUNT as u128 {
+            fail!(Unsupported, "{what} come to {count}, expected at most 2^30 on a GPU");
+        }
+    }
+    Ok(())
+}
+
+/// The most images in a chunk and the most pixels of each, for its arrays to fit `budget`. One image's
+/// map and one pixel's columns are taken whatever their size.
+fn chunk_size(conv: &DeformConv, dtype: DType, backward: bool, budget: usize) -> [usize; 2] {
+    let budget = budget as u128;
+    let pixel_bytes = (conv.channels * conv.taps() + conv.outputs).max(1) * dtype.size();
+    let part_bytes = |part: usize| {
+        let points = if backward { point_shape(conv, dtype, 1, part).bytes_per_image() } else { 0 };
+        part as u128 * pixel_bytes as u128 + points
+    };
+    let area = conv.output_pixels();
+    let fits = |part: usize| part_bytes(part) - part_bytes(0) <= budget;
+    if !fits(area) {
+        let part = count_leading(area as u32, |less| fits(less as usize + 1)) as usize;
+        return [1, if part > PART_GRAIN { part - part % PART_GRAIN } else { part.max(1) }];
+    }
+    let element_bytes = dtype.size() + if backward { dtype.accumulator().size() } else { 0 };
+    let map_bytes = conv.map_pixels() as u128 * (conv.channels * element_bytes) as u128;
+    [((budget / (part_bytes(area) + map_bytes)) as usize).min(conv.images).max(1), area]
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 impl Layout {
-    /// The bytes to ask for, with room to align any address.
+    /// The bytes to ask for.
     pub fn size(conv: &DeformConv, dtype: DType, backward: bool) -> Result<usize> {
-        let layout = Self::at(0, conv, dtype, backward, CHUNK_BYTES)?;
-        Ok(layout.blas.end as usize + ALIGNMENT as usize - 1)
+        Workspace::size(|workspace| Self::within(workspace, conv, dtype, backward, CHUNK_BYTES))
     }
 
     /// In the caller's workspace. Spare room goes unused, so that it cannot change a result.
     pub fn new(conv: &DeformConv, dtype: DType, backward: bool, options: &Options) -> Result<Self> {
-        let needed = Self::size(conv, dtype, backward)?;
-        let given = if options.workspace == 0 { 0 } else { options.workspace_size };
-        if given < needed {
-            fail!(
-                InvalidArgument,
-                "workspace: has {given} bytes, expected the {needed} that \
-                 deform_conv2d_workspace_size gives"
-            );
-        }
         let budget = options.tuning.scratch_limit.unwrap_or(CHUNK_BYTES).min(CHUNK_BYTES);
-        let start = (options.workspace as u128).next_multiple_of(ALIGNMENT);
-        Self::at(start, conv, dtype, backward, budget)
+        Self::within(&mut Workspace::lent(options), conv, dtype, backward, budget)
     }
 
-    fn at(
-        start: u128,
+    fn within(
+        workspace: &mut Workspace,
         conv: &DeformConv,
         dtype: DType,
         backward: bool,
         budget: usize,
     ) -> Result<Self> {
-        let [channels, outputs, taps] =
-            [conv.channels, conv.outputs, conv.taps()].map(|n| n as u128);
-        let column = channels * taps;
-        let moved = conv.offset_groups as u128 * taps;
-        for (what, count) in [
-            ("weight: channels times taps", column),
-            ("weight: outputs", outputs),
-            ("offset: groups times taps", moved),
-            ("data: pixels times offset groups", cells(conv)),
-        ] {
-            if count > MAX_COUNT {
-                fail!(Unsupported, "{what} come to {count}, expected at most 2^30 on a GPU");
-            }
+        check_counts(conv, dtype)?;
+        if backward {
+            // A larger chunk is within the engine's limits too, as the budget is below 2^30 bytes.
+            point_shape(conv, dtype, 1, 1).most_images(["offset", "data"])?;
         }
-        let real = dtype.accumulator().size() as u128;
-        let back = u128::from(backward);
-        let weights = outputs * conv.group_channels() as u128 * taps * real;
-        let map = conv.map_pixels() as u128 * channels * real;
-        let keys = back * moved * 8;
-        let samples = moved * CONV_SAMPLE_BYTES as u128;
-        let each_image = [map, back * map, back * (cells(conv) + 1) * 4];
-        let each_pixel = [column * real, outputs * real, samples, keys, keys];
-
-        let budget = budget as u128;
-        let area = conv.output_size.map(|n| n as u128).iter().product::<u128>();
-        let pixel_bytes = each_pixel.iter().sum::<u128>();
-        let image_bytes = area.saturating_mul(pixel_bytes).saturating_add(each_image.iter().sum());
-        let images = (budget / image_bytes).max(1).min(conv.images as u128);
-        let pixels = (budget / pixel_bytes).max(1).min(images * area);
-
-        let mut end = start;
+        let [images, part] = chunk_size(conv, dtype, backward, budget);
+        let pixels = images * part;
+        let slices = (BIAS_THREADS / conv.outputs.max(1)).clamp(1, pixels);
+        let weight_count = conv.outputs * conv.group_channels() * conv.taps();
+        let map_count = images * conv.map_pixels() * conv.channels;
+        let mut total = 0;
         let mut take = |bytes: u128| {
-            let address = end as u64;
-            end += bytes.next_multiple_of(ALIGNMENT);
-            address
+            let bytes = bytes.next_multiple_of(ALIGNMENT);
+            total += bytes;
+            let start = workspace.take(bytes);
+            start..start.wrapping_add(bytes as u64)
         };
-        let [weights, grad_weights, grad_bias] =
-            [weights, back * weights, back * outputs * real].map(&mut take);
-        let bias_slices = take(back * outputs * (BIAS_SLICES * size_of::<f64>()) as u128);
-        let [map, grad_map, starts] = each_image.map(|bytes| take(images * bytes));
-        let [columns, products, samples, keys @ ..] = each_pixel.map(|bytes| take(pixels * bytes));
-        let blas = (end - start).clamp(BLAS_BYTES[0], BLAS_BYTES[1]);
-        if end - start + blas > isize::MAX as u128 {
-            fail!(Unsupported, "data: needs a workspace that is too large to address");
-        }
-        let images = images as usize;
-        let pixels = pixels as usize;
-        let blas = end as u64..(end + blas) as u64;
-        Ok(Self {
-            images,
-            pixels,
-            weights,
-            grad_weights,
-            grad_bias,
-            bias_slices,
-            map,
-            grad_map,
-            starts,
-            columns,
-            products,
-            samples,
-            keys,
-            blas,
-        })
+        let bytes = |count: usize, dtype: DType| count as u128 * dtype.size() as u128;
+
+        let [weights, map, products] = [weight_count, map_count, pixels * conv.outputs]
+            .map(|count| take(bytes(count, dtype)).start);
+        let columns = take(bytes(pixels * conv.channels * conv.taps(), dtype));
+        let mut bias =
+            ConvBias { outputs: conv.outputs as i64, slices: slices as i64, ..ConvBias::default() };
+        let backward = backward.then(|| {
+            let real = dtype.accumulator();
+            let grad_weights = take(bytes(weight_count, real)).start;
+            bias.sums = take(bytes(slices * conv.outputs, DType::F64)).start;
+            let scaling = take(size_of::<ConvScaling>() as u128);
+            BackwardArrays {
+                sums: grad_weights..scaling.end,
+                grad_weights,
+                scaling: (dtype == DType::F16).then_some(scaling.start),
+                grad_map: take(bytes(map_count, real)).start,
+                points: Arrays::new(&point_shape(conv, dtype, images, part), |bytes| {
+                    take(bytes).start
+                }),
+            }
+        });
+        let blas_bytes = total.clamp(BLAS_BYTES[0], BLAS_BYTES[1]);
+        let blas = workspace.take(blas_bytes);
+        let blas = blas..blas.wrapping_add(blas_bytes as u64);
+        let run = gcd(conv.group_channels(), conv.moved_by(0).len()).max(1);
+        Ok(Self { images, part, run, bias, weights, map, columns, products, blas, backward })
     }
 }

@@ -103,10 +103,15 @@ pub(super) unsafe fn forward<Args: Field>(
 /// The levels of every plane.
 #[derive(Clone, Copy)]
 pub(super) enum Levels {
-    #[allow(dead_code, reason = "for convolution")]
-    One { height: usize, width: usize },
+    One {
+        height: usize,
+        width: usize,
+    },
     /// `count` of [`Level`] on the device. Each lies within the pixels, and the host knows no more.
-    Table { address: u64, count: usize },
+    Table {
+        address: u64,
+        count: usize,
+    },
 }
 
 /// The sizes of one backward call.

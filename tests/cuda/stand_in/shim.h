@@ -74,6 +74,10 @@ inline void fma_if(bool wanted, Real a, Real b, Real& sum) {
 }
 
 // Only one thread runs at a time.
+inline void atomic_max(uint32_t* at, uint32_t value) {
+  if (value > *at) *at = value;
+}
+
 inline void atomic_min(uint32_t* at, uint32_t value) {
   if (value < *at) *at = value;
 }

@@ -2,6 +2,7 @@
 
 mod costs;
 mod gpu;
+mod gpu_products;
 mod oracle;
 mod refusals;
 mod values;
@@ -109,6 +110,10 @@ impl Operator for Case {
         false
     }
 
+    fn rounds_on_the_way(&self) -> bool {
+        true
+    }
+
     /// A call that does not fit together is refused before its workspace is looked at.
     fn workspace(&self, inputs: &[Array], backward: bool) -> usize {
         let nowhere = std::ptr::dangling::<f64>().cast();
@@ -164,6 +169,8 @@ fn cases() -> Vec<Case> {
         Case::new([1, 65, 3, 3], 9, [2, 2]).spaced([1, 3], [1, 1], [2, 1]),
         Case::new([1, 2, 2, 3], 515, [1, 1]),
         Case::new([5, 34, 1, 1], 4, [1, 2]).grouped(2, 1),
+        // Runs of channels that are whole vectors, in several groups of either kind.
+        Case::new([2, 48, 4, 4], 4, [2, 1]).grouped(2, 3),
         // Narrow groups, with more channels or taps than are sampled at a time.
         Case::new([1, 80, 3, 4], 80, [2, 5]).grouped(80, 5),
         Case::new([1, 69, 2, 3], 46, [1, 2]).grouped(23, 3),
@@ -202,12 +209,17 @@ operator_tests!(@each cases;
     broadcast_inputs_match_the_oracle_on_cpu_and_gpu
     skipping_one_gradient_leaves_the_others_right_on_cpu_and_gpu
     bits_are_the_same_on_1_2_and_7_threads
-    halves_are_the_f32_result_rounded_once_on_cpu_and_gpu
 );
 operator_tests!(@each linear_cases;
     backward_is_the_adjoint_of_forward_on_cpu_and_gpu
     a_non_finite_value_reaches_what_it_touches_and_no_more_on_cpu_and_gpu
 );
+
+/// For a GPU, see `gpu_products`.
+#[test]
+fn halves_are_the_f32_result_rounded_once() {
+    checks::halves_are_the_f32_result_rounded_once_on_cpu_and_gpu(&cases());
+}
 
 #[test]
 fn random_cases_match_the_oracle_on_cpu_and_gpu() {

@@ -164,6 +164,10 @@ impl Gpu {
 }
 
 impl Target for Gpu {
+    fn is_gpu(&self) -> bool {
+        true
+    }
+
     fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
         self.run_in(0, inputs, outputs, body)
     }

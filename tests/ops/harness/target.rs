@@ -21,6 +21,10 @@ pub trait Target: Debug {
         false
     }
 
+    fn is_gpu(&self) -> bool {
+        false
+    }
+
     /// The same, for a call that on a GPU needs this many bytes of workspace.
     fn run_in(
         &self,

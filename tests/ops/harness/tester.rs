@@ -37,6 +37,11 @@ pub trait Operator: Debug + Sync {
         true
     }
 
+    /// Whether a GPU rounds what it computes on the way to the dtype of the features.
+    fn rounds_on_the_way(&self) -> bool {
+        false
+    }
+
     /// The bytes that one direction needs on a GPU, given the forward call's inputs.
     fn workspace(&self, _inputs: &[Array], _backward: bool) -> usize {
         0
@@ -196,8 +201,15 @@ impl<'a> Call<'a> {
     pub fn check(&self, target: &dyn Target, plan: Plan) -> Vec<Array> {
         let outputs = self.run(target, plan);
         let expected = self.expected_under(plan);
+        let rounded = target.is_gpu() && self.operator.rounds_on_the_way();
+        let share = match self.inputs[0].dtype {
+            DType::F16 if rounded => 2e-3,
+            DType::BF16 if rounded => 1.6e-2,
+            _ => 0.0,
+        };
         for i in (0..outputs.len()).filter(|&i| plan.skip != Some(i)) {
-            outputs[i].assert_close(&expected[i], &(self, target, plan));
+            let bound = outputs[i].tolerance().max(share) * expected[i].largest();
+            outputs[i].assert_within(&expected[i], bound, &(self, target, plan));
         }
         outputs
     }
