@@ -1,5 +1,5 @@
-# The target roikit_cargo, which runs Cargo to make the archives ROIKIT_STATIC and, if it is asked
-# for, ROIKIT_ONNXRUNTIME_STATIC.
+# The target roikit_cargo, which runs Cargo to make the archives ROIKIT_STATIC,
+# ROIKIT_TORCH_STATIC and, if it is asked for, ROIKIT_ONNXRUNTIME_STATIC.
 
 find_program(CARGO cargo PATHS "$ENV{HOME}/.cargo/bin" NO_CMAKE_FIND_ROOT_PATH REQUIRED)
 set(cargo_arguments --locked --release --lib --target-dir "${ROIKIT_CARGO_TARGET_DIR}")
@@ -63,8 +63,9 @@ endif()
 
 set(ROIKIT_STATIC "${archive_folder}/libroikit.a")
 set(ROIKIT_ONNXRUNTIME_STATIC "${archive_folder}/libroikit_onnxruntime.a")
-set(archives "${ROIKIT_STATIC}")
-list(APPEND cargo_arguments --package roikit)
+set(ROIKIT_TORCH_STATIC "${archive_folder}/libroikit_torch.a")
+set(archives "${ROIKIT_STATIC}" "${ROIKIT_TORCH_STATIC}")
+list(APPEND cargo_arguments --package roikit --package roikit-torch)
 if(ROIKIT_ONNXRUNTIME)
   list(APPEND archives "${ROIKIT_ONNXRUNTIME_STATIC}")
   list(APPEND cargo_arguments --package roikit-onnxruntime)

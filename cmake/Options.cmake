@@ -5,7 +5,7 @@ string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" ROIKIT_TOP_LE
 option(ROIKIT_MXNET "Build the MXNet extension libraries" ${ROIKIT_TOP_LEVEL})
 option(ROIKIT_ONNXRUNTIME "Build the ONNX Runtime custom-op library" ${ROIKIT_TOP_LEVEL})
 option(ROIKIT_CAFFE2 "Install the source of the Caffe2 engine" ${ROIKIT_TOP_LEVEL})
-option(ROIKIT_LIBTORCH "Install the target roikit::torch and its source" ${ROIKIT_TOP_LEVEL})
+option(ROIKIT_LIBTORCH "Install the target roikit::torch, its library and its source" ${ROIKIT_TOP_LEVEL})
 option(ROIKIT_INSTALL "Add roikit's install rules" ${ROIKIT_TOP_LEVEL})
 option(ROIKIT_TESTS "Build the C tests and examples, and treat warnings as errors" OFF)
 

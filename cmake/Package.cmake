@@ -7,7 +7,7 @@ set(pkgconfig_dir "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 install(FILES "${ROIKIT_STATIC}" TYPE LIB)
 install(TARGETS roikit EXPORT roikit-targets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 if(ROIKIT_LIBTORCH)
-  install(TARGETS roikit_torch EXPORT roikit-targets)
+  install(TARGETS roikit_torch roikit_torch_layer EXPORT roikit-targets)
 endif()
 install(EXPORT roikit-targets NAMESPACE roikit:: DESTINATION "${package_dir}")
 configure_package_config_file(cmake/roikit-config.cmake.in roikit-config.cmake

@@ -9,3 +9,11 @@ add_custom_command(OUTPUT _ffi.py
   DEPENDS "${generator}" "${ROIKIT_HEADER}" VERBATIM)
 add_custom_target(roikit_ffi ALL DEPENDS _ffi.py)
 install(FILES "${PROJECT_BINARY_DIR}/_ffi.py" DESTINATION .)
+
+# roikit.torch loads both. The second takes Python's functions from the interpreter.
+enable_language(CXX)
+add_library(roikit_python_errors MODULE bindings/torch/python_errors.cc)
+target_compile_features(roikit_python_errors PRIVATE cxx_std_17)
+target_link_options(roikit_python_errors PRIVATE
+  "$<$<PLATFORM_ID:Darwin>:LINKER:-undefined,dynamic_lookup>")
+install(TARGETS roikit_torch_layer roikit_python_errors LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")

@@ -32,7 +32,8 @@ mod cpu;
 mod dtype;
 mod error;
 #[cfg(feature = "capi")]
-mod ffi;
+#[doc(hidden)]
+pub mod ffi;
 mod geometry;
 mod gpu;
 #[cfg(feature = "ndarray")]

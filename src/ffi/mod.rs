@@ -21,3 +21,7 @@ mod runtime;
 mod sized;
 mod status;
 mod tensor;
+
+// For `bindings/torch`, which calls the shared library through these declarations.
+pub use self::{attention::*, crop::*, deform_conv::*, deform_pool::*, pyramid::*};
+pub use self::{roi_align::*, rotated::*, runtime::*, status::*, tensor::*};

@@ -1,4 +1,4 @@
-"""The GPU paths of the Python package, PyTorch and MXNet, on device 1 of the stand-in."""
+"""The GPU paths of the Python package and MXNet, on device 1 of the stand-in."""
 
 import ctypes as c
 import time
@@ -320,44 +320,6 @@ def test_only_convolutions_in_one_context_take_turns(driver, cublas, stand_in, o
     assert seen.waited == waits
 
 
-class CudaTensor(OnGpu):
-    """What roikit.torch reads of a tensor. What is allocated on its `device` is the host's."""
-
-    is_cpu, is_cuda, device = False, True, "cpu"
-
-    def get_device(self):
-        return DEVICE
-
-    def __getattr__(self, name):
-        import torch
-
-        return getattr(torch.from_numpy(self.values), name)
-
-
-def test_pytorch_lends_a_convolution_its_workspace(driver, cublas, stream, monkeypatch):
-    """PyTorch's CUDA build needs a real driver, so the calls of its dispatcher are made here."""
-    import torch
-
-    from roikit.torch import _deform_conv as torch_conv
-
-    lent, empty = [], torch.empty
-    # As PyTorch's allocator does, this keeps the memory until the stream has run.
-    monkeypatch.setattr(torch, "empty", lambda *a, **k: lent.append(empty(*a, **k)) or lent[-1])
-    current = SimpleNamespace(cuda_stream=stream.value)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current)
-
-    data, offset, weight, mask = map(CudaTensor, CONV.values())
-    call = {"input": data, "offset": offset, "weight": weight, "bias": None, "mask": mask}
-    params = torch_conv.DEFORM_CONV.params(())
-    out, *grads = (CudaTensor(a * np.nan) for a in (CONVOLVED, *CONV.values()))
-    torch_conv.forward.compute(out, call, params)
-    assert_arrives(driver, stream, out, CONVOLVED)
-    call.update(grad_output=out, wanted=(True, True, True, False, True))
-    torch_conv.backward.compute(grads, call, params)
-    assert_all_arrive(driver, stream, grads, [CONV_GRADS[name] for name in CONV])
-    assert len(lent) == 2
-
-
 def array_of(kind, items):
     return (kind * len(items))(*items)
 
@@ -509,7 +471,7 @@ OPERATORS = {
 }
 
 
-def through_pytorch(function, arrays, grad_output=POOLED):
+def through_pytorch(function, arrays, grad_output=None):
     """The output, then the gradients of the inputs that have one."""
     import torch
 
@@ -517,29 +479,17 @@ def through_pytorch(function, arrays, grad_output=POOLED):
 
     inputs = [torch.from_numpy(a).requires_grad_(a.dtype.kind == "f") for a in arrays]
     output, leaves = function(*inputs), [each for each in inputs if each.requires_grad]
-    grads = torch.autograd.grad(output, leaves, torch.from_numpy(grad_output), allow_unused=True)
+    grad = output.detach() if grad_output is None else torch.from_numpy(grad_output)
+    grads = torch.autograd.grad(output, leaves, grad, allow_unused=True)
     return [each.detach().numpy() for each in (output, *grads) if each is not None]
 
 
 # Autograd looks for GPUs, and the stand-in is not enough of a driver for the CUDA runtime.
 @pytest.mark.filterwarnings("ignore:CUDA initialization")
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_pytorch_reaches_every_pooling_operator(driver, context, monkeypatch, operator):
-    """The host's tensors are passed off as the GPU's, so autograd is the real one."""
-    function, arrays, _ = OPERATORS[operator]
-    wanted = through_pytorch(function, arrays)
-    monkeypatch.setattr("roikit.torch._tensors.CPU", (CUDA, DEVICE))
-    got = through_pytorch(function, arrays)
-    for result in got:
-        result.fill(np.nan)
-    assert_all_arrive(driver, None, [SimpleNamespace(values=each) for each in got], wanted)
-
-
-@pytest.mark.parametrize("operator", OPERATORS)
 def test_mxnet_reaches_every_pooling_operator(driver, stream, operator):
     function, arrays, (name, attributes) = OPERATORS[operator]
-    output = through_pytorch(function, arrays)[0]
-    grads = through_pytorch(function, arrays, output)[1:]
+    output, *grads = through_pytorch(function, arrays)
     # Constants come last, and are given zeros.
     grads += [np.zeros(array.shape, np.float32) for array in arrays[len(grads) :]]
     MxnetOperator(name, stream, **attributes).check(driver, arrays, output, grads)

@@ -6,6 +6,7 @@ import pytest
 
 from commands import EXAMPLE_OUTPUT, ROOT, exports, files_in, run
 
+VERSION = re.search(r'(?m)^version = "(.+)"', (ROOT / "Cargo.toml").read_text())[1]
 PARENT = ROOT / "tests/packages/parent"
 CORE = {
     "include/roikit.h",
@@ -21,7 +22,10 @@ PLUGINS = {
     "ROIKIT_MXNET": {"lib/libroikit_mxnet.so", "lib/libroikit_mxnet_inference.so"},
     "ROIKIT_ONNXRUNTIME": {"lib/libroikit_onnxruntime.so"},
     "ROIKIT_CAFFE2": {"share/roikit/caffe2/engine.cc"},
-    "ROIKIT_LIBTORCH": {"share/roikit/libtorch/roikit_torch.cc"},
+    "ROIKIT_LIBTORCH": {
+        "share/roikit/libtorch/roikit_torch.cc",
+        f"lib/libroikit_torch-{VERSION}.so",
+    },
 }
 
 

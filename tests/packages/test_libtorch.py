@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision.ops
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import roikit.torch
 import support
@@ -127,12 +129,42 @@ CALLS = {
     "modulated": ("torchvision::deform_conv2d", (*CONVOLVED, 2, 3, True)),
     "unmodulated": ("torchvision::deform_conv2d", (*CONVOLVED, 2, 3, False)),
 }
+CALLS["an index above -1"] = (
+    "torchvision::roi_align",
+    (leaf(DATA), FLAT * torch.tensor([-0.5, 1, 1, 1, 1]), 0.5, 3, 2, 2, False),
+)
+
+
+class Recorder(TorchDispatchMode):
+    """Adds each call of a backward operator to the cases."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "roikit" and "backward" in op.name():
+            plain = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+            CALLS[op.name()] = (op.name(), plain)
+        return op(*args, **(kwargs or {}))
+
+
+def as_leaf(tensor):
+    return leaf(tensor) if tensor.is_floating_point() else tensor
+
+
+CALLS["bilinear"] = (
+    "roikit::crop_and_resize",
+    (IMAGE, BOXES, INDICES, [3, 2], "bilinear", 0.5, False),
+)
+for name, args in list(CALLS.values()):
+    if name.startswith("roikit::"):
+        result = getattr(torch.ops.roikit, name[8:])(*tree_map_only(torch.Tensor, as_leaf, args))
+        with Recorder():
+            result.sum().backward()
+
 WITHOUT_SAMPLES = ("torchvision::ps_roi_align", (DATA, FLAT, 0.5, 3, 2, -1))
 # By the start of the error's message.
 REFUSED = {
-    "rois: row 1 has a negative": (
+    "rois: row 1 is on image -1": (
         "torchvision::roi_align",
-        (DATA, FLAT * -1, 0.5, 3, 2, 2, False),
+        (DATA, FLAT * torch.tensor([-1, 1, 1, 1, 1]), 0.5, 3, 2, 2, False),
     ),
     "rois: row 1": ("torchvision::roi_align", (DATA, FLAT * 2, 0.5, 3, 2, 2, False)),
     "input: expected 4": ("torchvision::roi_align", (DATA[0], ROIS, 0.5, 3, 2, 2, False)),
@@ -141,7 +173,7 @@ REFUSED = {
         "roikit::multi_scale_deformable_attention",
         (*ATTENDED[:2], ATTENDED[3], ATTENDED[3]),
     ),
-    "inputs: expected a map for each": (
+    "inputs: has 2 maps, expected 1": (
         "roikit::multi_scale_roi_align",
         (MAPS, ROIS, None, [3, 2], [0.5], 2, True, 6.0, 2, True),
     ),
@@ -165,9 +197,9 @@ def test_schemas_and_results_are_those_of_the_python_binding(outcomes, case):
     torch.testing.assert_close(outcomes[case][1], expected, rtol=0, atol=0, check_stride=True)
 
 
-def test_every_forward_operator_is_among_the_cases():
+def test_every_operator_is_among_the_cases():
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("roikit::")]
-    assert {name for name in names if "backward" not in name} <= {op for op, _ in CALLS.values()}
+    assert set(names) <= {op for op, _ in CALLS.values()}
 
 
 def test_a_box_without_samples_gives_nan_as_in_torchvision(outcomes):
@@ -179,3 +211,36 @@ def test_a_box_without_samples_gives_nan_as_in_torchvision(outcomes):
 @pytest.mark.parametrize("message", REFUSED)
 def test_an_error_names_the_argument(outcomes, message):
     assert outcomes[message][1].startswith(message)
+
+
+SHARING = """
+import sys, torch
+def load():
+    torch.ops.load_library(sys.argv[1])
+if sys.argv[2] == "first":
+    load()
+import roikit.torch, torchvision
+from support_layer import library_calls
+if sys.argv[2] == "last":
+    load()
+data, rois = torch.ones(1, 1, 2, 2, requires_grad=True), torch.zeros(1, 5)
+with library_calls() as calls:
+    for ops in (roikit.torch, torchvision.ops):
+        ops.roi_align(data, rois, 1).backward()
+layers = {line.split()[-1] for line in open("/proc/self/maps") if "libroikit_torch" in line}
+print(data.grad.sum().item(), *calls.values(), len(layers))
+"""
+
+
+@pytest.mark.parametrize("order", ["first", "last"])
+def test_the_library_shares_a_process_with_the_python_package(build, order):
+    program = f"import sys; sys.path.append({str(ROOT / 'tests/python/support')!r})\n{SHARING}"
+    child = support.run_python("-c", program, build / "libkernels.so", order)
+    assert (child.stdout, child.stderr) == ("2.0 2 2 1\n", "")
+
+
+def test_the_layer_carries_no_second_core():
+    (layer,) = Path(roikit.get_library()).parent.glob("libroikit_torch-*.so")
+    imported = run("nm", "--dynamic", "--undefined-only", layer).split()
+    assert {"roikit_roi_align", "roikit_deform_conv2d_backward"} <= set(imported)
+    assert layer.stat().st_size < Path(roikit.get_library()).stat().st_size / 10

@@ -19,7 +19,7 @@ _IS_COPIED = 2
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -63,9 +63,9 @@ def borrow(array: Any, name: str) -> Borrowed:
         raise TypeError(f"{name}: cannot be shared through DLPack: {error}") from error
     if _capsule_name(capsule) == b"dltensor":
         return Borrowed(
-            capsule, ffi.cast("roikit_tensor *", _capsule_pointer(capsule, b"dltensor")), True
+            capsule, ffi.cast("roikit_tensor *", capsule_pointer(capsule, b"dltensor")), True
         )
-    address = _capsule_pointer(capsule, b"dltensor_versioned")
+    address = capsule_pointer(capsule, b"dltensor_versioned")
     header = _Header.from_address(address)
     if header.major != 1:
         raise TypeError(f"{name}: came as DLPack version {header.major}, expected version 1")

@@ -48,7 +48,7 @@ lib: Any = _open()
 # The `req` of an output.
 WRITE, ADD, SKIP = lib.ROIKIT_WRITE, lib.ROIKIT_ADD, lib.ROIKIT_SKIP
 
-_EXCEPTIONS = {
+EXCEPTIONS = {
     lib.ROIKIT_INVALID_ARGUMENT: ValueError,
     lib.ROIKIT_INVALID_TYPE: TypeError,
     lib.ROIKIT_UNSUPPORTED: ValueError,  # By this build, or on this machine.
@@ -63,7 +63,7 @@ def _text(pointer: Any) -> str:
 def check(status: int) -> None:
     """Raise the exception for a status that the library just returned on this thread."""
     if status:
-        raise _EXCEPTIONS.get(status, RuntimeError)(_text(lib.roikit_last_error()))
+        raise EXCEPTIONS.get(status, RuntimeError)(_text(lib.roikit_last_error()))
 
 
 def options(
@@ -102,14 +102,18 @@ def get_num_threads() -> int:
     return int(lib.roikit_get_num_threads())
 
 
+def isa() -> str:
+    name = lib.roikit_isa()
+    if not name:
+        check(lib.ROIKIT_INVALID_ARGUMENT)
+    return _text(name)
+
+
 def info() -> dict[str, Any]:
     """The `version`, the `isa` in use, the number of `threads` and the state of the `gpu`."""
-    isa = lib.roikit_isa()
-    if not isa:
-        check(lib.ROIKIT_INVALID_ARGUMENT)
     return {
         "version": version(),
-        "isa": _text(isa),
+        "isa": isa(),
         "threads": get_num_threads(),
         "gpu": _text(lib.roikit_gpu_state()),
     }

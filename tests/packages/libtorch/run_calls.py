@@ -7,14 +7,14 @@ import torchvision  # noqa: F401
 
 
 def outcome(name, args):
-    """The schema, and the result or the error's message. Only torchvision's have gradients."""
+    """The schema, and the result or the error's message. Only torchvision's have autograd."""
     namespace, operator = name.split("::")
     op = getattr(getattr(torch.ops, namespace), operator).default
     try:
         result = op(*args)
     except RuntimeError as error:
         return str(op._schema), str(error)
-    results = list(result) if isinstance(result, tuple) else [result]
+    results = list(result) if isinstance(result, (list, tuple)) else [result]
     if leaves := [each for each in args if getattr(each, "requires_grad", False)]:
         results += torch.autograd.grad(results[0], leaves, results[0].detach().cos())
     return str(op._schema), results

@@ -13,6 +13,7 @@ from detectron2.utils.events import EventStorage
 import roikit.compat
 import support
 from support_compat import (
+    assert_every_tracer_follows,
     assert_same,
     library_calls,
     on_roikit,
@@ -142,6 +143,13 @@ def test_zero_offsets_have_no_gradient_in_the_padding():
     result, grad = with_gradients(peer, offset)
     got = on_roikit("deform_conv2d", lambda offset: layer(input, offset, mask), offset)
     assert_same(got, [result, without_padding_slopes(grad)])
+
+
+def test_every_tracer_follows_the_layers():
+    assert_every_tracer_follows(ROIAlignRotated((3, 4), 0.5, 2), *rotated_case())
+    given = [torch.randn(2, channels, 7, 9) for channels in (4, 18, 9)]
+    assert_every_tracer_follows(DeformConv(4, 3, 3, padding=1), *given[:2])
+    assert_every_tracer_follows(ModulatedDeformConv(4, 3, 3, padding=1), *given)
 
 
 def test_errors_have_detectron2s_types():

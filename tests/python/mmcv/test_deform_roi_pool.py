@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from mmcv.ops import ModulatedDeformRoIPoolPack, RoIAlign, deform_roi_pool
+from mmcv.ops.deform_roi_pool import DeformRoIPoolFunction
 
 import support
 from support_compat import assert_same, on_roikit, with_gradients
@@ -57,8 +58,20 @@ def pool(data, rois, offset, ratio=0):
 @pytest.mark.parametrize("ratio", [0, 2])
 def test_values_and_gradients(dtype, ratio):
     data, rois, offset = case(dtype)
-    got = on_roikit("roi_align", lambda x, shift: pool(x, rois, shift, ratio), data, offset)
+    got = on_roikit("deform_psroi_pool", lambda x, shift: pool(x, rois, shift, ratio), data, offset)
     assert_same(got, with_gradients(lambda x, shift: oracle(x, rois, shift, ratio), data, offset))
+
+
+@pytest.mark.parametrize("function", [deform_roi_pool, DeformRoIPoolFunction.apply])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_function_and_the_kernels_agree_for_either_sign_of_gamma(function, sign):
+    data, rois, offset = case()
+
+    def ours(x, shift):
+        return function(x, rois, sign * shift, SIZE, SCALE, 2, sign * GAMMA)
+
+    expected = with_gradients(lambda x, shift: oracle(x, rois, shift, 2), data, offset)
+    assert_same(on_roikit("deform_psroi_pool", ours, data, offset), expected)
 
 
 def test_without_offsets_it_is_mmcvs_roi_align(on_mmcv):
@@ -66,7 +79,7 @@ def test_without_offsets_it_is_mmcvs_roi_align(on_mmcv):
     rois = rois[6:]
     expected = on_mmcv(with_gradients, lambda x: RoIAlign(SIZE, SCALE)(x, rois), data)
     for still in (None, torch.zeros_like(offset[6:])):
-        got = on_roikit("roi_align", lambda x, still=still: pool(x, rois, still), data)
+        got = on_roikit("deform_psroi_pool", lambda x, still=still: pool(x, rois, still), data)
         assert_same(got, expected)
 
 

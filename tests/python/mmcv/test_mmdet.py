@@ -112,5 +112,5 @@ def test_deformable_pooling_trains_where_mmcv_has_no_kernel():
     with library_calls() as calls:
         total, _ = model.parse_losses(model(**batch(model, True), mode="loss"))
         total.backward()
-    assert set(calls) == {"roi_align", "roi_align_backward"}
+    assert set(calls) == {"deform_psroi_pool", "deform_psroi_pool_backward"}
     assert model.roi_head.bbox_roi_extractor.roi_layers[0].offset_fc[-1].weight.grad.any()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from mmcv.ops import RoIAlign, RoIAlignRotated, roi_align
+from mmcv.ops.roi_align import RoIAlignFunction
 
 import support
 from support_compat import assert_same, on_roikit, with_gradients
@@ -29,6 +30,16 @@ def test_roi_align(dtype, ratio, mode, aligned, on_mmcv):
     layer = RoIAlign((3, 4), 0.5, ratio, mode, aligned)
     run = (lambda data: layer(data, rois), data)
     assert_same(on_roikit("roi_align", *run), on_mmcv(with_gradients, *run))
+
+
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_the_kernels_give_what_the_function_does(mode):
+    data, rois = map(torch.from_numpy, support.inputs((2, 5, 11, 13), 12, 0.5))
+    got, expected = (
+        on_roikit("roi_align", lambda x, f=f: f(x, rois, 3, 0.5, 2, mode, True), data)
+        for f in (RoIAlignFunction.apply, roi_align)
+    )
+    assert_same(got, expected)
 
 
 def test_a_maximum_at_a_y_of_minus_one_has_its_gradient(on_mmcv):

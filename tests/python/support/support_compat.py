@@ -2,32 +2,13 @@
 
 import contextlib
 from collections import Counter
-from unittest import mock
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from roikit._operator import Operator
 from support import assert_close
-
-
-@contextlib.contextmanager
-def library_calls():
-    """Counts the calls that reach the C library, by its functions' names less "roikit_"."""
-    calls = Counter()
-    forward, backward = Operator.forward, Operator.backward
-
-    def counted_forward(self, *arguments, **options):
-        calls[self.name] += 1
-        forward(self, *arguments, **options)
-
-    def counted_backward(self, grad_output, inputs, params, grads, *arguments, **options):
-        if grads:  # Without any, the call only checks its arguments.
-            calls[f"{self.name}_backward"] += 1
-        backward(self, grad_output, inputs, params, grads, *arguments, **options)
-
-    with mock.patch.multiple(Operator, forward=counted_forward, backward=counted_backward):
-        yield calls
+from support_layer import library_calls
 
 
 @contextlib.contextmanager
@@ -120,3 +101,30 @@ def without_padding_slopes(grad_offset):
     taps[:, 0, :, 0, 0] = 0  # The shift in y of the top taps, in the first row.
     taps[:, :, 0, 1, :, 0] = 0  # The shift in x of the left taps, in the first column.
     return taps.flatten(1, 3)
+
+
+def assert_every_tracer_follows(module, *inputs):
+    """A graph that was made from other values gives the eager ones, and the compiler's is whole."""
+    learned = [each for each in inputs if each.is_floating_point()]
+
+    def train(function):
+        def call(*leaves):
+            given = iter(leaves)
+            return function(*(next(given) if each.is_floating_point() else each for each in inputs))
+
+        leaves = [each.clone().requires_grad_() for each in learned]
+        result = call(*leaves)
+        grads = torch.autograd.grad(result, leaves, result.detach().cos(), allow_unused=True)
+        return [result, *(each for each in grads if each is not None)]
+
+    expected = train(module)
+    assert expected[0].any()
+    torch.compiler.reset()
+    with library_calls() as calls:
+        assert_same(train(torch.compile(module, fullgraph=True, backend="aot_eager")), expected)
+    assert any(name.endswith("_backward") for name in calls)
+    others = tuple(each * 0 if each.is_floating_point() else each for each in inputs)
+    for graph in (make_fx(module)(*others), torch.export.export(module, others).module()):
+        with library_calls() as calls:
+            assert_same([graph(*inputs)], expected[:1])
+        assert calls

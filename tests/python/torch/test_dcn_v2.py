@@ -8,7 +8,13 @@ from torch.autograd import gradcheck
 import roikit.torch
 from roikit.compat import _ext
 from roikit.compat.dcn_v2 import DCN, DCNPooling, DCNv2, DCNv2Pooling, dcn_v2_conv, dcn_v2_pooling
-from support_compat import front, on_roikit, with_gradients, without_padding_slopes
+from support_compat import (
+    assert_every_tracer_follows,
+    front,
+    on_roikit,
+    with_gradients,
+    without_padding_slopes,
+)
 from torch_support import assert_all_close, assert_all_equal
 
 ROIS = torch.tensor([[0, 1, 2, 11, 9], [1, 6, 0, 14, 13], [0, 9, 8, 22, 17], [1, 3, 5, 4, 12.0]])
@@ -215,3 +221,24 @@ def test_ext_pooling(no_trans):
     grads = _ext.dcn_v2_psroi_pooling_backward(grad, input, ROIS, offset, count, *numbers)
     expected_grads = torch.autograd.grad(expected, tensors, grad, materialize_grads=True)
     assert_all_equal([output, *grads], [expected, *expected_grads])
+
+
+def test_every_tracer_follows_a_layer_over_the_compiled_module():
+    class Convolve(torch.autograd.Function):
+        """Calls the module as a project's own copy of the layers does."""
+
+        @staticmethod
+        def forward(ctx, *tensors):
+            ctx.save_for_backward(*tensors)
+            return _ext.dcn_v2_forward(*tensors, 3, 3, 1, 1, 1, 1, 1, 1, 1)
+
+        @staticmethod
+        def backward(ctx, grad):
+            grads = _ext.dcn_v2_backward(*ctx.saved_tensors, grad, 3, 3, 1, 1, 1, 1, 1, 1, 1)
+            return tuple(grads[at] for at in (0, 3, 4, 1, 2))
+
+    class Layer(torch.nn.Module):
+        def forward(self, input, offset, mask, weight, bias):
+            return Convolve.apply(input, weight, bias, offset, mask)
+
+    assert_every_tracer_follows(Layer(), *(each.detach() for each in conv_leaves()))

@@ -2,11 +2,13 @@
 
 import onnxruntime
 import openvino
+import ptflops
 import pytest
 import torch
 import torchvision.ops as tv
 from onnxscript import opset18
 
+import roikit.torch
 from roikit.torch import convert, revert
 from support import assert_close
 from torch_support import CASES, installed
@@ -40,9 +42,7 @@ def test_onnx_opset_11(pooler, tmp_path):
 
 def test_an_exported_program_to_onnx(pooler, tmp_path):
     path = tmp_path / "model.onnx"
-    with pytest.raises(
-        RuntimeError, match=r"holds roikit\.roi_align.*install\(\).*revert\(model\)"
-    ):
+    with pytest.raises(RuntimeError, match=r"roikit\.roi_align"):
         torch.onnx.export(torch.export.export(pooler, INPUTS), f=path, verbose=False)
     with installed() as calls:
         torch.onnx.export(torch.export.export(revert(pooler), INPUTS), f=path, verbose=False)
@@ -70,3 +70,21 @@ def test_an_exported_program_to_openvino(pooler):
     assert calls == ["roi_align forward"]
     compiled = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     assert_close(compiled([each.numpy() for each in INPUTS])[0], expected)
+
+
+def test_an_operation_counter_counts_a_converted_convolution():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution = tv.DeformConv2d(12, 5, 1)
+
+        def forward(self, data):
+            return self.convolution(data, data[:, :2])
+
+    def count(model):
+        options = {"as_strings": False, "print_per_layer_stat": False}
+        return ptflops.get_model_complexity_info(model, (12, 7, 9), **options)[0]
+
+    model = convert(Layer())
+    assert type(model.convolution) is roikit.torch.DeformConv2d
+    assert count(model) == count(Layer()) >= 12 * 5 * 7 * 9

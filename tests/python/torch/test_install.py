@@ -1,5 +1,6 @@
 """torchvision's own operators under `roikit.torch.install`, against the same calls without it."""
 
+import contextlib
 import copy
 import math
 
@@ -7,10 +8,15 @@ import pytest
 import torch
 import torchvision.ops as tv
 from torch._C import DispatchKey, DispatchKeySet
+from torch._dynamo.testing import CompileCounter
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models.detection.roi_heads import project_masks_on_boxes
 
 import roikit.torch
+from roikit.torch import _layer
 from support import run_python
 from torch_support import (
     TORCHVISION_CASES,
@@ -27,6 +33,16 @@ DATA = torch.rand(2, 8, 6, 7, generator=torch.Generator().manual_seed(0))
 BOX = torch.tensor([[1.0, 1, 1, 5, 4]])
 OFFSET = DATA[:, :2] - 0.5
 WEIGHT = DATA.flatten()[:24].view(3, 8, 1, 1)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.append(op)
+        return op(*args, **(kwargs or {}))
 
 
 def with_row(*row):
@@ -74,12 +90,100 @@ def test_it_holds_without_autograd(mode):
     assert calls == ["roi_align forward"]
 
 
-def test_autocast_stays_torchvision_s():
-    with torch.autocast("cpu"):
-        expected = tv.roi_align(DATA.bfloat16(), BOX, 2)
-        with installed() as calls:
-            torch.testing.assert_close(tv.roi_align(DATA.bfloat16(), BOX, 2), expected)
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("ratio", [2, 257], ids=["roikit", "original"])
+def test_autocast_reads_a_half_map_as_it_is(half, ratio):
+    def run():
+        data = DATA.to(half).requires_grad_()
+        with torch.autocast("cpu", half), torch.profiler.profile(record_shapes=True) as profile:
+            result = tv.roi_align(data, BOX + 0.001, 2, 1.0, ratio)
+            (grad,) = torch.autograd.grad(result, data, result.detach())
+        casts = [each.input_shapes[0] for each in profile.events() if each.name == "aten::_to_copy"]
+        return [result, grad], list(DATA.shape) in casts
+
+    expected, is_copied = run()
+    assert is_copied
+    with installed() as calls:
+        got, is_copied = run()
+    torch.testing.assert_close(got, expected)
+    assert (len(calls), is_copied) == ((2, False) if ratio == 2 else (0, True))
+
+
+def test_a_graph_under_autocast_holds_what_torchvision_takes():
+    def pool(data):
+        with torch.autocast("cpu"):
+            return tv.roi_align(data, BOX, 2)
+
+    with installed():
+        graph = make_fx(pool)(DATA.bfloat16())
+    assert_all_equal(graph(DATA.bfloat16()), pool(DATA.bfloat16()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_convolution_works_under_autocast(dtype):
+    """Its offsets come from a layer that autocast has run in bfloat16."""
+    layer, data = tv.DeformConv2d(8, 3, 1), DATA.to(dtype, copy=True).requires_grad_()
+    offset = OFFSET.bfloat16().requires_grad_()
+    leaves = [data, offset, *layer.parameters()]
+    with installed() as calls, torch.autocast("cpu"):
+        result = layer(data, offset)
+        got = [result, *torch.autograd.grad(result.sum(), leaves)]
+    assert directions(calls) == {"forward", "backward"}
+    result = layer(data.float(), offset.float()).to(dtype)
+    torch.testing.assert_close(got, [result, *torch.autograd.grad(result.sum(), leaves)])
+
+
+def test_a_pooler_makes_one_call_for_its_pyramid():
+    case = TORCHVISION_CASES["multi_scale"]
+    with installed() as calls:
+        train(case.peer(), case)
+    assert calls == ["multi_scale_roi_align forward", "multi_scale_roi_align backward"]
+
+
+@pytest.mark.parametrize("change", ["own levels", "a level is missing", "a NaN box"])
+def test_a_pooler_that_is_not_one_pyramid_keeps_its_loop(change):
+    case = TORCHVISION_CASES["multi_scale"]
+    model, rois = case.peer(), case.rois.clone()
+    if change == "own levels":
+        model(rois, *case.maps)
+        model.pooler.map_levels.k_max -= 1
+    elif change == "a level is missing":
+        model.pooler.featmap_names.remove("b")
+    else:
+        rois[2, 1] = math.nan
+    expected = model(rois, *case.maps)
+    with installed() as calls:
+        assert_all_close([model(rois, *case.maps)], [expected])
+    assert set(calls) == {"roi_align forward"}
+
+
+def test_a_box_without_samples_gives_nan_in_a_position_sensitive_call():
+    rois = torch.cat([with_row(0, 2, 2, 2, 3), with_row(0, 4, 4, 1, 1), with_row(0, 2, 3, 1.9, 5)])
+    expected = tv.ps_roi_align(DATA, rois, 2)
+    assert expected[1].isnan().all()
+    with installed() as calls:
+        torch.testing.assert_close(tv.ps_roi_align(DATA, rois, 2), expected, equal_nan=True)
     assert calls == ["roi_align forward"]
+
+
+def test_deterministic_mode_sends_cuda_tensors_to_the_operator(monkeypatch):
+    """With no GPU: torchvision's Python runs on fake CUDA tensors."""
+    monkeypatch.setattr(_layer, "_try_card", lambda index: True)
+    alert = "roi_align_backward_kernel"
+    torch.use_deterministic_algorithms(True)
+    try:
+        with installed(), FakeTensorMode(), Recorder() as recorder:
+            data, rois = (torch.empty(each.shape, device="cuda") for each in (DATA, BOX))
+            tv.roi_align(data, rois, 2)
+            monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+            torch._prims_common.alert_not_deterministic(alert)
+            with pytest.raises(RuntimeError, match="deterministic"):
+                torch._prims_common.alert_not_deterministic("roi_pool_backward_kernel")
+        with pytest.raises(RuntimeError, match="deterministic"):
+            torch._prims_common.alert_not_deterministic(alert)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.ops.torchvision.roi_align.default in recorder.seen
 
 
 def test_it_reaches_the_mask_targets_of_a_detector():
@@ -106,7 +210,6 @@ BEYOND_ROIKIT = {
     "negative scale": lambda data: tv.roi_align(data, -BOX * (BOX != 1), 2, -1.0, 2),
     "far box": lambda data: tv.roi_align(data, with_row(0, 1e8, 1, 1e8, 4), 2),
     "huge box": lambda data: tv.ps_roi_align(data, with_row(0, -1e8, -1e8, 1e8, 1e8), 1, 1.0, 1),
-    "box without samples": lambda data: tv.ps_roi_align(data, with_row(0, 2, 2, 2, 3), 2),
     "kernel beyond the map": lambda data: tv.deform_conv2d(
         data, torch.zeros(2, 14, 1, 4), torch.ones(1, 8, 7, 1), stride=2
     ),
@@ -189,19 +292,21 @@ def test_uninstall_restores_the_original_after_any_number_of_installs():
     assert calls == ["roi_align forward"]
 
 
-@pytest.mark.parametrize("cuda", [False, True])
-def test_cuda_calls_are_served_only_on_request(cuda):
+@pytest.mark.parametrize("options", [{}, {"cuda": False}])
+def test_cuda_calls_are_served_unless_they_are_left_out(options):
     """With no GPU: CPU tensors are sent down the dispatcher's path for CUDA."""
-    keys = DispatchKeySet(DispatchKey.CUDA) | DispatchKeySet(DispatchKey.BackendSelect)
+    keys = DispatchKeySet(DispatchKey.CUDA)
+    if not _layer.IS_NATIVE:
+        keys |= DispatchKeySet(DispatchKey.BackendSelect)
     arguments = (keys, DATA, BOX, 1.0, 2, 2, 2, False)
     redispatch = torch.ops.torchvision.roi_align.default.redispatch
-    with installed(cuda=cuda) as calls:
-        if cuda:
-            redispatch(*arguments)
-        else:
+    with installed(**options) as calls:
+        if options:
             with pytest.raises(RuntimeError, match="CUDA"):
                 redispatch(*arguments)
-    assert calls == ["roi_align forward"] * cuda
+        else:
+            redispatch(*arguments)
+    assert calls == ([] if options else ["roi_align forward"])
 
 
 def test_meta_tensors_stay_with_torchvision():
@@ -211,14 +316,8 @@ def test_meta_tensors_stay_with_torchvision():
 
 
 def test_a_dispatch_mode_sees_the_same_operators():
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            self.seen.append(op)
-            return op(*args, **(kwargs or {}))
-
     def operators():
         with Recorder() as recorder:
-            recorder.seen = []
             tv.ps_roi_align(DATA, BOX, 2)
         return recorder.seen
 
@@ -237,6 +336,39 @@ def test_a_compiled_graph_runs_on_roikit(name):
         got = both_ways(compiled, case.rois, case.leaves())
     assert directions(calls) == {"forward", "backward"}
     assert_all_equal(got, both_ways(case.ours(), case.rois, case.leaves()))
+
+
+@pytest.mark.parametrize("ratio", [1, 257], ids=["roikit", "original"])
+def test_the_compiler_traces_no_kernel_at_a_graph_break(ratio):
+    """The operator is called from a frame that runs eagerly while the compiler watches."""
+
+    @torch.compiler.disable(recursive=False)
+    def eager(data):
+        size = (1024, 1024) if ratio == 1 else (1, 1)
+        return torch.ops.torchvision.roi_align(data, BOX, 1.0, *size, ratio, False)
+
+    counter = CompileCounter()
+    torch.compiler.reset()
+    with installed():
+        got = torch.compile(lambda data: eager(data + 1), backend=counter)(DATA)
+        assert_all_equal(got, eager(DATA + 1))
+    assert (counter.frame_count, counter.op_count) == (1, 1)
+
+
+@pytest.mark.parametrize("ratio", [2, 257], ids=["roikit", "original"])
+@pytest.mark.parametrize("image", [0, 9], ids=["computed", "refused"])
+def test_a_call_keeps_no_tensor_alive(ratio, image):
+    def storages():
+        tensors = [DATA.clone(), with_row(image, 0, 0, 3, 3)]
+        for pool in (tv.roi_align, roikit.torch.roi_align):
+            with contextlib.suppress(RuntimeError, ValueError):
+                tensors.append(pool(*tensors[:2], 2, 1.0, ratio))
+        with contextlib.suppress(ValueError):
+            tensors.append(roikit.torch.multi_scale_roi_align(tensors[:1], tensors[1], 2, [1.0]))
+        return [StorageWeakRef(each.untyped_storage()) for each in tensors]
+
+    with installed():
+        assert all(each.expired() for each in storages())
 
 
 def test_install_is_silent():

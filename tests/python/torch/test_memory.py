@@ -1,12 +1,12 @@
 """The memory that is kept for large results."""
 
-import tracemalloc
-
 import pytest
 import torch
 import torchvision.ops
 
 import roikit.torch
+from roikit.torch import _large_results
+from support import run_python
 from torch_support import installed
 
 MB = 1 << 20
@@ -20,24 +20,19 @@ def pool(megabytes, data=DATA, ops=roikit.torch, **options):
 
 
 @pytest.fixture(autouse=True)
-def traced():
-    """NumPy, which holds the memory, reports it to tracemalloc."""
-    pool(1)
+def released():
     roikit.torch.release_memory()
-    tracemalloc.start()
-    yield
-    tracemalloc.stop()
 
 
 def held():
-    return tracemalloc.get_traced_memory()[0] // MB
+    return sum(each.nbytes() for each in _large_results._kept) // MB
 
 
 def test_a_freed_result_serves_again_until_it_is_released():
     address = pool(40).data_ptr()
     assert held() >= 40 and address % 64 == 0
     with installed():
-        assert pool(38, ops=torchvision.ops).data_ptr() == address
+        assert pool(40, ops=torchvision.ops).data_ptr() == address
     roikit.torch.release_memory()
     assert held() == 0
 
@@ -46,11 +41,11 @@ def test_a_freed_result_serves_again_until_it_is_released():
     "keep",
     [
         lambda result: result[3, 5:],
-        lambda result: result.detach().numpy(),
+        lambda result: torch.utils.dlpack.to_dlpack(result.detach()),
         lambda result: result.untyped_storage(),
         lambda result: (result * result).sum(),
     ],
-    ids=["view", "array", "storage", "graph"],
+    ids=["view", "capsule", "storage", "graph"],
 )
 def test_memory_that_anything_still_uses_is_not_given_out(keep):
     result = pool(40, DATA.clone().requires_grad_())
@@ -62,9 +57,44 @@ def test_memory_that_anything_still_uses_is_not_given_out(keep):
     assert address in [each.data_ptr() for each in (pool(40), pool(40))]
 
 
+def test_memory_that_an_array_uses_is_not_given_out():
+    array = pool(40).numpy()
+    assert pool(40).data_ptr() != array.ctypes.data
+
+
+def test_memory_that_another_process_may_use_is_not_given_out():
+    pool(40).share_memory_()
+    result = pool(40)
+    assert not result.is_shared() and held() == 40
+
+
+def test_a_result_that_is_alive_at_exit_keeps_its_memory():
+    program = """
+import atexit
+def check():
+    other = roikit.torch.roi_align(2 * data, rois, 8)
+    print(result[-1].unique().tolist(), other[-1].unique().tolist())
+atexit.register(check)
+import sys
+sys.modules["torchvision"] = None  # Slow to import.
+import torch, roikit.torch
+data, rois = torch.ones(1, 256, 4, 4), torch.zeros(512, 5)
+result = roikit.torch.roi_align(data, rois, 8)
+"""
+    child = run_python("-c", program)
+    assert child.stdout == "[1.0] [2.0]\n", child.stderr
+
+
+def test_a_large_result_can_be_resized():
+    for _ in range(2):  # The second has the memory of an earlier one.
+        result = pool(40)
+        first = result[0].clone()
+        assert torch.equal(result.resize_(2 * len(result), *first.shape)[0], first)
+        pool(40)
+
+
 def test_at_most_256_mb_are_kept():
     results = [pool(60) for _ in range(6)]
-    assert held() >= 360
     del results
     assert 180 <= held() <= 256
 

@@ -317,7 +317,7 @@ def deformable(data, offset, **options):
         ),
         (lambda: huge_convolution(bias=torch.zeros(2)), ValueError, "^bias"),
         (lambda: huge_convolution(mask=MASK), ValueError, "^mask"),
-        (lambda: deformable(DATA, OFFSET), ValueError, "^offset"),
+        (lambda: deformable(DATA, OFFSET, trans_std=1), ValueError, "^offset"),
         (lambda: deformable(DATA, None, output_dim=3), ValueError, "^data: .*output_dim"),
         (lambda: deformable(DATA[:, :3], None, group_size=2), ValueError, "^data: .*group_size"),
         (

@@ -2,7 +2,6 @@
 
 import contextlib
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ import torchvision.ops
 
 import roikit.torch
 import support
-from roikit._operator import Operator
+from support_layer import library_calls
 
 
 class Case(NamedTuple):
@@ -85,25 +84,17 @@ def assert_all_equal(got, expected):
 
 @contextlib.contextmanager
 def installed(**options):
-    """Under `install`. Gives a list that names each of the library's calls that computed."""
+    """Under `install`. Gives a list that afterwards names each call that the library computed."""
     calls = []
-
-    def recorded(direction):
-        method = getattr(Operator, direction)
-
-        def call(self, *args):
-            method(self, *args)
-            if direction == "forward" or args[3]:  # With no gradients it only checks.
-                calls.append(f"{self.name} {direction}")
-
-        return mock.patch.object(Operator, direction, call)
-
     roikit.torch.install(**options)
     try:
-        with recorded("forward"), recorded("backward"):
+        with library_calls() as counts:
             yield calls
     finally:
         roikit.torch.uninstall()
+    for name in counts.elements():
+        operator, _, _ = name.partition("_backward")
+        calls.append(f"{operator} {'forward' if operator == name else 'backward'}")
 
 
 class Convolution(OneMap):

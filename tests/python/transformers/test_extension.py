@@ -10,7 +10,13 @@ from roikit.compat import _deformable_detr
 from roikit.torch._attention import by_grid_sample
 from support import run_python
 from support_attention import inputs, level_starts
-from support_compat import assert_same, library_calls, on_roikit, with_gradients
+from support_compat import (
+    assert_every_tracer_follows,
+    assert_same,
+    library_calls,
+    on_roikit,
+    with_gradients,
+)
 
 NAME = "multi_scale_deformable_attention"
 oracle = modeling_mask2former.multi_scale_deformable_attention
@@ -55,6 +61,14 @@ def test_trackformers_copy_passes_no_level_starts():
     assert_same(got, with_gradients(theirs, VALUE, LOCATIONS, WEIGHTS))
 
 
+def test_every_tracer_follows_a_layer():
+    class Layer(torch.nn.Module):
+        def forward(self, *tensors):
+            return Attend.apply(*tensors)
+
+    assert_every_tracer_follows(Layer(), VALUE, SHAPES, STARTS, LOCATIONS, WEIGHTS)
+
+
 def test_levels_may_start_anywhere_in_the_value():
     def in_turn(value, *points):
         return theirs(torch.cat([value[:, 10:52], value[:, :12], value[:, 54:]], 1), *points)
@@ -78,7 +92,7 @@ def test_a_point_that_is_not_finite_is_skipped():
 @pytest.mark.parametrize(
     ("starts", "weights", "message"),
     [
-        (STARTS + 1, WEIGHTS, "level_start_index: level 2 has the pixels from 55 to 57"),
+        (STARTS + 1, WEIGHTS, "spatial_shapes: level 2 has the pixels from 55 to 57"),
         (STARTS[:2], WEIGHTS, r"level_start_index: has shape \(2,\)"),
         (STARTS, WEIGHTS[:1], "attention_weights: has shape"),
     ],

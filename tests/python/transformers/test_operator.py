@@ -72,7 +72,7 @@ def test_only_the_wanted_gradient_is_computed(wanted):
     with torch.profiler.profile(record_shapes=True) as profile:
         on_levels(attend)(*leaves).sum().backward()
     (call,) = [event for event in profile.events() if event.name == f"roikit::{NAME}_backward"]
-    assert call.concrete_inputs[-1] == [i == wanted for i in range(3)]
+    assert call.concrete_inputs[-2] == [i == wanted for i in range(3)]
     (expected,) = torch.autograd.grad(on_levels(oracle)(*leaves).sum(), leaves[wanted])
     assert_same([leaves[wanted].grad], [expected])
 

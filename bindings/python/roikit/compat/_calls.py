@@ -1,54 +1,118 @@
-"""Calls into the library for hosts whose compiled functions write to the caller's tensors."""
+"""What the stand-ins for compiled functions share. Each computes with `torch.ops.roikit`."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import functools
+import inspect
+from typing import Any, Callable, TypeVar, cast
 
 import torch
 
-from .._operator import Operator
-from ..torch._tensors import view
-from ..torch._threads import options_for
+from ..torch._arguments import is_eager
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+# How the library's errors begin for a call that is only beyond its limits.
+_LIMITED = ("sampling_ratio", "spatial_scale", "pooled_size", "rois: row")
 
 
-@contextlib.contextmanager
-def runtime_errors() -> Iterator[None]:
+def _renamed(options: dict[str, Any]) -> dict[str, Any]:
+    """mmcv 1.3 and 1.4 give their rotated kernels the sampling ratio as `sample_num`."""
+    return {"sampling_ratio" if key == "sample_num" else key: options[key] for key in options}
+
+
+def runtime_errors(kernel: _Kernel) -> _Kernel:
     """Raise a refusal as PyTorch's compiled extensions do."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise RuntimeError(str(error)) from error
+
+    @functools.wraps(kernel)
+    def call(*arguments: Any, **options: Any) -> Any:
+        try:
+            return kernel(*arguments, **_renamed(options))
+        except (TypeError, ValueError) as error:
+            raise RuntimeError(str(error)) from error
+
+    return cast(_Kernel, call)
 
 
-def _views(operator: Operator, inputs: Sequence[torch.Tensor | None]) -> list[Any]:
-    return [view(tensor, each.name) for tensor, each in zip(inputs, operator.inputs)]
+def as_compiled(kernel: _Kernel) -> _Kernel:
+    """`runtime_errors`, and no result is part of a graph."""
+    checked = runtime_errors(kernel)
+
+    @functools.wraps(kernel)
+    def call(*arguments: Any, **options: Any) -> Any:
+        # In an autograd function gradients are off already, and an exporter would record a switch.
+        if not torch.is_grad_enabled():
+            return checked(*arguments, **options)
+        with torch.no_grad():
+            return checked(*arguments, **options)
+
+    return cast(_Kernel, call)
 
 
-def write_result(
-    operator: Operator,
-    inputs: Sequence[torch.Tensor | None],
-    settings: Sequence[Any],
-    output: torch.Tensor,
-) -> None:
-    """`inputs` and `settings` are in the order of the operator's description."""
-    views = _views(operator, inputs)
-    params = operator.params(settings)
-    options = options_for(output, operator.workspace_size(views, params, False))
-    operator.forward(views, params, view(output, "output"), options)
+def require_shape(tensor: torch.Tensor, shape: tuple[int, ...], name: str) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name}: has shape {tuple(tensor.shape)}, expected {tuple(shape)}")
 
 
-def add_gradients(
-    operator: Operator,
-    grad_output: torch.Tensor,
-    inputs: Sequence[torch.Tensor | None],
-    settings: Sequence[Any],
-    grads: Mapping[str, torch.Tensor | None],
-) -> None:
-    """Add to each of `grads`, which are named for the inputs in the operator's description."""
-    views = _views(operator, inputs)
-    params = operator.params(settings)
-    options = options_for(grad_output, operator.workspace_size(views, params, True))
-    targets = {name: view(grad, f"grad_{name}") for name, grad in grads.items()}
-    operator.backward(view(grad_output, "grad_output"), views, params, targets, options, add=True)
+def write(target: torch.Tensor, result: torch.Tensor) -> None:
+    """Give the caller's tensor a result. One that owns its memory takes the result's instead."""
+    require_shape(target, result.shape, "output")
+    is_alike = target.dtype == result.dtype and target.stride() == result.stride()
+    if is_eager(target) and is_alike and target._base is None and target.device == result.device:
+        target.set_(result.untyped_storage(), 0, result.shape, result.stride())
+    else:
+        target.copy_(result)
+
+
+def add(**pairs: tuple[torch.Tensor, torch.Tensor | None]) -> None:
+    """Add each gradient that is not None to the caller's tensor of that name."""
+    given = [(name, target, grad) for name, (target, grad) in pairs.items() if grad is not None]
+    for name, target, grad in given:
+        require_shape(target, grad.shape, name)
+    for _, target, grad in given:
+        target.add_(grad)
+
+
+def with_fallback(ours: _Kernel, original: Callable[..., Any], columns: int) -> _Kernel:
+    """`ours`, a kernel whose boxes have `columns` columns, with `original` for what it cannot do.
+
+    The library refuses a call for the same reasons in both directions. So a backward pass runs on
+    the same side as its forward pass, which mmcv's maximum mode relies on.
+    """
+    signature = inspect.signature(ours)
+
+    def has_sound_rows(rois: torch.Tensor, spatial_scale: float, **call: Any) -> bool:
+        """Whether the boxes are finite and name images of the batch. A host checks neither."""
+        images = call.get("batch_size") or len(call.get("input", call.get("grad_input", ())))
+        if rois.dim() != 2 or rois.shape[1] != columns:
+            return False
+        is_inside = (rois[:, 0] > -1) & (rois[:, 0] < images)
+        return bool(is_inside.all() and (rois[:, 1:] * spatial_scale).isfinite().all())
+
+    @functools.wraps(ours)
+    def attempt(*arguments: Any, **options: Any) -> Any:
+        try:
+            return ours(*arguments, **options)
+        except RuntimeError as error:
+            call = signature.bind(*arguments, **_renamed(options)).arguments
+            if not (str(error).startswith(_LIMITED) and has_sound_rows(**call)):
+                raise
+        return original(*arguments, **options)
+
+    return cast(_Kernel, attempt)
+
+
+def in_place_of(
+    original: Callable[..., Any], ours: _Kernel, takes: Callable[[torch.Tensor], bool]
+) -> _Kernel:
+    """`ours` where it `takes` the first argument, and elsewhere a compiled host's own kernel."""
+
+    @functools.wraps(ours)
+    def choose(*arguments: Any, **options: Any) -> Any:
+        is_ours = len(arguments) > 0 and takes(arguments[0])
+        return (ours if is_ours else original)(*arguments, **options)
+
+    return cast(_Kernel, choose)
+
+
+def is_on_cpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu

@@ -10,17 +10,15 @@ It departs from roikit's and torchvision's in two ways:
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from .._arguments import integer
-from .._deform_conv import DEFORM_CONV
 from ..torch import deform_conv2d
-from ..torch._arguments import as_sizes, as_tensor
-from ..torch._tensors import require_rank
-from ._calls import add_gradients
+from ..torch._arguments import as_sizes, as_tensor, require_rank
+from ._calls import require_shape
 
 
 class Steps(NamedTuple):
@@ -90,10 +88,9 @@ class Convolution:
 
     def require_exact(self, offset: torch.Tensor, mask: torch.Tensor | None = None) -> None:
         """For the operators that check these shapes: detectron2's, and mmcv's unmodulated one."""
-        for name, tensor, per_tap in [("offset", offset, 2), ("mask", mask, 1)]:
-            expected = self._shape(per_tap)
-            if tensor is not None and tuple(tensor.shape) != expected:
-                raise ValueError(f"{name}: has shape {tuple(tensor.shape)}, expected {expected}")
+        require_shape(offset, self._shape(2), "offset")
+        if mask is not None:
+            require_shape(mask, self._shape(1), "mask")
 
     def at_minus_one(self, offset: torch.Tensor) -> torch.Tensor:
         """Which of the offsets that are read put their sample exactly at coordinate -1."""
@@ -135,22 +132,33 @@ def convolve(
     return deform_conv2d(input, offset, weight, bias, *geometry.steps, mask)
 
 
-def add_modulated_gradients(
-    geometry: Convolution,
-    grad_output: torch.Tensor,
-    inputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor],
-    grads: Mapping[str, torch.Tensor | None],
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Add to `grads`, which has "data", "weight" and "bias"; return those of offset and mask.
+def _spread(grad: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """The gradient of a whole buffer, from that of its front."""
+    if grad.shape == like.shape:
+        return grad
+    spare = (0, math.prod(like.shape[1:]) - math.prod(grad.shape[1:]), 0, len(like) - len(grad))
+    return torch.nn.functional.pad(grad.flatten(1), spare).view(like.shape)
 
-    `inputs` are the input, the offsets, the weights, the bias and the mask.
+
+def gradients(
+    geometry: Convolution, grad_output: torch.Tensor, inputs: Sequence[Any], wanted: list[bool]
+) -> list[Any]:
+    """The original's gradient of each of `inputs` that is `wanted`, and None for the others.
+
+    They are the input, the offsets, the weights, the bias and the mask.
     """
     input, offset, weight, bias, mask = inputs
-    grad_offset = offset.new_zeros(offset.shape)
-    grad_mask = mask.new_zeros(mask.shape)
-    offset = geometry.offsets_in(offset)
-    read = (input, offset, weight, bias, geometry.mask_in(mask))
-    fronts = {"offset": geometry.offsets_in(grad_offset), "mask": geometry.mask_in(grad_mask)}
-    add_gradients(DEFORM_CONV, grad_output, read, geometry.steps, {**grads, **fronts})
-    fronts["offset"].masked_fill_(geometry.at_minus_one(offset), 0)
-    return grad_offset, grad_mask
+    read = (
+        input,
+        geometry.offsets_in(offset),
+        weight,
+        bias,
+        None if mask is None else geometry.mask_in(mask),
+    )
+    computed = iter(
+        torch.ops.roikit.deform_conv2d_backward(grad_output, *read, *geometry.steps, wanted)
+    )
+    grads: list[Any] = [next(computed) if is_wanted else None for is_wanted in wanted]
+    if wanted[1]:
+        grads[1] = grads[1].masked_fill(geometry.at_minus_one(read[1]), 0)
+    return [None if grad is None else _spread(grad, like) for grad, like in zip(grads, inputs)]

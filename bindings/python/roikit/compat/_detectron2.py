@@ -13,18 +13,17 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from types import ModuleType
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable, NoReturn, cast
 
 import torch
 
-from .._rotated import ROTATED
 from ..torch import roi_align_rotated
-from ..torch._tensors import require_rank
-from ._calls import add_gradients, runtime_errors
+from ..torch._arguments import require_rank
+from ._calls import in_place_of, is_on_cpu, runtime_errors, with_fallback
 from ._convolution import Convolution, Steps, convolve, require_groups
-from ._limits import with_fallback
 
 
+@runtime_errors
 def roi_align_rotated_forward(
     input: torch.Tensor,
     rois: torch.Tensor,
@@ -34,10 +33,10 @@ def roi_align_rotated_forward(
     sampling_ratio: int,
 ) -> torch.Tensor:
     size = (pooled_height, pooled_width)
-    with runtime_errors():
-        return roi_align_rotated(input, rois, size, spatial_scale, sampling_ratio, aligned=True)
+    return roi_align_rotated(input, rois, size, spatial_scale, sampling_ratio, aligned=True)
 
 
+@runtime_errors
 def roi_align_rotated_backward(
     grad: torch.Tensor,
     rois: torch.Tensor,
@@ -50,20 +49,22 @@ def roi_align_rotated_backward(
     width: int,
     sampling_ratio: int,
 ) -> torch.Tensor:
-    grad_input = grad.new_zeros(batch_size, channels, height, width)
-    settings = ((pooled_height, pooled_width), spatial_scale, sampling_ratio, True)
-    with runtime_errors():
-        add_gradients(ROTATED, grad, (None, rois), settings, {"data": grad_input})
-    return grad_input
+    shape, size = (batch_size, channels, height, width), (pooled_height, pooled_width)
+    settings = (shape, size, spatial_scale, sampling_ratio, True, False)
+    return cast(torch.Tensor, torch.ops.roikit.roi_align_rotated_backward(grad, rois, *settings))
 
 
-def _geometry(
-    input: torch.Tensor, weight: torch.Tensor, steps: Steps, groups: int, deformable_groups: int
-) -> Convolution:
-    with runtime_errors():
-        geometry = Convolution(input, weight, steps, deformable_groups)
-        require_groups(input, weight, groups)
-    return geometry
+@runtime_errors
+def _convolve(geometry: Convolution, groups: int, *tensors: Any) -> torch.Tensor:
+    input, offset, mask, weight, _ = tensors
+    require_groups(input, weight, groups)
+    geometry.require_exact(offset, mask)
+    return convolve(geometry, *tensors)
+
+
+@runtime_errors
+def _geometry(input: torch.Tensor, weight: torch.Tensor, steps: Steps, groups: int) -> Convolution:
+    return Convolution(input, weight, steps, groups)
 
 
 def deform_conv(
@@ -79,13 +80,10 @@ def deform_conv(
 ) -> torch.Tensor:
     # detectron2 makes this check and the next in Python, so they raise ValueError.
     require_rank(input, 4, "input")
-    steps = Steps.of(stride, padding, dilation)
-    geometry = _geometry(input, weight, steps, groups, deformable_groups)
+    geometry = _geometry(input, weight, Steps.of(stride, padding, dilation), deformable_groups)
     if 0 in geometry.output_size:
         raise ValueError(f"input: has shape {tuple(input.shape)}, too small to give an output")
-    with runtime_errors():
-        geometry.require_exact(offset)
-        return convolve(geometry, input, offset, None, weight, None)
+    return _convolve(geometry, groups, input, offset, None, weight, None)
 
 
 def modulated_deform_conv(
@@ -100,24 +98,14 @@ def modulated_deform_conv(
     groups: int = 1,
     deformable_groups: int = 1,
 ) -> torch.Tensor:
-    steps = Steps.of(stride, padding, dilation)
-    geometry = _geometry(input, weight, steps, groups, deformable_groups)
-    with runtime_errors():
-        geometry.require_exact(offset, mask)
-        return convolve(geometry, input, offset, mask, weight, bias)
-
-
-def _on_cpu(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    def choose(input: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-        return (ours if input.is_cpu else original)(input, *arguments, **options)
-
-    return choose
+    geometry = _geometry(input, weight, Steps.of(stride, padding, dilation), deformable_groups)
+    return _convolve(geometry, groups, input, offset, mask, weight, bias)
 
 
 def _patch(names: dict[str, Any], functions: Sequence[Callable[..., Any]], compiled: bool) -> None:
     for ours in functions:
         name = ours.__name__
-        names[name] = _on_cpu(ours, names[name]) if compiled else ours
+        names[name] = in_place_of(names[name], ours, is_on_cpu) if compiled else ours
 
 
 _ROTATED = (roi_align_rotated_forward, roi_align_rotated_backward)
@@ -138,10 +126,10 @@ def _register_rotated(compiled: bool) -> torch.library.Library:
         else:
             library.define(torch.library.infer_schema(kernel, op_name=name, mutates_args=()))
         # The extension has one kernel for all devices, which that of a single device outranks.
+        # Above autograd too: that and every tracer then see roikit's operator.
         for device in ("CPU",) if compiled else ("CPU", "CUDA"):
             library.impl(name, kernel, device)
-            # A scripted layer calls the bare operator, and autograd then follows roikit's.
-            library.impl(name, torch.library.fallthrough_kernel, f"Autograd{device}")
+            library.impl(name, kernel, f"Autograd{device}")
     return library
 
 

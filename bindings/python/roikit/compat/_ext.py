@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from ..torch import _deform_pool
 from ..torch._arguments import as_rois
-from ._convolution import Convolution, Steps, add_modulated_gradients
+from ._convolution import Convolution, Steps, gradients
 from .dcn_v2 import dcn_v2_conv, dcn_v2_pooling
 
 __all__ = [
@@ -63,13 +62,9 @@ def dcn_v2_backward(
     geometry = Convolution(input, weight, Steps.of(*steps), deformable_groups)
     with torch.no_grad():
         # Under autocast, the forward call cast its input.
-        cast = input.to(grad_output.dtype)
-        grad_input = torch.zeros_like(cast)
-        grad_weight = torch.zeros_like(weight)
-        grad_bias = torch.zeros_like(bias)
-        grads = {"data": grad_input, "weight": grad_weight, "bias": grad_bias}
-        inputs = (cast, offset, weight, bias, mask)
-        grad_offset, grad_mask = add_modulated_gradients(geometry, grad_output, inputs, grads)
+        inputs = (input.to(grad_output.dtype), offset, weight, bias, mask)
+        grads = gradients(geometry, grad_output, inputs, [True] * 5)
+    grad_input, grad_offset, grad_weight, grad_bias, grad_mask = grads
     return [grad_input.to(input.dtype), grad_offset, grad_mask, grad_weight, grad_bias]
 
 
@@ -101,5 +96,6 @@ def dcn_v2_psroi_pooling_backward(
     settings = ([pooled_size] * 2, scale, output_dim, group_size, *sampling)
     offset, wanted = None if no_trans else trans, [True, False, not no_trans]
     with torch.no_grad():
-        grads = _deform_pool.backward.op(out_grad, input, as_rois(bbox), offset, *settings, wanted)
+        backward = torch.ops.roikit.deform_psroi_pool_backward
+        grads = backward(out_grad, input, as_rois(bbox), offset, *settings, wanted)
     return grads[0], torch.zeros_like(trans) if no_trans else grads[1]

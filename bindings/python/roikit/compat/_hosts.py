@@ -53,6 +53,8 @@ HOSTS = (
     Host("mobula", PATCHED, "_mobula", "as by roikit.mobula.load()"),
     Host("mmcv._ext", FILLED, "_mmcv", "ROI and deformable kernels"),
     Host("mmcv.ops.multi_scale_deform_attn", PATCHED, "_mmcv.attention", _ATTENTION),
+    Host("mmcv.ops.roi_align", PATCHED, "_mmcv.functions", "the call of its kernel"),
+    Host("mmcv.ops.deform_roi_pool", PATCHED, "_mmcv.functions", "the call of its kernel"),
     Host("mmcv.ops.nms", PATCHED, "_mmcv.nms", "batched_nms of half boxes, in mmcv-lite"),
     Host("detectron2.layers", PATCHED, "_detectron2", "rotated ROIAlign, deformable convolution"),
     Host("transformers.*.modeling_*", PATCHED, "_transformers", _ATTENTION, _ATTENTION_LAYER),

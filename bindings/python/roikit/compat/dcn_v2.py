@@ -9,8 +9,7 @@ from torch import nn
 
 from .._arguments import integer, pair
 from ..torch import deform_psroi_pool
-from ..torch._arguments import as_tensor
-from ..torch._tensors import require_rank
+from ..torch._arguments import as_tensor, require_rank
 from ._convolution import Convolution, Steps, convolve
 
 __all__ = ["DCN", "DCNPooling", "DCNv2", "DCNv2Pooling", "dcn_v2_conv", "dcn_v2_pooling"]

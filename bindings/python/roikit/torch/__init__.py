@@ -7,7 +7,8 @@ from ._crop import CropAndResize, crop_and_resize
 from ._deform_conv import DeformConv2d, deform_conv2d
 from ._deform_pool import DeformPSRoIPool, deform_psroi_pool
 from ._install import install, uninstall
-from ._memory import release_memory
+from ._large_results import release_memory
+from ._module import WAS_SERVED as _WAS_SERVED
 from ._onnx import onnx_custom_ops
 from ._pyramid import MultiScaleRoIAlign, multi_scale_roi_align
 from ._roi_align import PSRoIAlign, RoIAlign, ps_roi_align, roi_align
@@ -36,3 +37,6 @@ __all__ = [
     "roi_align_rotated",
     "uninstall",
 ]
+
+if _WAS_SERVED:
+    install()

@@ -9,8 +9,8 @@ import torch
 
 from .._arguments import integer, pair
 from . import _onnx
-from ._limits import ADVICE, refuse_tangent
-from ._tensors import is_channels_last, library_dtype
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def as_tensor(value: Any, name: str) -> torch.Tensor:
@@ -22,8 +22,7 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
 def as_features(value: Any, name: str) -> torch.Tensor:
     tensor = as_tensor(value, name)
     if tensor.is_quantized:
-        raise NotImplementedError(f"{name}: is quantized, expected floating point. {ADVICE}")
-    refuse_tangent(tensor, name)
+        raise NotImplementedError(f"{name}: is quantized, expected floating point. {_onnx.ADVICE}")
     return tensor
 
 
@@ -60,7 +59,8 @@ def as_boxes(value: Any, columns: int, name: str) -> torch.Tensor:
         tensor = tensor.reshape(0, columns)
     if tensor.is_floating_point():
         return tensor
-    library_dtype(tensor, name)  # A cast would take booleans and complex numbers too.
+    if tensor.dtype == torch.bool or tensor.is_complex():
+        raise TypeError(f"{name}: expected real numbers, got {tensor.dtype}")
     return tensor.float()
 
 
@@ -82,6 +82,25 @@ def as_rois(boxes: torch.Tensor | Sequence[torch.Tensor], columns: int = 4) -> t
         corners = corners if corners.dtype == torch.float64 else corners.float()
         rois.append(torch.nn.functional.pad(corners, (1, 0), value=image))
     return rois[0] if len(rois) == 1 else torch.cat(rois)
+
+
+def require_rank(value: Any, rank: int, name: str) -> Sequence[int]:
+    """The shape, for a caller that must index it before the library has checked it."""
+    shape: Sequence[int] = as_tensor(value, name).shape
+    if len(shape) != rank:
+        raise ValueError(f"{name}: expected {rank} dimensions, got shape {tuple(shape)}")
+    return shape
+
+
+def is_eager(tensor: torch.Tensor) -> bool:
+    """Whether nothing traces or counts the operators that are called on it."""
+    is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
+    return not (is_traced or torch._C._len_torch_dispatch_stack()) and type(tensor) in _PLAIN
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """True of a slice of a channels_last tensor too."""
+    return bool(tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous())
 
 
 def wants_channels_last(memory_format: torch.memory_format, input: torch.Tensor) -> bool:

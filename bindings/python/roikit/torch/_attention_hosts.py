@@ -16,6 +16,7 @@ import torch
 
 from . import _onnx
 from ._attention import multi_scale_deformable_attention
+from ._layer import serves
 
 Function = Callable[..., torch.Tensor]
 
@@ -61,7 +62,7 @@ def _gradient_laid_out(tensor: torch.Tensor, *order: int) -> torch.Tensor:
 def _attend(
     value: torch.Tensor, shapes: Any, locations: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    if not value.is_cpu or torch._C._are_functorch_transforms_active():
+    if not serves(value) or torch._C._are_functorch_transforms_active():
         raise _Declined
     if _onnx.exporting() and not _onnx.exporting_custom_ops():
         raise _Declined

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from ._attention_hosts import METHOD, ConvertedAttention, is_as_expected, is_transformers_class
 from ._deform_conv import DeformConv2d
 from ._module import torchvision_module
-from ._pyramid import MultiScaleRoIAlign
+from ._pyramid import MultiScaleRoIAlign, is_same_mapper, usual_mapper
 from ._roi_align import PSRoIAlign, RoIAlign
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -32,19 +31,13 @@ def _modules(model: torch.nn.Module) -> list[Any]:
 
 
 def _usual_levels(pooler: Any) -> Any:
-    """The `map_levels` that torchvision derives from a pooler's `scales`."""
-    levels = (int(-math.log2(scale)) for scale in (pooler.scales[0], pooler.scales[-1]))
-    rule = (pooler.canonical_scale, pooler.canonical_level)
-    return torchvision_module("poolers").LevelMapper(*levels, *rule)
+    return usual_mapper(pooler.scales, pooler.canonical_scale, pooler.canonical_level)
 
 
 def _has_own_levels(module: torch.nn.Module) -> bool:
     """Whether a pooler's `map_levels`, which ours never reads, is not what its settings give."""
     mapper, scales = getattr(module, "map_levels", None), getattr(module, "scales", None)
-    if mapper is None or scales is None:
-        return False
-    usual = _usual_levels(module)
-    return type(mapper) is not type(usual) or vars(mapper) != vars(usual)
+    return not (mapper is None or scales is None or is_same_mapper(mapper, _usual_levels(module)))
 
 
 def convert(model: _Model) -> _Model:
@@ -83,7 +76,7 @@ def revert(model: _Model) -> _Model:
         ours = type(module)
         if ours is ConvertedAttention:
             module.__class__ = vars(module).pop("host_class")
-        if ours not in _ORIGINALS:
+        if not any(ours is each for each in _ORIGINALS):
             continue
         settings = [name for name in _OWN_SETTINGS if hasattr(ours, name)]
         if any(getattr(module, name) != getattr(ours, name) for name in settings):

@@ -9,25 +9,15 @@ import torch
 import torch.fx
 
 from .._arguments import real
-from .._crop import CROP
 from . import _onnx
-from ._arguments import (
-    as_boxes,
-    as_features,
-    as_indices,
-    as_sizes,
-    wants_channels_last,
-)
-from ._kernels import Backward, Forward, Transpose
+from ._arguments import as_boxes, as_features, as_indices, as_sizes, wants_channels_last
+from ._derivatives import Backward, Forward, Transpose, empty_gradient
 from ._module import StandIn
 from ._registry import Kernel, Named
-from ._tensors import Result, require_rank, view
-
-_BOXES = "Tensor boxes, Tensor box_indices"
 
 
-def _shape(image: torch.Tensor, boxes: torch.Tensor, crop_size: list[int]) -> Sequence[int]:
-    return (require_rank(boxes, 2, "boxes")[0], require_rank(image, 4, "image")[1], *crop_size)
+def _shape(image: Any, boxes: Any, crop_size: list[int], **_: Any) -> Sequence[int]:
+    return (boxes.shape[0], image.shape[1], *crop_size)
 
 
 class _ByImage(Transpose):
@@ -40,11 +30,8 @@ class _ByImage(Transpose):
 
 
 class _ByBoxes(Backward):
-    def results(self, call: Named, params: Any) -> Result:
-        return Result(call["boxes"], call["boxes"].shape)
-
-    def compute(self, output: torch.Tensor, call: Named, params: Any) -> None:
-        self.run({"boxes": view(output, "output")}, call, params)
+    def fake(self, call: Named) -> torch.Tensor:
+        return empty_gradient(call["boxes"])
 
     def arguments(self, call: Named) -> Named:
         # With constant boxes, autograd need not keep the image alive.
@@ -54,22 +41,9 @@ class _ByBoxes(Backward):
         return {"boxes": self.call(arguments)} if needed["boxes"] else {}
 
 
-_forward = Forward(
-    CROP,
-    f"crop_and_resize(Tensor image, {_BOXES}, SymInt[2] crop_size, str method,"
-    " float extrapolation_value, bool channels_last) -> Tensor",
-    _shape,
-)
-_ByImage(
-    _forward,
-    f"crop_and_resize_backward(Tensor grad_output, {_BOXES}, SymInt[] image_shape,"
-    " SymInt[2] crop_size, str method, bool channels_last) -> Tensor",
-)
-_ByBoxes(
-    _forward,
-    f"crop_and_resize_backward_boxes(Tensor grad_output, Tensor image, {_BOXES},"
-    " SymInt[2] crop_size) -> Tensor",
-)
+_forward = Forward("crop_and_resize", _shape)
+_ByImage(_forward)
+_ByBoxes(_forward, "backward_boxes")
 
 
 def _crop(
@@ -83,7 +57,7 @@ def _crop(
 ) -> torch.Tensor:
     args = (
         as_features(image, "image"),
-        as_boxes(as_features(boxes, "boxes"), 4, "boxes"),
+        as_boxes(boxes, 4, "boxes"),
         as_indices(box_indices, "box_indices"),
         as_sizes(crop_size, "crop_size"),
         method,
@@ -91,7 +65,7 @@ def _crop(
     )
     if _onnx.exporting_custom_ops():
         return _onnx.crop_and_resize(*args)
-    return _forward.op(*args, wants_channels_last(memory_format, image))
+    return _forward(*args, wants_channels_last(memory_format, image))
 
 
 # Makes it a leaf for torch.fx, which could not trace the checks.

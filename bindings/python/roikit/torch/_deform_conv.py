@@ -4,39 +4,43 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.fx
 
 from .._arguments import integer, pair
-from .._deform_conv import DEFORM_CONV
 from . import _onnx
-from ._arguments import (
-    as_features,
-    as_sizes,
-    wants_channels_last,
-)
-from ._kernels import Forward, Gradients
+from ._arguments import as_features, as_sizes, wants_channels_last
+from ._derivatives import Forward, Gradients
 from ._module import StandIn, torchvision_module
-from ._tensors import require_rank
-
-_ARGUMENTS = (
-    "Tensor input, Tensor offset, Tensor weight, Tensor? bias, Tensor? mask,"
-    " SymInt[2] stride, SymInt[2] padding, SymInt[2] dilation"
-)
 
 
-def _shape(input: torch.Tensor, offset: torch.Tensor, weight: torch.Tensor) -> Sequence[int]:
+def _shape(input: Any, offset: Any, weight: Any, **_: Any) -> Sequence[int]:
     # The library checks the offsets' size against the output's, so it may be taken from them.
-    size = require_rank(offset, 4, "offset")[2:]
-    return (require_rank(input, 4, "input")[0], require_rank(weight, 4, "weight")[0], *size)
+    return (input.shape[0], weight.shape[0], *offset.shape[2:])
 
 
-forward = Forward(DEFORM_CONV, f"deform_conv2d({_ARGUMENTS}, bool channels_last) -> Tensor", _shape)
-backward = Gradients(
-    forward,
-    f"deform_conv2d_backward(Tensor grad_output, {_ARGUMENTS}, bool[5] wanted) -> Tensor[]",
-)
+_forward = Forward("deform_conv2d", _shape)
+Gradients(_forward, "input", "offset", "weight", "bias", "mask")
+_THEIRS = torchvision_module("DeformConv2d")
+
+
+class _Counted(type):
+    """Makes our class equal to torchvision's, as operation counters look a module's type up."""
+
+    def _key(cls) -> type:
+        return (
+            _THEIRS
+            if cls.__bases__ == (StandIn, _THEIRS) and _THEIRS is not torch.nn.Module
+            else cls
+        )
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls._key()
+
+    def __hash__(cls) -> int:
+        return type.__hash__(cls._key())
 
 
 def _autocast(input: torch.Tensor) -> torch.Tensor:
@@ -70,7 +74,7 @@ def _convolve(
     )
     if _onnx.exporting():
         return _onnx.deform_conv2d(*args)
-    return forward.op(*args, wants_channels_last(memory_format, input))
+    return _forward(*args, wants_channels_last(memory_format, input))
 
 
 torch.fx.wrap("_convolve")
@@ -96,7 +100,7 @@ def deform_conv2d(
     return _convolve(tensors, (stride, padding, dilation), memory_format)
 
 
-class DeformConv2d(StandIn, torchvision_module("DeformConv2d")):  # type: ignore[misc]
+class DeformConv2d(StandIn, _THEIRS, metaclass=_Counted):  # type: ignore[misc,valid-type]
     """`deform_conv2d` with its `weight` and `bias`, which start as those of `nn.Conv2d` do."""
 
     _settings = (

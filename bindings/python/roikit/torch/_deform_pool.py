@@ -8,49 +8,26 @@ import torch
 import torch.fx
 
 from .._arguments import integer, real
-from .._deform_pool import DEFORM_POOL
 from . import _onnx
-from ._arguments import (
-    as_features,
-    as_rois,
-    as_size,
-    as_sizes,
-    wants_channels_last,
-)
-from ._kernels import Forward, Gradients
+from ._arguments import as_features, as_rois, as_size, as_sizes, wants_channels_last
+from ._derivatives import Forward, Gradients
 from ._module import StandIn
-from ._tensors import require_rank
+from ._roi_align import pooled_shape
 
-_ARGUMENTS = (
-    "Tensor input, Tensor rois, Tensor? offset, SymInt[2] pooled_size, float spatial_scale,"
-    " SymInt output_dim, SymInt group_size, SymInt part_size, int sample_per_part, float trans_std"
-)
-
-
-def _shape(
-    input: torch.Tensor, rois: torch.Tensor, pooled_size: list[int], group_size: int
-) -> Sequence[int]:
-    channels = require_rank(input, 4, "input")[1] // group_size**2
-    return (require_rank(rois, 2, "rois")[0], channels, *pooled_size)
-
-
-_forward = Forward(
-    DEFORM_POOL, f"deform_psroi_pool({_ARGUMENTS}, bool channels_last) -> Tensor", _shape
-)
-backward = Gradients(
-    _forward,
-    f"deform_psroi_pool_backward(Tensor grad_output, {_ARGUMENTS}, bool[3] wanted) -> Tensor[]",
-)
+_forward = Forward("deform_psroi_pool", pooled_shape)
+Gradients(_forward, "input", "rois", "offset")
 
 
 def _pool(
     tensors: tuple[torch.Tensor, torch.Tensor | Sequence[torch.Tensor], torch.Tensor | None],
-    settings: tuple[int | Sequence[int], float, int, int, int, int, float],
+    settings: tuple[int | Sequence[int], float, int, int, int, int, float | None],
     memory_format: torch.memory_format,
 ) -> torch.Tensor:
     # Saved torch.fx modules call this with these tuples.
     input, boxes, offset = tensors
     output_size, scale, output_dim, group_size, part_size, sample_per_part, trans_std = settings
+    if trans_std is None and offset is not None:
+        raise ValueError("trans_std: is not given, but offsets have no effect without it")
     args = (
         as_features(input, "input"),
         as_rois(boxes),
@@ -61,11 +38,11 @@ def _pool(
         as_size(group_size, "group_size"),
         as_size(part_size, "part_size"),
         integer(sample_per_part, "sample_per_part"),
-        real(trans_std, "trans_std"),
+        0.0 if trans_std is None else real(trans_std, "trans_std"),
     )
     if _onnx.exporting():
         return _onnx.deform_psroi_pool(*args)
-    return _forward.op(*args, wants_channels_last(memory_format, input))
+    return _forward(*args, wants_channels_last(memory_format, input))
 
 
 torch.fx.wrap("_pool")
@@ -82,7 +59,7 @@ def deform_psroi_pool(
     group_size: int = 1,
     part_size: int = 0,
     sample_per_part: int = 1,
-    trans_std: float = 0.0,
+    trans_std: float | None = None,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> torch.Tensor:
     """`roikit.deform_psroi_pool`, with `boxes` and `memory_format` as for `roi_align`."""
@@ -112,7 +89,7 @@ class DeformPSRoIPool(StandIn):
         group_size: int = 1,
         part_size: int = 0,
         sample_per_part: int = 1,
-        trans_std: float = 0.0,
+        trans_std: float | None = None,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
         super().__init__(memory_format)

@@ -1,73 +1,164 @@
-"""Puts roikit's kernels under torchvision's own operators.
+"""Puts the layer's kernels under torchvision's operators, and clears the ways that lead to them.
 
-They are registered for the dispatch key BackendSelect, the last before a device's kernel. Autograd,
-autocast, fake tensors and tracing all come earlier, and so stay torchvision's. Unlike an override
-of the CPU key, this leaves the original kernel within reach on every version of PyTorch, for the
-calls that roikit does not compute.
+Autograd, fake tensors and tracing come before a device's kernel, and so stay torchvision's.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
+import warnings
 from typing import Any, Callable
 
 import torch
-from torch._C import DispatchKey
+from torch._C import DispatchKey, DispatchKeySet
 
 from .._arguments import flag
-from .._library import info
-from ._torchvision import KERNELS
+from .._library import isa
+from . import _layer
+from ._arguments import is_eager
+from ._pyramid import pool_for_torchvision
 
+_NAMES = [each.name for each in _layer.SCHEMAS if each.name.startswith("torchvision::")]
 _DEVICE_KEYS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+_AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
+_HALVES = (torch.float16, torch.bfloat16)
+# The names under which torchvision's backward passes say that they are not deterministic.
+_ALERTS = ("roi_align_backward_kernel", "ps_roi_align_backward_kernel", "compute_grad_input")
+_alert = torch._prims_common.alert_not_deterministic
 
-_library: torch.library.Library | None = None
+_undo = contextlib.ExitStack()
+_devices: list[str] = []
 
 
-def _dispatch(
-    op: Any, kernel: Callable[..., Any], served: tuple[DispatchKey, ...], keys: Any, *args: Any
-) -> Any:
+def _is_served(tensor: torch.Tensor) -> bool:
+    return (tensor.is_cpu or "CUDA" in _devices) and _layer.serves(tensor)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if getattr(value, "dtype", None) in _HALVES else value
+
+
+def _with_dtype(result: Any, dtype: torch.dtype) -> Any:
+    return (result[0].to(dtype), *result[1:]) if isinstance(result, tuple) else result.to(dtype)
+
+
+def _run_original(name: str, kernel: Callable[..., Any], keys: Any, *args: Any) -> Any:
+    """A call that the layer has left to torchvision, which takes no half map among float32."""
+    if "backward" in name and args[0].is_cuda:
+        _alert(name)
+    if args[0].dtype in _HALVES and torch.float32 in [getattr(e, "dtype", 0) for e in args[1:3]]:
+        return _with_dtype(kernel(keys, *map(_widened, args)), args[0].dtype)
+    return kernel(keys, *args)
+
+
+def _before_device(name: str, op: Any, keys: Any, *args: Any) -> Any:
+    """Before PyTorch 2.10, the kernel for BackendSelect, from which the original is in reach."""
     keys = keys & _DEVICE_KEYS
-    if keys.highestPriorityTypeId() in served:
-        try:
-            result = kernel(*args)
-        except MemoryError as error:  # PyTorch's own allocator raises RuntimeError.
-            raise RuntimeError(str(error)) from None
-        if result is not None:
-            return result
-    return op.redispatch(keys, *args)
+    if keys.highestPriorityTypeId().name not in _devices:
+        return op.redispatch(keys, *args)
+    result = _layer.call(name, *args)
+    return _run_original(name, op.redispatch, keys, *args) if result is None else result
 
 
-def install(cuda: bool = False) -> None:
+def _autocast(op: Any, input: torch.Tensor, *args: Any) -> Any:
+    """torchvision's rule makes every tensor float32. Only a graph still needs that of the map."""
+    dtype = input.dtype
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
+        if not (is_eager(input) and _is_served(input)):
+            input = _widened(input)
+        elif input.is_cuda and dtype == torch.float32 and op._opname == "deform_conv2d":
+            input = input.to(torch.get_autocast_dtype("cuda"))  # For the tensor cores.
+        return _with_dtype(op(input, *map(_widened, args)), dtype)
+
+
+def _deterministic_roi_align(original: Any, input: torch.Tensor, *args: Any) -> Any:
+    return (torch.ops.torchvision.roi_align if _is_served(input) else original)(input, *args)
+
+
+def _alert_unless_served(original: Any, caller: str) -> None:
+    if not (caller in _ALERTS and torch.cuda.is_initialized()):
+        original(caller)
+
+
+def _pool_pyramid(original: Any, maps: list[torch.Tensor], *args: Any) -> Any:
+    if not torch.compiler.is_compiling() and all(is_eager(e) and _is_served(e) for e in maps):
+        with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+            return pool_for_torchvision(maps, *args)
+    return original(maps, *args)
+
+
+def _wrap(module: str, name: str, wrapper: Callable[..., Any]) -> None:
+    """Until `uninstall`, call `wrapper` with a module's function and its arguments."""
+    original = getattr(sys.modules[module], name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        return original(*args, **options) if options else wrapper(original, *args)
+
+    wrapped.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+    setattr(sys.modules[module], name, wrapped)
+    _undo.callback(setattr, sys.modules[module], name, original)
+
+
+def _serve(library: torch.library.Library, name: str) -> None:
+    op = getattr(torch.ops.torchvision, name.partition("::")[2]).default
+    originals = _layer.originals[name] = {}
+    for device in _devices:
+        if torch._C._dispatch_has_kernel_for_dispatch_key(name, device):
+            get = torch.library.get_kernel if _layer.IS_NATIVE else None
+            kernel = get(op, device).call_boxed if get else op.redispatch
+            keys = DispatchKeySet(getattr(DispatchKey, device))
+            originals[device] = functools.partial(_run_original, name, kernel, keys)
+        if "backward" not in name:
+            rule = torch.compiler.disable(functools.partial(_autocast, op))
+            options = {"allow_override": True} if _layer.IS_NATIVE else {}
+            library.impl(op, rule, f"Autocast{device}", **options)
+    if not _layer.IS_NATIVE:
+        kernel = torch.compiler.disable(functools.partial(_before_device, name, op))
+        library.impl(op, kernel, "BackendSelect", with_keyset=True)
+
+
+def install(cuda: bool = True) -> None:
     """Run torchvision's `roi_align`, `ps_roi_align` and `deform_conv2d` on roikit's kernels.
 
     It holds for every caller in this process, forward and backward, and no model changes. Call it
     while no other thread is in those operators. A second call replaces the first.
 
     Args:
-        cuda: Take the place of torchvision's CUDA kernels too.
+        cuda: With False, CUDA tensors stay with torchvision.
     """
-    global _library
-    served = (DispatchKey.CPU, DispatchKey.CUDA) if flag(cuda, "cuda") else (DispatchKey.CPU,)
+    devices = ["CPU", "CUDA"] if flag(cuda, "cuda") else ["CPU"]
     import torchvision  # noqa: F401  It defines the operators.
 
-    info()  # Raises for a wrong ROIKIT_ISA, under which every call would go to the original.
-    ops = {name: getattr(torch.ops.torchvision, name).default for name in KERNELS}
+    isa()  # Raises for a wrong ROIKIT_ISA, under which every call would go to the original.
     uninstall()
-    _library = torch.library.Library("torchvision", "IMPL")
-    for name, kernel in KERNELS.items():
-        dispatch = functools.partial(_dispatch, ops[name], kernel, served)
-        _library.impl(name, dispatch, "BackendSelect", with_keyset=True)
+    _devices[:] = devices
+    library = _layer.library("torchvision")
+    _undo.callback(library._destroy)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in _NAMES:
+            _serve(library, name)
+    for device in devices if _layer.IS_NATIVE else ():
+        _layer.register("torchvision", device)
+    _wrap("torchvision.ops.poolers", "_multiscale_roi_align", _pool_pyramid)
+    if cuda:  # In deterministic mode, torchvision would avoid its CUDA kernels or refuse them.
+        _wrap("torchvision.ops.roi_align", "_roi_align", _deterministic_roi_align)
+        _wrap("torch._prims_common", "alert_not_deterministic", _alert_unless_served)
 
 
 def ensure_installed() -> None:
     """`install`, unless the program has already made its own choice of devices."""
-    if _library is None:
+    if not _devices:
         install()
 
 
 def uninstall() -> None:
     """Give torchvision's operators their own kernels back. Without `install` it does nothing."""
-    global _library
-    if _library is not None:
-        _library._destroy()
-        _library = None
+    for device in ("CPU", "CUDA"):
+        _layer.register("torchvision", device, False)
+    _undo.close()
+    _devices.clear()
+    _layer.originals.clear()

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from typing import Any, ClassVar, NoReturn
 
 import torch
 
-from ._limits import ADVICE
+from . import _layer
+from ._onnx import ADVICE
 
+# A C++ program that links roikit defines torchvision's operators, which torchvision does again.
+WAS_SERVED = bool(find_spec("torchvision")) and _layer.register("torchvision", None, False)
 try:
     from torchvision import ops as _torchvision
 except (ImportError, OSError, RuntimeError):  # Absent, or built for another PyTorch.

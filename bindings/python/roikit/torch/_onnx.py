@@ -11,8 +11,10 @@ from typing import Any, cast
 import torch
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
-from ._limits import ADVICE
-
+ADVICE = (
+    "Use torchvision's modules under roikit.torch.install() instead; "
+    "roikit.torch.revert(model) undoes convert."
+)
 # The first opset in which each operator has the attributes that are written here.
 _FIRST_OPSETS = {"RoiAlign": 16, "DeformConv": 19}
 _DOMAIN_VERSION = 1
@@ -36,13 +38,10 @@ def onnx_custom_ops() -> Iterator[None]:
         _custom_ops_requested = before
 
 
+# Dynamo, on which the exporter falls back, takes PyTorch's own function for False.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_in_export() -> bool:
     return bool(torch.onnx.is_in_onnx_export())
-
-
-# Dynamo, on which the exporter falls back, takes PyTorch's function for False. This mark makes it
-# call ours. `torch.compiler.assume_constant_result` sets the same, but is slow to import.
-_is_in_export._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def exporting() -> bool:
@@ -166,14 +165,19 @@ def roi_align(
     return pooled.masked_fill(rois[:, 0, None, None, None] <= -1, 0)
 
 
+def level_of(rois: torch.Tensor, canonical_scale: float, canonical_level: int) -> torch.Tensor:
+    """Each box's level in the feature pyramid's paper, which is NaN for a negative area."""
+    rois = rois if rois.dtype == torch.float64 else rois.float()
+    area = (rois[:, 3] - rois[:, 1]) * (rois[:, 4] - rois[:, 2])
+    return torch.floor(canonical_level + torch.log2(area.sqrt() / canonical_scale) + 1e-6)
+
+
 def _levels(
     rois: torch.Tensor, scales: Sequence[float], canonical_scale: float, canonical_level: int
 ) -> torch.Tensor:
     if len(scales) == 1:
         return torch.zeros_like(rois[:, 0])
-    rois = rois if rois.dtype == torch.float64 else rois.float()
-    area = (rois[:, 3] - rois[:, 1]) * (rois[:, 4] - rois[:, 2])
-    level = torch.floor(canonical_level + torch.log2(area.sqrt() / canonical_scale) + 1e-6)
+    level = level_of(rois, canonical_scale, canonical_level)
     # The finest map of each level. A box takes the nearest, or the coarser of two.
     maps: dict[int, int] = {}
     for index in sorted(range(len(scales)), key=lambda index: -scales[index]):
@@ -182,7 +186,7 @@ def _levels(
     chosen = torch.full_like(level, maps[levels[0]])
     for finer, coarser in zip(levels, levels[1:]):
         chosen = chosen.masked_fill(level >= (finer + coarser) / 2, maps[coarser])
-    return chosen.masked_fill(area < 0, -1)
+    return chosen.masked_fill(level.isnan(), -1)
 
 
 def multi_scale_roi_align(

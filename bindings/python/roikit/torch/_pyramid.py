@@ -3,52 +3,42 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.fx
 
 from .._arguments import flag, integer, items, pair, real, reals
-from .._operator import for_each_map
-from .._pyramid import PYRAMID
 from . import _onnx
 from ._arguments import (
     as_features,
     as_rois,
     as_sizes,
     as_tensor,
+    is_channels_last,
     wants_channels_last,
 )
-from ._kernels import Backward, Forward, Transpose
+from ._derivatives import Backward, Forward, Transpose, empty
 from ._module import StandIn, torchvision_module
 from ._registry import Named
-from ._tensors import Result, is_channels_last, require_rank
-
-_SETTINGS = (
-    "SymInt[2] pooled_size, float[] spatial_scales, int sampling_ratio, bool aligned,"
-    " float canonical_scale, int canonical_level"
-)
-
-
-def _shape(inputs: list[torch.Tensor], rois: torch.Tensor, pooled_size: list[int]) -> Sequence[int]:
-    count = require_rank(rois, 2, "rois")[0]
-    return (count, require_rank(inputs[0], 4, "inputs[0]")[1], *pooled_size)
+from ._roi_align import pooled_shape
 
 
 class _ByMaps(Transpose):
     """`input_shapes` has the four sizes of each map in turn, and `channels_last` a flag a map."""
 
-    def results(self, call: Named, params: Any) -> list[Result]:
-        layouts = enumerate(for_each_map(call["channels_last"], "channels_last", params))
-        shapes = call["input_shapes"]
-        return [Result(call["grad_output"], shapes[4 * i : 4 * i + 4], last) for i, last in layouts]
+    def fake(self, call: Named) -> list[torch.Tensor]:
+        shapes, layouts = call["input_shapes"], enumerate(call["channels_last"])
+        return [empty(call["grad_output"], shapes[4 * i : 4 * i + 4], last) for i, last in layouts]
 
     def arguments(self, call: Named) -> Named:
+        keeps_layout = not call["contiguous_gradients"]
         return {
             **Backward.arguments(self, call),
             "shapes": [each.shape for each in call["inputs"]],
-            "channels_last": [is_channels_last(each) for each in call["inputs"]],
+            "channels_last": [keeps_layout and is_channels_last(each) for each in call["inputs"]],
         }
 
     def differentiate(self, arguments: Named, needed: Mapping[str, Any]) -> Named:
@@ -63,17 +53,19 @@ class _ByMaps(Transpose):
         return {"inputs": [grad if is_wanted else None for grad, is_wanted in zip(grads, wanted)]}
 
 
-_forward = Forward(
-    PYRAMID,
-    f"multi_scale_roi_align(Tensor[] inputs, Tensor rois, Tensor? levels, {_SETTINGS},"
-    " bool channels_last) -> Tensor",
-    _shape,
-)
-_ByMaps(
-    _forward,
-    "multi_scale_roi_align_backward(Tensor grad_output, Tensor rois, Tensor? levels,"
-    f" SymInt[] input_shapes, {_SETTINGS}, bool[] channels_last) -> Tensor[]",
-)
+_forward = Forward("multi_scale_roi_align", lambda inputs, **call: pooled_shape(inputs[0], **call))
+_ByMaps(_forward)
+
+
+def _on_one_dtype(
+    pool: Callable[..., torch.Tensor], maps: list[torch.Tensor], *args: Any
+) -> torch.Tensor:
+    """Autocast can leave a pyramid's maps with different dtypes. The result has the first."""
+    others = [each.dtype for each in maps if each.dtype != maps[0].dtype]
+    if not others:
+        return pool(maps, *args)
+    dtype = functools.reduce(torch.promote_types, others, maps[0].dtype)
+    return pool([each.to(dtype) for each in maps], *args).to(maps[0].dtype)
 
 
 def multi_scale_roi_align(
@@ -98,12 +90,7 @@ def multi_scale_roi_align(
     for index, each in enumerate(maps):
         if not each.is_floating_point():  # It would be promoted with the others.
             raise TypeError(f"inputs[{index}]: has dtype {each.dtype}, expected floating point")
-    # Autocast can leave the maps of one pyramid with different dtypes.
-    # PyTorch 2.6 cannot load a program that holds `promote_types`, so it is not called in vain.
-    others = [each.dtype for each in maps if each.dtype != maps[0].dtype]
-    dtype = functools.reduce(torch.promote_types, others, maps[0].dtype)
     args = (
-        [each if each.dtype == dtype else each.to(dtype) for each in maps],
         as_rois(boxes),
         None if levels is None else as_tensor(levels, "levels"),
         as_sizes(output_size, "output_size"),
@@ -114,10 +101,63 @@ def multi_scale_roi_align(
         integer(canonical_level, "canonical_level"),
     )
     if _onnx.exporting():
-        pooled = _onnx.multi_scale_roi_align(*args)
-    else:
-        pooled = _forward.op(*args, wants_channels_last(memory_format, maps[0]))
-    return pooled if dtype == maps[0].dtype else pooled.to(maps[0].dtype)
+        return _on_one_dtype(_onnx.multi_scale_roi_align, maps, *args)
+    return _on_one_dtype(_forward, maps, *args, wants_channels_last(memory_format, maps[0]))
+
+
+def _end_levels(scales: Sequence[float]) -> tuple[int, int]:
+    return int(-math.log2(scales[0])), int(-math.log2(scales[-1]))
+
+
+def _has_each_level(scales: Sequence[float]) -> bool:
+    """Whether torchvision, which counts levels from the first map, gives each box the nearest."""
+    return all(2 * coarser == finer for finer, coarser in zip(scales, scales[1:]))
+
+
+def usual_mapper(scales: Sequence[float], canonical_scale: float, canonical_level: int) -> Any:
+    """The `map_levels` that torchvision derives from a pooler's settings."""
+    mapper = torchvision_module("poolers").LevelMapper
+    return mapper(*_end_levels(scales), canonical_scale, canonical_level)
+
+
+def is_same_mapper(mapper: Any, usual: Any) -> bool:
+    return type(mapper) is type(usual) and vars(mapper) == vars(usual)
+
+
+def pool_for_torchvision(
+    maps: list[torch.Tensor], boxes: Any, size: Any, ratio: int, scales: Any, mapper: Any
+) -> torch.Tensor:
+    """torchvision's loop over the levels as one call. It raises for what is the loop's to do."""
+    rule: Any = (getattr(mapper, "s0", None), getattr(mapper, "lvl0", None))
+    dtypes = {each.dtype for each in (*maps, *boxes)}
+    is_taken = len(dtypes) == 1 and torch.bfloat16 not in dtypes
+    if not (
+        len(maps) > 1
+        and _has_each_level(scales)
+        and is_same_mapper(mapper, usual_mapper(scales, *rule))
+        and (is_taken or torch.is_autocast_enabled(maps[0].device.type))
+        and isinstance(rule[1], int)
+        and not maps[0].is_quantized
+    ):
+        raise NotImplementedError
+    settings = (size, scales, ratio, False, *rule, False, True)
+    return _on_one_dtype(_forward, maps, as_rois(boxes), None, *settings)
+
+
+def _pool_as_torchvision(
+    maps: list[torch.Tensor], boxes: Any, size: Any, scales: Any, ratio: int, **options: Any
+) -> torch.Tensor:
+    """Where the scales skip a level, torchvision's count can name no map, which gives zeros."""
+    if not _has_each_level(scales):
+        boxes, (first, last) = as_rois(boxes), _end_levels(scales)
+        rule = (options["canonical_scale"], options["canonical_level"])
+        levels = _onnx.level_of(boxes, *rule).clamp(float(first), float(last)) - first
+        has_none = ~((levels >= 0) & (levels < len(maps)))
+        boxes, options["levels"] = (
+            boxes.masked_fill(has_none[:, None], -1),
+            levels.masked_fill(has_none, 0),
+        )
+    return multi_scale_roi_align(maps, boxes, size, scales, ratio, **options)
 
 
 def _nearest_power_of_two(rows: int, image_rows: int) -> float:
@@ -151,6 +191,7 @@ def _named_maps(x: Mapping[str, torch.Tensor], names: list[str]) -> list[torch.T
 # Leaves for torch.fx, which could trace neither the checks nor a loop over the maps.
 torch.fx.wrap("_infer_scales")
 torch.fx.wrap("_named_maps")
+torch.fx.wrap("_pool_as_torchvision")
 torch.fx.wrap("multi_scale_roi_align")
 
 
@@ -197,7 +238,7 @@ class MultiScaleRoIAlign(StandIn, torchvision_module("MultiScaleRoIAlign")):  # 
         scales = _infer_scales(maps, image_shapes) if self.scales is None else self.scales
         if self.scales is None and not isinstance(scales, torch.fx.Proxy):
             self.scales = scales
-        return multi_scale_roi_align(
+        return _pool_as_torchvision(
             maps,
             boxes,
             self.output_size,

@@ -1,109 +1,85 @@
-"""Registers a call into the C library with PyTorch's dispatcher, as `torch.ops.roikit.NAME`."""
+"""Gives each of `torch.ops.roikit` what only Python can: fake tensors, autograd and vmap."""
 
 from __future__ import annotations
 
-import abc
 import functools
-import marshal
-import weakref
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
+import itertools
+from collections.abc import Mapping
 from typing import Any, Callable, Dict
 
 import torch
-from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
-from .._operator import Operator
+from . import _layer
+from ._arguments import is_eager
 from ._batching import legacy_vmap_rule, vmap_rule
-from ._limits import refuse_onnx_translation, refuse_tangent
-from ._tensors import Result
-
-_LIBRARY = torch.library.Library("roikit", "DEF")
-# PyTorch would remove the operators at exit, before the program's own `atexit` handlers run.
-for _reference in weakref.getweakrefs(_LIBRARY):
-    _reference.__callback__.atexit = False
-# Kernels take any strides, so a compiler need not copy inputs into the layout it first saw.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
-# The types of the arguments that `save_for_backward` takes.
-_TENSORS = ("Tensor", "Optional[Tensor]")
-# Later versions give equal values different bytes, depending on which objects they share.
-_MARSHAL_VERSION = 2
 
 # Values by the names that a schema gives its arguments.
 Named = Dict[str, Any]
 
+_LIBRARY = _layer.library("roikit")
+# Kernels take any strides, so a compiler need not copy inputs into the layout it first saw.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+_below_autograd = torch._C._AutoDispatchBelowAutograd
 
-def getter(names: Sequence[str]) -> Callable[[Named], Any]:
-    """`itemgetter`, but it gives a sequence for fewer than two names too."""
-    return itemgetter(*names) if len(names) > 1 else lambda call: [call[name] for name in names]
-
-
-@functools.lru_cache(maxsize=1024)
-def _params(operator: Operator, settings: bytes) -> Any:
-    """The checked parameter struct. `settings` are marshalled, as their lists cannot be hashed."""
-    params = operator.params(marshal.loads(settings))
-    operator.check_params(params)
-    return params
-
-
-def _concrete(value: Any) -> Any:
-    """With 1 for each symbolic size, so that the library can check the other parameters."""
-    if isinstance(value, (list, tuple)):
-        return [_concrete(each) for each in value]
-    return 1 if isinstance(value, torch.SymInt) else value
+for _schema in _layer.SCHEMAS:
+    _space, _name = _schema.name.split("::")
+    if _space == "roikit" and not hasattr(torch.ops.roikit, _name):  # C++ may have defined it.
+        _LIBRARY.define(str(_schema).partition("::")[2], tags=_TAGS)
+for _device in ("CPU", "CUDA") if _layer.IS_NATIVE else ():
+    _layer.register("roikit", _device)
 
 
-def _check_devices(call: Named) -> None:
-    """One argument on the meta device sends a call to the fake kernel, past the library's check."""
-    devices = [
-        (name, tensor.device)
-        for name, value in call.items()
-        for tensor in (value if isinstance(value, (list, tuple)) else [value])
-        if isinstance(tensor, torch.Tensor)
-    ]
-    first, expected = devices[0]
-    for name, device in devices:
-        if device != expected:
-            raise ValueError(f"{name}: is on {device}, expected {expected} where {first} is")
+class _Recorded(torch.autograd.Function):
+    """Records a call. A first argument that is a list of `count` tensors comes spread out."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, count: int | None, *args: Any) -> Any:
+        args = args if count is None else (list(args[:count]), *args[count:])
+        with _below_autograd():
+            result = kernel.op(*args)
+        kept = kernel.keep(kernel.named(args))
+        ctx.saved_names = names = [name for name in kernel.tensors if name in kept]
+        ctx.save_for_backward(*map(kept.pop, names))
+        ctx.kernel, ctx.count, ctx.kept = kernel, count, kept
+        return tuple(result) if type(result) is list else result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        kernel, count, needed = ctx.kernel, ctx.count, ctx.needs_input_grad[2:]
+        needed = needed if count is None else (needed[:count], *needed[count:])
+        kept = dict(zip(ctx.saved_names, ctx.saved_tensors), **ctx.kept)
+        grad = list(grads) if kernel.gives_list else grads[0]
+        named = kernel.gradients(grad, kept, dict(zip(kernel.names, needed)))
+        first, *rest = map(named.get, kernel.names[: len(needed)])
+        return None, None, *([first] if count is None else first), *rest
 
 
-class Kernel(abc.ABC):
-    """One schema over `operator`, with its CPU, CUDA, fake, autograd and vmap kernels.
+class Kernel:
+    """One operator. Its methods take the arguments of a call by name.
 
-    The methods take the arguments of a call by name. Those named like fields of `operator`, which
-    must be its first fields, fill the parameter struct. A schema has no defaults, as the dispatcher
-    drops arguments that equal theirs. There is no autocast rule, so each argument keeps its dtype.
+    `fake` makes the results from such a call, with sizes that may be symbolic. There is no autocast
+    rule, so each argument keeps its dtype.
     """
 
-    def __init__(self, operator: Operator, schema: str) -> None:
-        name = _LIBRARY.define(schema, tags=_TAGS)
-        op = getattr(torch.ops.roikit, name).default
-        self.op: Callable[..., Any] = op
-        self.operator = operator
-        self.names: list[str] = [argument.name for argument in op._schema.arguments]
-        self._settings = getter([field for field in operator.fields if field in self.names])
-        self._tensors = [each.name for each in op._schema.arguments if str(each.type) in _TENSORS]
-        for device in ("CPU", "CUDA"):
-            _LIBRARY.impl(name, self.execute, device)
-        torch.library.register_fake(op, self._fake, lib=_LIBRARY)
-        torch.library.register_autograd(op, self._backward, setup_context=self._save, lib=_LIBRARY)
-        torch.library.register_vmap(op, functools.partial(vmap_rule, op), lib=_LIBRARY)
+    def __init__(self, name: str, fake: Callable[[Named], Any]) -> None:
+        self.op: Any = getattr(torch.ops.roikit, name).default
+        op, arguments = self.op, self.op._schema.arguments
+        self.names: list[str] = [each.name for each in arguments]
+        self.tensors = [e.name for e in arguments if str(e.type) in ("Tensor", "Optional[Tensor]")]
+        self._most_tensors = len(self.tensors)  # They come first.
+        self.gives_list = str(op._schema.returns[0].type) != "Tensor"
+        self._results = fake
+        self._recorded: Any = type(name.title().replace("_", ""), (_Recorded,), {})
+        # Under `torch.compile`, any frame that an operator starts outside a graph would be traced.
+        untraced: Any = torch.compiler.disable
+        for device in () if _layer.IS_NATIVE else ("CPU", "CUDA"):
+            _LIBRARY.impl(name, untraced(functools.partial(_layer.call, op.name())), device)
+        _LIBRARY.impl(name, untraced(self._autograd), "Autograd")
         _LIBRARY.impl(name, functools.partial(legacy_vmap_rule, op), "Batched")
-
-    @abc.abstractmethod
-    def results(self, call: Named, params: Any) -> Result | list[Result]:
-        """Describe the output. Sizes may be symbolic, as this is all that compilers run."""
-
-    @abc.abstractmethod
-    def compute(self, output: Any, call: Named, params: Any) -> None:
-        """Fill the tensor, or list of tensors, that `results` described."""
-
-    def allocate(self, result: Any, call: Named, params: Any) -> Any:
-        return result.allocate() if isinstance(result, Result) else [r.allocate() for r in result]
-
-    def check_fake(self, result: Any, call: Named, params: Any) -> None:
-        """Check a call on tensors without data, which never reaches `compute`."""
-        _check_devices(call)
+        torch.library.register_fake(op, self._fake, lib=_LIBRARY)
+        torch.library.register_vmap(op, functools.partial(vmap_rule, op), lib=_LIBRARY)
 
     def keep(self, call: Named) -> Named:
         """What `gradients` will need."""
@@ -113,43 +89,54 @@ class Kernel(abc.ABC):
         """The gradient of each argument that has one. `needed` says which autograd wants."""
         raise RuntimeError("roikit has no second derivative of this operator")
 
+    def named(self, args: Any) -> Named:
+        """The dispatcher drops the last arguments where they have their default, False."""
+        return dict(itertools.zip_longest(self.names, args, fillvalue=False))  # type: ignore[arg-type]
+
+    def __call__(self, *args: Any) -> torch.Tensor:
+        """The operator. A plain eager call skips the dispatcher's round trip to `_autograd`."""
+        first = args[0][0] if isinstance(args[0], list) else args[0]
+        is_plain = is_eager(first) and not torch._C._are_functorch_transforms_active()
+        is_plain = is_plain and not torch._C._functorch.is_legacy_batchedtensor(first)
+        return (self._autograd if is_plain else self.op)(*args)  # type: ignore[no-any-return]
+
     def call(self, arguments: Named) -> Any:
-        """Dispatch the operator. It ignores the names that its schema lacks."""
-        values = [arguments[name] for name in self.names]
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return self.op(*values)
-        # An ordinary backward pass records no graph, and the autograd kernel would only redispatch.
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.op(*values)
+        """The same, by name. It ignores the names that its schema lacks."""
+        return self(*[arguments[name] for name in self.names])
 
-    def execute(self, *arguments: Any) -> Any:
-        """The kernel for tensors with data, which takes the schema's arguments."""
-        call = dict(zip(self.names, arguments))
-        params = _params(self.operator, marshal.dumps(self._settings(call), _MARSHAL_VERSION))
-        output = self.allocate(self.results(call, params), call, params)
-        self.compute(output, call, params)
-        return output
+    def _autograd(self, *args: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            self.refuse_tangents(self.named(args))
+        count = len(args[0]) if isinstance(args[0], list) else None
+        spread = args if count is None else (*args[0], *args[1:])
+        if torch.is_grad_enabled():
+            for each in spread[: self._most_tensors + (count or 0)]:
+                if getattr(each, "requires_grad", False):
+                    return self._recorded.apply(self, count, *spread)
+        with _below_autograd():
+            return self.op(*args)
 
-    def _fake(self, *arguments: Any) -> Any:
-        refuse_onnx_translation(str(self.op))
-        call = dict(zip(self.names, arguments))
-        settings = _concrete(self._settings(call))
-        params = _params(self.operator, marshal.dumps(settings, _MARSHAL_VERSION))
-        results = self.results(call, params)
-        self.check_fake(results, call, params)
-        return [each.empty() for each in results] if isinstance(results, list) else results.empty()
+    def refuse_tangents(self, call: Named) -> None:
+        """Without a rule for forward mode, the result would silently get no tangent."""
+        for name, tensor in _tensors(call):
+            is_constant = name == "rois" and not call.get("rois_gradient")
+            if not is_constant and forward_ad.unpack_dual(tensor).tangent is not None:
+                raise NotImplementedError(f"{name}: forward-mode differentiation is not supported")
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        kept = self.keep(dict(zip(self.names, inputs)))
-        ctx.saved_names = names = [name for name in self._tensors if name in kept]
-        ctx.save_for_backward(*map(kept.pop, names))
-        ctx.kept = kept
+    def _fake(self, *args: Any) -> Any:
+        call = self.named(args)
+        (first, like), *others = tensors = _tensors(call)
+        # One argument on the meta device sends a call here, past the library's check.
+        for name, tensor in others:
+            if tensor.device != like.device and not (name == "spatial_shapes" and tensor.is_cpu):
+                raise ValueError(f"{name}: is on {tensor.device}, expected {first}'s {like.device}")
+        symbolic = [each._has_symbolic_sizes_strides for _, each in tensors]
+        symbolic += [isinstance(each, torch.SymInt) for each in tree_leaves(args)]
+        if first != "grad_output" and not any(symbolic):
+            _layer.call(self.op.name(), *args, only_checks=True)
+        return self._results(call)
 
-    def _backward(self, ctx: Any, grad: Any) -> tuple[Any, ...]:
-        for each in grad if isinstance(grad, (list, tuple)) else [grad]:
-            # PyTorch cannot be asked for the tangent of a batch.
-            if not (is_batchedtensor(each) or is_legacy_batchedtensor(each)):
-                refuse_tangent(each, "grad_output")
-        kept = dict(zip(ctx.saved_names, ctx.saved_tensors), **ctx.kept)
-        grads = self.gradients(grad, kept, dict(zip(self.names, ctx.needs_input_grad)))
-        return tuple(map(grads.get, self.names))
+
+def _tensors(call: Named) -> list[tuple[str, torch.Tensor]]:
+    leaves = [(name, each) for name, value in call.items() for each in tree_leaves(value)]
+    return [(name, each) for name, each in leaves if isinstance(each, torch.Tensor)]

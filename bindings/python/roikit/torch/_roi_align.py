@@ -9,69 +9,36 @@ import torch
 import torch.fx
 
 from .._arguments import flag, integer, real
-from .._roi_align import ROI_ALIGN
 from . import _onnx
-from ._arguments import (
-    as_features,
-    as_rois,
-    as_sizes,
-    wants_channels_last,
-)
-from ._kernels import Backward, Forward, Transpose
+from ._arguments import as_features, as_rois, as_sizes, wants_channels_last
+from ._derivatives import Backward, Forward, Transpose, empty_gradient
 from ._module import StandIn, torchvision_module
 from ._registry import Named
-from ._tensors import Result, require_rank, view
-
-_SETTINGS = (
-    "SymInt[2] pooled_size, float spatial_scale, int sampling_ratio, bool aligned,"
-    " bool position_sensitive"
-)
-_GENERAL = f"Tensor input, Tensor rois, {_SETTINGS}, str mode, bool rois_gradient"
 
 
-def _shape(
-    input: torch.Tensor, rois: torch.Tensor, pooled_size: list[int], position_sensitive: bool
-) -> Sequence[int]:
-    groups = pooled_size[0] * pooled_size[1] if position_sensitive else 1
-    channels = require_rank(input, 4, "input")[1] // groups
-    return (require_rank(rois, 2, "rois")[0], channels, *pooled_size)
+def pooled_shape(input: Any, rois: Any, pooled_size: list[int], **call: Any) -> Sequence[int]:
+    """That of any operator with `rois`. A position-sensitive one divides the channels."""
+    bins = pooled_size[0] * pooled_size[1] if call.get("position_sensitive") else 1
+    return (rois.shape[0], input.shape[1] // (bins * call.get("group_size", 1) ** 2), *pooled_size)
 
 
 class _GeneralBackward(Backward):
     """One gradient for each call: that of the boxes with `by_rois`, or else that of the input."""
 
-    def results(self, call: Named, params: Any) -> Result:
-        return Result.gradient_of(call["rois" if call["by_rois"] else "input"])
-
-    def compute(self, output: torch.Tensor, call: Named, params: Any) -> None:
-        self.run({"rois" if call["by_rois"] else "data": view(output, "output")}, call, params)
+    def fake(self, call: Named) -> torch.Tensor:
+        return empty_gradient(call["rois" if call["by_rois"] else "input"])
 
     def differentiate(self, arguments: Named, needed: Mapping[str, Any]) -> Named:
-        grads = {}
-        if needed["input"]:
-            grads["input"] = self.call({**arguments, "by_rois": False})
-        if needed["rois"] and arguments["rois_gradient"]:
-            grads["rois"] = self.call({**arguments, "by_rois": True})
-        return grads
+        wanted = {"input": needed["input"], "rois": needed["rois"] and arguments["rois_gradient"]}
+        names = filter(wanted.get, wanted)
+        return {name: self.call({**arguments, "by_rois": name == "rois"}) for name in names}
 
 
-average = Forward(
-    ROI_ALIGN,
-    f"roi_align(Tensor input, Tensor rois, {_SETTINGS}, bool channels_last) -> Tensor",
-    _shape,
-)
-average_backward = Transpose(
-    average,
-    f"roi_align_backward(Tensor grad_output, Tensor rois, SymInt[] input_shape, {_SETTINGS},"
-    " bool channels_last) -> Tensor",
-)
+_average = Forward("roi_align", pooled_shape)
+Transpose(_average)
 # For a backward pass that reads the input: the maximum modes, and the gradient of the boxes.
-_general = Forward(
-    ROI_ALIGN, f"roi_align_general({_GENERAL}, bool channels_last) -> Tensor", _shape
-)
-_GeneralBackward(
-    _general, f"roi_align_general_backward(Tensor grad_output, {_GENERAL}, bool by_rois) -> Tensor"
-)
+_general = Forward("roi_align_general", pooled_shape)
+_GeneralBackward(_general)
 
 
 def _pool(
@@ -88,7 +55,7 @@ def _pool(
 ) -> torch.Tensor:
     args = (
         as_features(input, "input"),
-        as_features(as_rois(boxes), "boxes") if rois_gradient else as_rois(boxes),
+        as_rois(boxes),
         as_sizes(output_size, "output_size"),
         real(spatial_scale, "spatial_scale"),
         integer(sampling_ratio, "sampling_ratio"),
@@ -99,8 +66,8 @@ def _pool(
         return _onnx.roi_align(*args, mode)
     channels_last = wants_channels_last(memory_format, input)
     if flag(rois_gradient, "rois_gradient") or mode != "avg":
-        return _general.op(*args, mode, bool(rois_gradient), channels_last)
-    return average.op(*args, channels_last)
+        return _general(*args, mode, bool(rois_gradient), channels_last)
+    return _average(*args, channels_last)
 
 
 # Makes it a leaf for torch.fx, which could not trace the checks.

@@ -8,37 +8,14 @@ import torch
 import torch.fx
 
 from .._arguments import flag, integer, real
-from .._rotated import ROTATED
 from . import _onnx
-from ._arguments import (
-    as_features,
-    as_rois,
-    as_sizes,
-    wants_channels_last,
-)
-from ._kernels import Forward, Transpose
+from ._arguments import as_features, as_rois, as_sizes, wants_channels_last
+from ._derivatives import Forward, Transpose
 from ._module import StandIn
-from ._tensors import require_rank
+from ._roi_align import pooled_shape
 
-_SETTINGS = (
-    "SymInt[2] pooled_size, float spatial_scale, int sampling_ratio, bool aligned,"
-    " bool channels_last"
-)
-
-
-def _shape(input: torch.Tensor, rois: torch.Tensor, pooled_size: list[int]) -> Sequence[int]:
-    channels = require_rank(input, 4, "input")[1]
-    return (require_rank(rois, 2, "rois")[0], channels, *pooled_size)
-
-
-_forward = Forward(
-    ROTATED, f"roi_align_rotated(Tensor input, Tensor rois, {_SETTINGS}) -> Tensor", _shape
-)
-Transpose(
-    _forward,
-    "roi_align_rotated_backward(Tensor grad_output, Tensor rois, SymInt[] input_shape,"
-    f" {_SETTINGS}) -> Tensor",
-)
+_forward = Forward("roi_align_rotated", pooled_shape)
+Transpose(_forward)
 
 
 def _pool_rotated(
@@ -60,7 +37,7 @@ def _pool_rotated(
     )
     if _onnx.exporting_custom_ops():
         return _onnx.roi_align_rotated(*args)
-    return _forward.op(*args, wants_channels_last(memory_format, input))
+    return _forward(*args, wants_channels_last(memory_format, input))
 
 
 # Makes it a leaf for torch.fx, which could not trace the checks.

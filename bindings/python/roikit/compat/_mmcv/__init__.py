@@ -6,14 +6,13 @@ arguments of its kernels, and most of them write to tensors that the caller has 
 
 from __future__ import annotations
 
-import functools
 from types import ModuleType
 from typing import Any, Callable, NoReturn
 
 import torch
 
-from .._calls import runtime_errors
-from .._limits import renamed, with_fallback
+from ...torch._layer import serves
+from .._calls import as_compiled, in_place_of, is_on_cpu, with_fallback
 from . import attention, deform_conv, deform_roi_pool, roi_align
 
 _KERNELS: list[Callable[..., Any]] = [
@@ -68,36 +67,16 @@ def _missing(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _is_on_cpu(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    tensors = (each for each in (*arguments, *options.values()) if isinstance(each, torch.Tensor))
-    return all(tensor.is_cpu for tensor in tensors)
-
-
-def _in_place_of(
-    original: Callable[..., Any] | None, kernel: Callable[..., Any]
-) -> Callable[..., Any]:
-    @functools.wraps(kernel)
-    def ours(*arguments: Any, **options: Any) -> Any:
-        with runtime_errors(), torch.no_grad():
-            return kernel(*arguments, **renamed(options))
-
-    if original is None:
-        return ours
-    columns = _BOX_COLUMNS.get(kernel.__name__)
-    on_cpu = with_fallback(ours, original, columns) if columns else ours
-
-    @functools.wraps(kernel)
-    def choose(*arguments: Any, **options: Any) -> Any:
-        return (on_cpu if _is_on_cpu(arguments, options) else original)(*arguments, **options)
-
-    return choose
-
-
 def serve(module: ModuleType, compiled: bool) -> None:
-    """Fill in an empty `mmcv._ext`, or take over the CPU calls of a compiled one."""
+    """Fill in an empty `mmcv._ext`. Of a compiled one, take over the CPU calls and attention."""
     names = vars(module)
     for kernel in _KERNELS:
-        names[kernel.__name__] = _in_place_of(names.get(kernel.__name__), kernel)
+        name, ours = kernel.__name__, as_compiled(kernel)
+        if name in names and name in _BOX_COLUMNS:
+            ours = with_fallback(ours, names[name], _BOX_COLUMNS[name])
+        if name in names:
+            ours = in_place_of(names[name], ours, serves if "attn" in name else is_on_cpu)
+        names[name] = ours
     if not compiled:
         names["nms"] = _nms
         # For the report of the environment, with which a training run begins.

@@ -2,59 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from ...torch._attention_hosts import FUNCTION, replace
 from .. import _deformable_detr
-
-importing = contextlib.nullcontext
-
-
-def ms_deform_attn_forward(
-    value: torch.Tensor,
-    value_spatial_shapes: torch.Tensor,
-    value_level_start_index: torch.Tensor,
-    sampling_locations: torch.Tensor,
-    attention_weights: torch.Tensor,
-    im2col_step: int,
-) -> torch.Tensor:
-    levels = (value_spatial_shapes, value_level_start_index)
-    points = (sampling_locations, attention_weights)
-    return _deformable_detr.ms_deform_attn_forward(value, *levels, *points, im2col_step)
+from .._calls import add
 
 
-def ms_deform_attn_backward(
-    value: torch.Tensor,
-    value_spatial_shapes: torch.Tensor,
-    value_level_start_index: torch.Tensor,
-    sampling_locations: torch.Tensor,
-    attention_weights: torch.Tensor,
-    grad_output: torch.Tensor,
-    grad_value: torch.Tensor,
-    grad_sampling_loc: torch.Tensor,
-    grad_attn_weight: torch.Tensor,
-    im2col_step: int,
-) -> None:
-    """Adds to the gradients, which mmcv passes as zeros."""
-    targets = {
-        "grad_value": (grad_value, value),
-        "grad_sampling_loc": (grad_sampling_loc, sampling_locations),
-        "grad_attn_weight": (grad_attn_weight, attention_weights),
-    }
-    for name, (target, like) in targets.items():
-        if target.shape != like.shape:
-            raise ValueError(
-                f"{name}: has shape {tuple(target.shape)}, expected {tuple(like.shape)}"
-            )
-    levels = (value_spatial_shapes, value_level_start_index)
-    points = (sampling_locations, attention_weights)
-    backward = _deformable_detr.ms_deform_attn_backward
-    grads = backward(value, *levels, *points, grad_output, im2col_step)
-    for (target, _), grad in zip(targets.values(), grads):
-        target += grad
+def ms_deform_attn_forward(*arguments: Any, im2col_step: int | None = None) -> Any:
+    """The arguments are the value, the levels' shapes and starts, the locations and the weights."""
+    return _deformable_detr.ms_deform_attn_forward(*arguments[:5], im2col_step)
+
+
+def ms_deform_attn_backward(*tensors: torch.Tensor, im2col_step: int | None = None) -> None:
+    """After those come the output's gradient, and the three to add to, which mmcv has zeroed."""
+    grads = _deformable_detr.ms_deform_attn_backward(*tensors[:6], im2col_step)
+    names = ("grad_value", "grad_sampling_loc", "grad_attn_weight")
+    add(**dict(zip(names, zip(tensors[6:], grads))))
 
 
 def serve(module: ModuleType) -> None:

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import torch
 
-from ..._deform_conv import DEFORM_CONV
-from .._calls import add_gradients, write_result
-from .._convolution import Convolution, Steps, add_modulated_gradients, require_groups
+from .._calls import add, write
+from .._convolution import Convolution, Steps, gradients, require_groups
 
 
 def _geometry(
@@ -42,7 +41,7 @@ def deform_conv_forward(
 ) -> None:
     steps = Steps((dH, dW), (padH, padW), (dilationH, dilationW))
     _geometry(input, weight, steps, group, deformable_group).require_exact(offset)
-    write_result(DEFORM_CONV, (input, offset, weight, None, None), steps, output)
+    write(output, torch.ops.roikit.deform_conv2d(input, offset, weight, None, None, *steps, False))
 
 
 def deform_conv_backward_input(
@@ -68,9 +67,9 @@ def deform_conv_backward_input(
     steps = Steps((dH, dW), (padH, padW), (dilationH, dilationW))
     geometry = _geometry(input, weight, steps, group, deformable_group)
     geometry.require_exact(offset)
-    grads = {"data": gradInput, "offset": gradOffset}
-    add_gradients(DEFORM_CONV, gradOutput, (input, offset, weight, None, None), steps, grads)
-    gradOffset.masked_fill_(geometry.at_minus_one(offset), 0)
+    inputs = (input, offset, weight, None, None)
+    grads = gradients(geometry, gradOutput, inputs, [True, True, False, False, False])
+    add(gradInput=(gradInput, grads[0]), gradOffset=(gradOffset, grads[1]))
 
 
 def deform_conv_backward_parameters(
@@ -96,10 +95,11 @@ def deform_conv_backward_parameters(
     steps = Steps((dH, dW), (padH, padW), (dilationH, dilationW))
     # mmcv does not pass the weights, and their gradient depends on their shape alone.
     weight = gradWeight.new_zeros(()).expand_as(gradWeight)
-    _geometry(input, weight, steps, group, deformable_group).require_exact(offset)
-    grad_output = gradOutput if scale == 1 else scale * gradOutput
+    geometry = _geometry(input, weight, steps, group, deformable_group)
+    geometry.require_exact(offset)
     inputs = (input, offset, weight, None, None)
-    add_gradients(DEFORM_CONV, grad_output, inputs, steps, {"weight": gradWeight})
+    grad = gradients(geometry, gradOutput, inputs, [False, False, True, False, False])[2]
+    add(gradWeight=(gradWeight, grad if scale == 1 else scale * grad))
 
 
 def modulated_deform_conv_forward(
@@ -128,7 +128,7 @@ def modulated_deform_conv_forward(
     offset = geometry.offsets_in(offset)
     mask = geometry.mask_in(mask)
     inputs = (input, offset, weight, bias if with_bias else None, mask)
-    write_result(DEFORM_CONV, inputs, steps, output)
+    write(output, torch.ops.roikit.deform_conv2d(*inputs, *steps, False))
 
 
 def modulated_deform_conv_backward(
@@ -160,7 +160,11 @@ def modulated_deform_conv_backward(
     steps = Steps((stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w))
     geometry = _geometry(input, weight, steps, group, deformable_group)
     inputs = (input, offset, weight, bias if with_bias else None, mask)
-    grads = {"data": grad_input, "weight": grad_weight, "bias": grad_bias if with_bias else None}
-    by_offset, by_mask = add_modulated_gradients(geometry, grad_output, inputs, grads)
-    grad_offset.copy_(by_offset)
-    grad_mask.copy_(by_mask)
+    grads = gradients(geometry, grad_output, inputs, [True, True, True, bool(with_bias), True])
+    add(
+        grad_input=(grad_input, grads[0]),
+        grad_weight=(grad_weight, grads[2]),
+        grad_bias=(grad_bias, grads[3]),
+    )
+    write(grad_offset, grads[1])
+    write(grad_mask, grads[4])

@@ -1,83 +1,48 @@
-"""mmcv's kernels for DeformRoIPool.
-
-It is aligned ROIAlign with each bin shifted by `gamma * box side * offset`. So each bin goes to the
-library as a box of its own, and an offset's gradient follows from that box's.
-"""
+"""mmcv's DeformRoIPool, which is deformable pooling with aligned bins."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from ..._roi_align import ROI_ALIGN
-from .._calls import add_gradients, write_result
-
-# Beyond any map, and well within the library's range for coordinates.
-_FAR = 2.0**22
+from ...torch._arguments import require_rank
+from .._calls import add, write
 
 
-def _on_one_grid(start: torch.Tensor, side: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Both as multiples of the last place of their sum, so that `(start + side) - start` is exact.
-
-    The library takes a box's number of adaptive samples from that difference, rounded up. Where a
-    bin is a whole number of pixels, the least rounding error would add a sample.
-    """
-    exponent = torch.frexp(start.abs() + side.abs() + 1).exponent
-    unit = torch.finfo(start.dtype).eps * torch.exp2(exponent.to(start.dtype) - 1)
-    return (start / unit).round() * unit, (side / unit).ceil() * unit
-
-
-class _Bins:
-    """The shifted bins of a call, in the order (box, row, column), with coordinates on the map."""
-
-    def __init__(
-        self,
-        input: torch.Tensor,
-        rois: torch.Tensor,
-        offset: torch.Tensor,
-        size: tuple[int, int],
-        spatial_scale: float,
-        gamma: float,
-    ) -> None:
-        height, width = size
-        self.shape = (len(rois), height, width)
-        if offset.numel() < 2 * math.prod(self.shape):
-            expected = (len(rois), 2, *size)
-            raise ValueError(f"offset: has shape {tuple(offset.shape)}, expected {expected}")
-        dtype = torch.promote_types(input.dtype, torch.float32)
-        rois = rois.to(dtype)
-
-        # Each of these has the axes (box, row, column, x or y), or broadcasts to them.
-        corners = (rois[:, 1:] * spatial_scale - 0.5)[:, None, None]
-        box_side = corners[..., 2:] - corners[..., :2]
-        bin_side = box_side / rois.new_tensor([width, height])
-        indices = (torch.arange(count, device=rois.device) for count in (width, height))
-        place = torch.stack(torch.meshgrid(*indices, indexing="xy"), -1)
-        self.shift_per_offset = gamma * box_side
-        shift = self.shift_per_offset * self.offsets_in(offset).to(dtype)
-        start = corners[..., :2] + shift + place * bin_side
-
-        # An offset that is not finite takes its bin off the map. A NaN also makes the bin NaN.
-        self.is_nan = start.isnan().any(-1)
-        start = start.nan_to_num(_FAR).clamp(-_FAR, _FAR)
-        start, bin_side = _on_one_grid(start, bin_side)
-        near = start + 0.5
-        image = rois[:, None, None, :1].expand(*self.shape, 1)
-        self.rois = torch.cat([image, near, near + bin_side], -1).flatten(0, 2)
-
-    def offsets_in(self, offset: torch.Tensor) -> torch.Tensor:
-        """The front of the buffer, with the axes (box, row, column, x or y)."""
-        boxes, height, width = self.shape
-        front = offset.flatten()[: 2 * boxes * height * width]
-        return front.view(boxes, 2, height, width).permute(0, 2, 3, 1)
-
-
-def _check_rois(input: torch.Tensor, rois: torch.Tensor, spatial_scale: float) -> None:
-    """Pool one value from each box, so that an error names the caller's row and not a bin's."""
-    channel = input[:, :1]
-    output = input.new_empty(len(rois), channel.shape[1], 1, 1)
-    write_result(ROI_ALIGN, (channel, rois), (1, spatial_scale, 1, True), output)
+def as_arguments(
+    input: torch.Tensor,
+    rois: torch.Tensor,
+    offset: torch.Tensor | None,
+    size: Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    gamma: float = 0.1,
+) -> tuple[Any, ...]:
+    """Those of `roikit::deform_psroi_pool`. mmcv reads the front of the offsets' buffer."""
+    shape = (require_rank(rois, 2, "rois")[0], 2, *size)
+    if offset is None or not offset.numel():
+        offset = None
+    elif offset.numel() < math.prod(shape):
+        raise RuntimeError(f"offset: has shape {tuple(offset.shape)}, expected {shape}")
+    elif offset.shape != shape:
+        offset = offset.flatten()[: math.prod(shape)].view(shape)
+    if gamma < 0 and offset is not None:
+        offset = -offset
+    return (
+        input,
+        rois,
+        offset,
+        size,
+        float(spatial_scale),
+        0,
+        1,
+        0,
+        int(sampling_ratio),
+        abs(float(gamma)),
+    )
 
 
 def deform_roi_pool_forward(
@@ -91,18 +56,9 @@ def deform_roi_pool_forward(
     sampling_ratio: int,
     gamma: float,
 ) -> None:
-    size = (pooled_height, pooled_width)
-    if not offset.numel():
-        write_result(ROI_ALIGN, (input, rois), (size, spatial_scale, sampling_ratio, True), output)
-        return
-    _check_rois(input, rois, spatial_scale)
-    bins = _Bins(input, rois, offset, size, spatial_scale, gamma)
-    channels = input.shape[1]
-    pooled = input.new_empty(len(bins.rois), channels, 1, 1)
-    write_result(ROI_ALIGN, (input, bins.rois), (1, 1.0, sampling_ratio, True), pooled)
-    pooled = pooled.view(*bins.shape, channels)
-    pooled[bins.is_nan] = math.nan
-    output.copy_(pooled.permute(0, 3, 1, 2))
+    settings = ((pooled_height, pooled_width), spatial_scale, sampling_ratio, gamma)
+    arguments = as_arguments(input, rois, offset, *settings)
+    write(output, torch.ops.roikit.deform_psroi_pool(*arguments, False, True))
 
 
 def deform_roi_pool_backward(
@@ -118,21 +74,11 @@ def deform_roi_pool_backward(
     sampling_ratio: int,
     gamma: float,
 ) -> None:
-    size = (pooled_height, pooled_width)
-    if not offset.numel():
-        settings = (size, spatial_scale, sampling_ratio, True)
-        add_gradients(ROI_ALIGN, grad_output, (None, rois), settings, {"data": grad_input})
-        return
-    bins = _Bins(input, rois, offset, size, spatial_scale, gamma)
-    grad_bins = grad_output.permute(0, 2, 3, 1).flatten(0, 2)[:, :, None, None]
-    grad_rois = torch.zeros_like(bins.rois)
-    # The last three are `position_sensitive`, `mode` and `rois_gradient`.
-    bin_settings = (1, 1.0, sampling_ratio, True, False, "avg", True)
-    grads = {"data": grad_input, "rois": grad_rois}
-    add_gradients(ROI_ALIGN, grad_bins, (input, bins.rois), bin_settings, grads)
-
-    # A shift moves both corners.
-    by_shift = (grad_rois[:, 1:3] + grad_rois[:, 3:]).view(*bins.shape, 2)
-    by_offset = offset.new_zeros(offset.shape)
-    bins.offsets_in(by_offset).copy_(by_shift * bins.shift_per_offset)
-    grad_offset += by_offset
+    settings = ((pooled_height, pooled_width), spatial_scale, sampling_ratio, gamma)
+    arguments = as_arguments(input, rois, offset, *settings)
+    wanted = [True, False, arguments[2] is not None]
+    grads = torch.ops.roikit.deform_psroi_pool_backward(grad_output, *arguments, wanted, True)
+    add(grad_input=(grad_input, grads[0]))
+    if wanted[2]:
+        by_offset = grads[1].flatten() * math.copysign(1, gamma)
+        add(grad_offset=(grad_offset.view(-1)[: len(by_offset)], by_offset))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from ..._roi_align import ROI_ALIGN
-from ..._rotated import ROTATED
-from .._calls import add_gradients, write_result
+from .._calls import add, write
 
+_ops = torch.ops.roikit
 # By mmcv's `pool_mode`.
 _MODES = ("max", "avg")
 
@@ -25,10 +24,9 @@ def roi_align_forward(
     pool_mode: int,
     aligned: bool,
 ) -> None:
-    size = (aligned_height, aligned_width)
+    settings = ((aligned_height, aligned_width), spatial_scale, sampling_ratio, aligned, False)
     mode = _MODES[pool_mode]
-    settings = (size, spatial_scale, sampling_ratio, aligned, False, mode)
-    write_result(ROI_ALIGN, (input, rois), settings, output)
+    write(output, _ops.roi_align_general(input, rois, *settings, mode, False, False))
     if mode == "max":
         # roikit's backward finds the maxima again in the input, which mmcv does not pass to it.
         # mmcv only carries `argmax_y` from one kernel to the other, so a copy travels there.
@@ -48,20 +46,22 @@ def roi_align_backward(
     pool_mode: int,
     aligned: bool,
 ) -> None:
-    size = (aligned_height, aligned_width)
-    mode = _MODES[pool_mode]
-    settings = (size, spatial_scale, sampling_ratio, aligned, False, mode)
-    input = argmax_y if mode == "max" else None
-    add_gradients(ROI_ALIGN, grad_output, (input, rois), settings, {"data": grad_input})
+    settings = ((aligned_height, aligned_width), spatial_scale, sampling_ratio, aligned, False)
+    if _MODES[pool_mode] == "max":
+        grad = _ops.roi_align_general_backward(
+            grad_output, argmax_y, rois, *settings, "max", False, False
+        )
+    else:
+        grad = _ops.roi_align_backward(grad_output, rois, grad_input.shape, *settings, False)
+    add(grad_input=(grad_input, grad))
 
 
 def _in_degrees(rois: torch.Tensor, clockwise: bool) -> torch.Tensor:
     """The same boxes with anticlockwise degrees for radians, in float64 to add no rounding."""
     if rois.dim() != 2 or rois.shape[1] != 6:
         raise ValueError(f"rois: has shape {tuple(rois.shape)}, expected (boxes, 6)")
-    converted = rois.to(torch.float64, copy=True)
-    converted[:, 5].rad2deg_().mul_(-1 if clockwise else 1)
-    return converted
+    degrees = rois[:, 5:].double().rad2deg()
+    return torch.cat([rois[:, :5], -degrees if clockwise else degrees], 1)
 
 
 def roi_align_rotated_forward(
@@ -76,7 +76,7 @@ def roi_align_rotated_forward(
     clockwise: bool,
 ) -> None:
     settings = ((pooled_height, pooled_width), spatial_scale, sampling_ratio, aligned)
-    write_result(ROTATED, (input, _in_degrees(rois, clockwise)), settings, output)
+    write(output, _ops.roi_align_rotated(input, _in_degrees(rois, clockwise), *settings, False))
 
 
 def roi_align_rotated_backward(
@@ -92,6 +92,6 @@ def roi_align_rotated_backward(
     clockwise: bool,
 ) -> None:
     settings = ((pooled_height, pooled_width), spatial_scale, sampling_ratio, aligned)
-    inputs = (None, _in_degrees(rois, clockwise))
-    # mmcv allocates this gradient in the dtype of the boxes.
-    add_gradients(ROTATED, grad_output.type_as(grad_input), inputs, settings, {"data": grad_input})
+    boxes = _in_degrees(rois, clockwise)
+    grad = _ops.roi_align_rotated_backward(grad_output, boxes, grad_input.shape, *settings, False)
+    add(grad_input=(grad_input, grad))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ...torch._arguments import as_boxes, as_tensor
-from ...torch._tensors import require_rank
+from ...torch._arguments import as_boxes, as_tensor, require_rank
 from .crop_and_resize import CropAndResize, CropAndResizeFunction
 
 __all__ = ["CropAndResize", "CropAndResizeFunction", "RoIAlign"]
