@@ -28,7 +28,8 @@ def test_it_rehearses_on_the_cpu_with_its_own_wheel_and_cffi(tmp_path):
     assert output.endswith("all results are right\n") and " nan" not in output, output
     assert log.read_text() == output
     assert len(re.findall(r"^(?:pyramid-8|decoder) +\w+ward .*\dx(?:  SHORT)?$", output, re.M)) == 4
-    stages = ["targets", "roi-align-times", "other-times", "package", "tester", "results"]
+    stages = ["targets", "roi-align-times", "other-times", "wall-times", "package"]
+    stages += ["tester", "results"]
     assert re.findall(r"== (\S+): ok", output) == stages
 
 

@@ -58,9 +58,10 @@ def stages(device: str, sanitizer: str | None) -> list[Stage]:
         Stage("targets", 40, script("rows.py", "targets", *tables)),
         Stage("roi-align-times", 60, script("rows.py", "time", "roi_align")),
         Stage("other-times", 60, script("rows.py", "time", *tables[1:])),
-        Stage("package", 100, script("package.py")),
-        Stage("tester", 120, [*with_cuda, *tester, tests]),
-        Stage("results", 120, script("rows.py", "check", *tables)),
+        Stage("wall-times", 70, script("wall_times.py")),
+        Stage("package", 80, script("package.py")),
+        Stage("tester", 100, [*with_cuda, *tester, tests]),
+        Stage("results", 90, script("rows.py", "check", *tables)),
     ]
     for tool in ("memcheck", "racecheck", "synccheck") if sanitizer else ():
         # A test passes a host pointer on purpose, which counts as an API error.

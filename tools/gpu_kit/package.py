@@ -7,6 +7,7 @@ from functools import partial
 from typing import Callable, NamedTuple
 
 import torch
+from rows import has_torchvision
 
 import roikit
 import roikit.torch as ops
@@ -46,6 +47,11 @@ def operators() -> dict[str, Operator]:
     def pyramid(fine, coarse, rois, levels):
         return ops.multi_scale_roi_align([fine, coarse], rois, 5, [1.0, 0.5], levels=levels)
 
+    value, points = torch.randn(2, 30, 2, 16), [torch.rand(2, 7, 2, 2, 3, *xy) for xy in ([2], [])]
+
+    def attention(value, locations, weights, shapes):
+        return ops.multi_scale_deformable_attention(value, shapes, locations, weights)
+
     def deform_pool(data, offset, rois):
         return ops.deform_psroi_pool(data, rois, offset, 5, sample_per_part=2, trans_std=0.1)
 
@@ -61,11 +67,48 @@ def operators() -> dict[str, Operator]:
         "pyramid": Operator(pyramid, [data, coarse], [rois, torch.arange(9) // 5]),
         "deform_pool": Operator(deform_pool, [data, torch.randn(9, 4, 5, 5)], [rois]),
         "deform_conv": Operator(ops.deform_conv2d, convolution, []),
+        "attention": Operator(attention, [value, *points], [torch.tensor([[4, 6], [2, 3]])]),
+    }
+
+
+def stand_ins(every: dict[str, Operator]) -> dict[str, Operator]:
+    """torchvision's own operators, which `install` serves."""
+    import torchvision.ops as vision
+
+    roikit.torch.install()
+    data, rois = torch.randn(2, 100, 40, 48), every["roi_align"].constants[0].repeat(3, 1)
+    pooler = vision.MultiScaleRoIAlign(["a", "b"], 5, 2, canonical_scale=8, canonical_level=1)
+
+    def pyramid(fine, coarse, rois):
+        return pooler({"a": fine, "b": coarse}, list(rois[:, 1:].chunk(2)), [(20, 28)])
+
+    return {
+        "torchvision's roi_align": Operator(lambda *a: vision.roi_align(*a, 5), [data], [rois]),
+        "torchvision's ps_roi_align": Operator(
+            lambda *a: vision.ps_roi_align(*a, 5), [data], [rois]
+        ),
+        "torchvision's deform_conv2d": every["deform_conv"]._replace(function=vision.deform_conv2d),
+        "torchvision's pooler": Operator(pyramid, every["pyramid"].variables, [rois]),
     }
 
 
 def autograd(operator: Operator, device: str) -> bool:
     return operator.is_right(operator.results(operator.inputs(device)), device)
+
+
+def deterministic(operator: Operator, device: str) -> bool:
+    """Any kernel of torchvision's own would refuse, and any wait for the device is an error."""
+    inputs = operator.inputs(device)
+    torch.use_deterministic_algorithms(True)
+    if device != "cpu":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        first, second = operator.results(inputs), operator.results(inputs)
+    finally:
+        torch.use_deterministic_algorithms(False)
+        if device != "cpu":
+            torch.cuda.set_sync_debug_mode("default")
+    return all(map(torch.equal, first, second)) and operator.is_right(first, device)
 
 
 def fill_late(tensor: torch.Tensor, values: torch.Tensor) -> None:
@@ -140,13 +183,15 @@ def main(device: str) -> int:
     print(f"{roikit.__file__}: {roikit.info()}, PyTorch {torch.__version__}")
     every = operators()
     one = {"roi_align": every["roi_align"]}
+    served = {**every, **(stand_ins(every) if has_torchvision() else {})}
     # Each check, its operators, and whether it needs a GPU. Inductor is slow, and so comes last.
     checks = [
-        ("autograd", autograd, every, False),
+        ("autograd", autograd, served, False),
+        ("deterministic, with no wait", deterministic, served, False),
         ("DLPack", dlpack, one, False),
         ("DLPack on a stream", dlpack_stream, one, True),
-        ("side stream", side_stream, every, True),
-        ("CUDA graph", graph, every, True),
+        ("side stream", side_stream, served, True),
+        ("CUDA graph", graph, served, True),
         ("torch.compile, aot_eager", partial(compiled, "aot_eager"), every, False),
         ("torch.compile, inductor", partial(compiled, "inductor"), one, True),
     ]

@@ -13,7 +13,9 @@ from suites.roi_align.runners import inputs
 from suites.roi_align.runners import roikit as roi_align
 from workloads import HEADS, IMAGE, PYRAMID, PYRAMID_LEVELS, pyramid_inputs
 
-# Calls in one timing of a single box, which is too short for the clock alone.
+# The operators that torchvision has, each as a row for a tiny call.
+TINY = ("roi_align", "ps_roi_align", "deform_conv2d")
+# Tiny calls in one timing, as one is too short for the clock alone.
 REPEATS = 200
 
 
@@ -29,7 +31,9 @@ def pooling(job: Job, ops: Any) -> tuple[Callable[[], Any], list[Any]]:
     rois = torch.from_numpy(rois)
     if job.row != "pyramid":
         settings = (work.pooled, work.spatial_scale, work.sampling_ratio)
-        return lambda: ops.roi_align(maps[0], rois, *settings), maps
+        # As in the bare call, the result has the map's layout. torchvision's is always contiguous.
+        options = {"memory_format": layout} if hasattr(ops, "convert") else {}
+        return lambda: ops.roi_align(maps[0], rois, *settings, **options), maps
     names = [str(level) for level in range(PYRAMID_LEVELS)]
     pooler = ops.MultiScaleRoIAlign(names, work.pooled, work.sampling_ratio)
     return lambda: pooler(dict(zip(names, maps)), [rois[:, 1:]], [IMAGE]), maps
@@ -42,7 +46,7 @@ def operator(job: Job, ops: Any) -> Call:
     latest = []
     if job.direction == "backward":
         pooled = forward()
-        grad = torch.randn(pooled.shape)
+        grad = torch.empty_like(pooled).copy_(torch.randn(pooled.shape))
 
     def run() -> None:
         latest.clear()
@@ -51,18 +55,26 @@ def operator(job: Job, ops: Any) -> Call:
         else:
             latest.extend(torch.autograd.grad(pooled, maps, grad, retain_graph=True))
 
-    return Call(run, lambda: np.concatenate([each.numpy().ravel() for each in latest]))
+    return Call(run, lambda: np.concatenate([each.clone().numpy().ravel() for each in latest]))
 
 
-def one_box(job: Job, ops: Any) -> Call:
-    """On a single channel, so that the time is that of the call and not of the kernel."""
+def tiny(job: Job, ops: Any) -> Call:
+    """So small that the time is that of the call and not of the kernel."""
     import torch
 
-    data, rois = torch.randn(1, 1, 50, 76), torch.tensor([[0.0, 16, 24, 200, 180]])
-    data.requires_grad_(job.direction == "recording")
+    data, rois = torch.randn(1, 4, 8, 8), torch.tensor([[0.0, 1, 2, 6, 5]])
+    offset, weight = torch.randn(1, 18, 6, 6), torch.randn(4, 4, 3, 3)
+    is_trained = job.direction == "training"
+    data.requires_grad_(is_trained)
+    forward = {
+        "roi_align": lambda: ops.roi_align(data, rois, 2, 1.0, 2),
+        "ps_roi_align": lambda: ops.ps_roi_align(data, rois, 2, 1.0, 2),
+        "deform_conv2d": lambda: ops.deform_conv2d(data, offset, weight),
+    }[job.row]
+    grad = torch.ones_like(forward())
 
     def call() -> Any:
-        return ops.roi_align(data, rois, 7, 1 / 16, 2)
+        return torch.autograd.grad(forward(), data, grad)[0] if is_trained else forward()
 
     def run() -> float:
         start = time.perf_counter()
@@ -154,7 +166,7 @@ def pytorch(job: Job, module: str) -> Call:
 
     torch.set_num_threads(CORES)
     torch.manual_seed(0)
-    runner = {"one_box": one_box, "detector": detector}.get(job.row, operator)
+    runner = {"detector": detector, **dict.fromkeys(TINY, tiny)}.get(job.row, operator)
     call = runner(job, importlib.import_module(module))
     return call._replace(version=importlib.import_module(module.split(".")[0]).__version__)
 
@@ -163,12 +175,12 @@ def under_install(job: Job) -> Call | None:
     import roikit.torch
 
     roikit.torch.install()
-    return pytorch(job, "torchvision.ops") if job.row in HEADS and job.layout == "NCHW" else None
+    return pytorch(job, "torchvision.ops") if job.row != "detector" else None
 
 
 def into_reused_array(job: Job) -> Call | None:
     """What is left without PyTorch: the array function, on memory that is aligned as a tensor's."""
-    if job.row not in HEADS or job.layout != "NCHW":
+    if job.row not in HEADS:
         return None
     return roi_align(job, {"past_line": 0})._replace(result=None)
 

@@ -7,15 +7,15 @@ from typing import Iterator
 
 from harness.measure import Bench, Contender, Job, Times
 from harness.report import figure, ratio, table
-from suites.torch.runners import into_reused_array, pytorch, torchvision, under_install
+from suites.torch.runners import TINY, into_reused_array, pytorch, torchvision, under_install
 from workloads import HEADS
 
 OPERATOR_ROWS = (*HEADS, "pyramid")
-ROWS = (*OPERATOR_ROWS, "one_box", "detector")
-SMOKE_ROWS = ("mask", "one_box")
+ROWS = (*OPERATOR_ROWS, *TINY, "detector")
+SMOKE_ROWS = ("mask", "roi_align")
 
 DIRECTIONS = ("forward", "backward")
-ONE_BOX = {"plain": "No gradient", "recording": "Recorded for autograd"}
+TINY_WAYS = {"plain": "no gradient", "training": "with backward"}
 STEPS = {"inference": "Inference, 1000 boxes", "training": "Training step, 512 boxes"}
 
 PEERS = {"torchvision": Contender("torchvision", "torch", torchvision, 0)}
@@ -25,8 +25,8 @@ BARE = Contender("Into a reused array", "torch", into_reused_array, 0)
 
 
 def jobs_of(row: str, layouts: list[str]) -> list[Job]:
-    if row == "one_box":
-        return [Job(row, way, "NCHW") for way in ONE_BOX]
+    if row in TINY:
+        return [Job(row, way, "NCHW") for way in TINY_WAYS]
     if row == "detector":
         return [Job(row, step, part) for step in STEPS for part in ("whole", "pooler")]
     return [Job(row, way, layout) for way in DIRECTIONS for layout in layouts]
@@ -48,10 +48,10 @@ def operators(rows: list[str], ours: Times, peer: Times) -> Iterator[str]:
 
 
 def routes(rows: list[str], ours: Times, installed: Times, bare: Times) -> str:
-    jobs = [Job(row, way, "NCHW") for way in DIRECTIONS for row in rows]
+    jobs = [job for row in rows for job in jobs_of(row, ["NCHW", "NHWC"])]
     lines = [
         [
-            f"{job.row}, {job.direction}",
+            ", ".join(job),
             figure(bare[job]),
             *(f"{figure(each[job])}, {ratio(each[job] / bare[job])}" for each in (ours, installed)),
         ]
@@ -61,13 +61,21 @@ def routes(rows: list[str], ours: Times, installed: Times, bare: Times) -> str:
     return table("Each route in ms, and its time over the bare call", header, lines)
 
 
-def one_box(ours: Times, peer: Times) -> str:
-    lines = []
-    for way, label in ONE_BOX.items():
-        theirs, mine = (times[Job("one_box", way, "NCHW")] * 1e3 for times in (peer, ours))
-        extra = figure(mine - theirs)
-        lines.append([label, figure(theirs), figure(mine), extra])
-    return table("One box on one channel, µs", ["Call", "torchvision", "roikit", "Extra"], lines)
+def tiny_calls(rows: list[str], ours: Times, installed: Times, peer: Times) -> str:
+    lines = [
+        [
+            f"{job.row}, {TINY_WAYS[job.direction]}",
+            figure(1e3 * peer[job]),
+            *(
+                f"{figure(1e3 * each[job])}, {ratio(each[job] / peer[job])}"
+                for each in (ours, installed)
+            ),
+        ]
+        for row in rows
+        for job in jobs_of(row, [])
+    ]
+    header = ["Call", "torchvision", OURS.name, "torchvision under install()"]
+    return table("A tiny call in µs, and its time over torchvision's", header, lines)
 
 
 def detector(ours: Times, peer: Times) -> str:
@@ -94,7 +102,7 @@ def run(bench: Bench, rows: list[str]) -> Iterator[str]:
         yield from operators(timed, ours, peer)
     if heads := [row for row in rows if row in HEADS]:
         yield routes(heads, ours, installed, bare)
-    if "one_box" in rows:
-        yield one_box(ours, peer)
+    if tiny := [row for row in rows if row in TINY]:
+        yield tiny_calls(tiny, ours, installed, peer)
     if "detector" in rows:
         yield detector(ours, peer)
