@@ -31,7 +31,8 @@ impl<R: Compute> ForwardStrategy<R> for InPlace {
             && (whole_vectors || !sheet.is_points())
             && reads_in_place(sweep.maps[0].dtype())
             && sweep.sink.destination().is_some();
-        applies.then(|| ForwardLayout { slab_width: sheet.slab_width(SLAB_FACTOR), window_len: 0 })
+        let factor = if sheet.bins.steps_by(0, 1) { SLAB_FACTOR } else { 1 };
+        applies.then(|| ForwardLayout { slab_width: sheet.slab_width(factor), window_len: 0 })
     }
 
     fn estimate(&self, sheet: &Sheet<R>, slabs: Slabs, bill: &mut Bill) {
@@ -51,7 +52,11 @@ impl<R: Compute> ForwardStrategy<R> for InPlace {
     }
 
     /// Sums that cannot go straight to the output pass through a tile, which is to stay in L1.
+    /// An NCHW output keeps the usual slab and tile, as it is stored fastest a whole box at a time.
     fn prepare(&self, _: &Sweep<R>, plan: &mut ForwardPlan<R>) -> Result<()> {
+        if !plan.sheet.bins.steps_by(0, 1) {
+            return Ok(());
+        }
         let row_bytes = plan.sheet.group.bins.cols.len() * plan.slabs.width * size_of::<R>();
         plan.tile_rows = plan.tile_rows.min(TILE_BYTES / row_bytes).max(1);
         Ok(())
