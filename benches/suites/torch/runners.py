@@ -59,16 +59,18 @@ def operator(job: Job, ops: Any) -> Call:
 
 
 def tiny(job: Job, ops: Any) -> Call:
-    """So small that the time is that of the call and not of the kernel."""
+    """One box on one channel, or 6x6 pixels, so that the time is that of the call."""
     import torch
 
-    data, rois = torch.randn(1, 4, 8, 8), torch.tensor([[0.0, 1, 2, 6, 5]])
+    shapes = {"roi_align": (1, 1, 50, 76), "ps_roi_align": (1, 49, 50, 76)}
+    data = torch.randn(shapes.get(job.row, (1, 4, 8, 8)))
+    rois = torch.tensor([[0.0, 16, 24, 200, 180]])
     offset, weight = torch.randn(1, 18, 6, 6), torch.randn(4, 4, 3, 3)
     is_trained = job.direction == "training"
     data.requires_grad_(is_trained)
     forward = {
-        "roi_align": lambda: ops.roi_align(data, rois, 2, 1.0, 2),
-        "ps_roi_align": lambda: ops.ps_roi_align(data, rois, 2, 1.0, 2),
+        "roi_align": lambda: ops.roi_align(data, rois, 7, 1 / 16, 2),
+        "ps_roi_align": lambda: ops.ps_roi_align(data, rois, 7, 1 / 16, 2),
         "deform_conv2d": lambda: ops.deform_conv2d(data, offset, weight),
     }[job.row]
     grad = torch.ones_like(forward())

@@ -7,22 +7,13 @@ from typing import Any
 
 from ._arguments import flag, integer, pair, real
 from ._arrays import Call
-from ._ffi import ffi
 from ._operator import Input, Operator
 
 # The library's `trans_std` when none is given.
 _UNSET = -1.0
 
 
-class _DeformPool(Operator):
-    def check_params(self, params: Any) -> None:
-        # Whether `output_dim` is right depends on the channels of `data`.
-        without_output_dim = ffi.new(ffi.typeof(params), params[0])
-        without_output_dim.output_dim = 0
-        super().check_params(without_output_dim)
-
-
-DEFORM_POOL = _DeformPool(
+DEFORM_POOL = Operator(
     "deform_psroi_pool",
     inputs=[
         Input("data", 4, has_layout=True),

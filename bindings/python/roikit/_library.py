@@ -66,28 +66,6 @@ def check(status: int) -> None:
         raise EXCEPTIONS.get(status, RuntimeError)(_text(lib.roikit_last_error()))
 
 
-def options(
-    stream: int = 0,
-    num_threads: int = 0,
-    parallel: int = 0,
-    workspace: int = 0,
-    size: int = 0,
-    truncate_image_index: bool = False,
-) -> Any:
-    """The options of one call. `stream`, `parallel` and `workspace` are addresses."""
-    if not (stream or num_threads or parallel or workspace or truncate_image_index):
-        return ffi.NULL
-    struct = ffi.new("roikit_options *")
-    lib.roikit_options_init(struct, ffi.sizeof("roikit_options"))
-    struct.stream = ffi.cast("void *", stream)
-    struct.num_threads = num_threads
-    struct.parallel = ffi.cast("void *", parallel)
-    struct.workspace = ffi.cast("void *", workspace)
-    struct.workspace_size = size
-    struct.truncate_image_index = truncate_image_index
-    return struct
-
-
 def version() -> str:
     return _text(lib.roikit_version())
 

@@ -8,7 +8,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from ._arguments import integer
-from ._library import options
+from ._ffi import ffi
+from ._library import lib
 
 # The handle of the legacy default stream, in DLPack and the driver. DLPack forbids 0.
 _DEFAULT = 1
@@ -47,6 +48,13 @@ def dlpack_stream() -> int:
 
 def array_options(workspace: int = 0, size: int = 0) -> Any:
     """The options of a call on arrays, which may be lent `size` bytes at `workspace`."""
-    return options(
-        _stream.get(), workspace=workspace, size=size, truncate_image_index=_truncate.get()
-    )
+    stream, truncates = _stream.get(), _truncate.get()
+    if not (stream or workspace or truncates):
+        return ffi.NULL
+    struct = ffi.new("roikit_options *")
+    lib.roikit_options_init(struct, ffi.sizeof("roikit_options"))
+    struct.stream = ffi.cast("void *", stream)
+    struct.workspace = ffi.cast("void *", workspace)
+    struct.workspace_size = size
+    struct.truncate_image_index = truncates
+    return struct

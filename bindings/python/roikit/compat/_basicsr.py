@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from ._dcn_v3 import take_cpu_calls
+from ._calls import take_cpu_calls
 from ._detectron2 import deform_conv
 from .dcn_v2 import dcn_v2_conv
 

@@ -116,3 +116,12 @@ def in_place_of(
 
 def is_on_cpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
+
+
+def take_cpu_calls(module: Any, *kernels: Callable[..., Any]) -> None:
+    """Put each kernel in `module`. One that is already there keeps the other devices."""
+    for kernel in kernels:
+        original = vars(module).get(kernel.__name__)
+        vars(module)[kernel.__name__] = (
+            in_place_of(original, kernel, is_on_cpu) if original else kernel
+        )

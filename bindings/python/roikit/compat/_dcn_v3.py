@@ -11,11 +11,12 @@ import functools
 import importlib
 import math
 from types import ModuleType
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..torch import multi_scale_deformable_attention
+from ._calls import take_cpu_calls
 
 
 class Window(NamedTuple):
@@ -150,19 +151,6 @@ def dcnv3_backward(
     sampling, *points = _prepared(input, offset, mask, Window(*others[:11]), sum(others[13:]))
     by_input, by_offset, by_mask = sampling.backward(others[11], *points)
     return [by_input, by_offset.reshape(offset.shape), by_mask.reshape(mask.shape)]
-
-
-def take_cpu_calls(module: ModuleType, *kernels: Callable[..., Any]) -> None:
-    """Put each kernel in `module`. One that is already there keeps the other devices."""
-
-    def in_place_of(original: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
-        def choose(input: torch.Tensor, *arguments: Any) -> Any:
-            return (kernel if input.is_cpu or original is None else original)(input, *arguments)
-
-        return choose
-
-    for kernel in kernels:
-        vars(module)[kernel.__name__] = in_place_of(vars(module).get(kernel.__name__), kernel)
 
 
 def serve(module: ModuleType, compiled: bool) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from . import _deformable_detr
-from ._dcn_v3 import Sampling, Window, take_cpu_calls
+from ._calls import take_cpu_calls
+from ._dcn_v3 import Sampling, Window
 
 
 def _unpack(packed: torch.Tensor, softmax: bool) -> tuple[torch.Tensor, torch.Tensor]:

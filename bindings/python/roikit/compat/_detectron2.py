@@ -19,7 +19,7 @@ import torch
 
 from ..torch import roi_align_rotated
 from ..torch._arguments import require_rank
-from ._calls import in_place_of, is_on_cpu, runtime_errors, with_fallback
+from ._calls import runtime_errors, take_cpu_calls, with_fallback
 from ._convolution import Convolution, Steps, convolve, require_groups
 
 
@@ -102,12 +102,6 @@ def modulated_deform_conv(
     return _convolve(geometry, groups, input, offset, mask, weight, bias)
 
 
-def _patch(names: dict[str, Any], functions: Sequence[Callable[..., Any]], compiled: bool) -> None:
-    for ours in functions:
-        name = ours.__name__
-        names[name] = in_place_of(names[name], ours, is_on_cpu) if compiled else ours
-
-
 _ROTATED = (roi_align_rotated_forward, roi_align_rotated_backward)
 _BOX_COLUMNS = 6
 
@@ -163,15 +157,15 @@ def importing() -> Iterator[None]:
 
 def serve(layers: ModuleType) -> None:
     """Patch `detectron2.layers`, which has been imported."""
-    convolutions = vars(sys.modules[f"{layers.__name__}.deform_conv"])
-    extension = convolutions.get("_C")
+    convolutions = sys.modules[f"{layers.__name__}.deform_conv"]
+    extension = vars(convolutions).get("_C")
     compiled = isinstance(extension, ModuleType)
 
     # Release 0.6 has the rotated kernels in its extension; later code has them in `torch.ops`.
     if compiled and hasattr(extension, "roi_align_rotated_forward"):
         names = vars(extension)
         kernels = [with_fallback(ours, names[ours.__name__], _BOX_COLUMNS) for ours in _ROTATED]
-        _patch(names, kernels, compiled)
+        take_cpu_calls(extension, *kernels)
     else:
         _register_rotated(compiled)
 
@@ -182,5 +176,9 @@ def serve(layers: ModuleType) -> None:
             RuntimeWarning,
             stacklevel=1,
         )
+    elif compiled:
+        take_cpu_calls(convolutions, deform_conv, modulated_deform_conv)
     else:
-        _patch(convolutions, (deform_conv, modulated_deform_conv), compiled)
+        vars(convolutions).update(
+            deform_conv=deform_conv, modulated_deform_conv=modulated_deform_conv
+        )

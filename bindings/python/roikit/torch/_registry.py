@@ -95,6 +95,8 @@ class Kernel:
 
     def __call__(self, *args: Any) -> torch.Tensor:
         """The operator. A plain eager call skips the dispatcher's round trip to `_autograd`."""
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            return self.op(*args)  # type: ignore[no-any-return]
         first = args[0][0] if isinstance(args[0], list) else args[0]
         is_plain = is_eager(first) and not torch._C._are_functorch_transforms_active()
         is_plain = is_plain and not torch._C._functorch.is_legacy_batchedtensor(first)
