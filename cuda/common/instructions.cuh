@@ -28,11 +28,13 @@ DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 // 16 aligned bytes. What is loaded must not be written by the same kernel.
 DEVICE uint4 load_vector(const void* from) { return __ldg(static_cast<const uint4*>(from)); }
 
-// To global memory, which the same kernel must not read. nvcc would split a plain assignment into
-// four stores if the words were packed one by one.
+// To global memory. nvcc would split a plain assignment into four stores if the words were packed
+// one by one. The clobber lets the thread read them back, as it does with the slopes of a wide row.
 DEVICE void store_vector(void* to, uint4 vector) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(vector.x), "r"(vector.y),
-               "r"(vector.z), "r"(vector.w));
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w)
+               : "memory");
 }
 
 // The vector at the address first + index * step, or zeros if it is not wanted. From an `if`, nvcc
