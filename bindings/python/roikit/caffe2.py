@@ -42,7 +42,7 @@ def _command(cuda: bool) -> list[str]:
     flags.append("-Wfatal-errors")
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     headers, folders = [_TORCH / "include"], [Path(get_library()).parent, _TORCH / "lib"]
-    libraries = ["roikit", "torch_cpu", "c10"]
+    libraries = [f":{Path(get_library()).name}", "torch_cpu", "c10"]
     if not (_TORCH / "include/google/protobuf").is_dir():
         # A conda package shares its environment's protobuf and MKL.
         headers.append(Path(sys.base_prefix, "include"))
