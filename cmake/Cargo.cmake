@@ -1,5 +1,5 @@
 # The target roikit_cargo, which runs Cargo to make the archives ROIKIT_STATIC,
-# ROIKIT_TORCH_STATIC and, if it is asked for, ROIKIT_ONNXRUNTIME_STATIC.
+# ROIKIT_ONNXRUNTIME_STATIC and ROIKIT_TORCH_STATIC, the last two if they are asked for.
 
 find_program(CARGO cargo PATHS "$ENV{HOME}/.cargo/bin" NO_CMAKE_FIND_ROOT_PATH REQUIRED)
 set(cargo_arguments --locked --release --lib --target-dir "${ROIKIT_CARGO_TARGET_DIR}")
@@ -64,19 +64,27 @@ endif()
 set(ROIKIT_STATIC "${archive_folder}/libroikit.a")
 set(ROIKIT_ONNXRUNTIME_STATIC "${archive_folder}/libroikit_onnxruntime.a")
 set(ROIKIT_TORCH_STATIC "${archive_folder}/libroikit_torch.a")
-set(archives "${ROIKIT_STATIC}" "${ROIKIT_TORCH_STATIC}")
-list(APPEND cargo_arguments --package roikit --package roikit-torch)
+set(archives "${ROIKIT_STATIC}")
+list(APPEND cargo_arguments --package roikit)
 if(ROIKIT_ONNXRUNTIME)
   list(APPEND archives "${ROIKIT_ONNXRUNTIME_STATIC}")
   list(APPEND cargo_arguments --package roikit-onnxruntime)
 endif()
 
 # It runs whenever something needs it: Cargo knows best what is out of date.
-add_custom_target(roikit_cargo
-  COMMAND "${CMAKE_COMMAND}" -E env ${cargo_environment} "${CARGO}" build ${cargo_arguments}
-  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
-  BYPRODUCTS ${archives}
-  USES_TERMINAL VERBATIM)
+function(roikit_cargo_target target archives)
+  add_custom_target(${target}
+    COMMAND "${CMAKE_COMMAND}" -E env ${cargo_environment} "${CARGO}" build ${cargo_arguments} ${ARGN}
+    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+    BYPRODUCTS ${archives}
+    USES_TERMINAL VERBATIM)
+endfunction()
+
+if(ROIKIT_LIBTORCH)
+  roikit_cargo_target(roikit_cargo "${archives};${ROIKIT_TORCH_STATIC}" --package roikit-torch)
+else()
+  roikit_cargo_target(roikit_cargo "${archives}")
+endif()
 
 # What Rust's standard library needs.
 set(ROIKIT_SYSTEM_LIBRARIES -lpthread -ldl -lm)

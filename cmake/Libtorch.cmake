@@ -13,7 +13,11 @@ set_target_properties(roikit_torch_layer PROPERTIES
   OUTPUT_NAME roikit_torch-${PROJECT_VERSION} SUFFIX .so EXPORT_NAME torch_layer
   INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
 if(NOT ROIKIT_LIBTORCH)
+  # Built only for a parent project that links it.
   set_target_properties(roikit_torch_layer PROPERTIES EXCLUDE_FROM_ALL ON)
+  roikit_cargo_target(roikit_torch_cargo "${ROIKIT_TORCH_STATIC}" --package roikit-torch)
+  add_dependencies(roikit_torch_cargo roikit_cargo)
+  add_dependencies(roikit_torch_layer roikit_torch_cargo)
 endif()
 
 set(libtorch_source "${PROJECT_SOURCE_DIR}/bindings/libtorch/roikit_torch.cc")

@@ -77,6 +77,10 @@ def test_a_subproject_builds_only_what_is_linked_and_installs_nothing(tmp_path):
     run("cmake", "--build", build, "--target", "shared_app")
     assert run(build / "shared_app") == EXAMPLE_OUTPUT
 
+    # What a target that links roikit::torch depends on.
+    run("cmake", "--build", build, "--target", "roikit_torch_layer")
+    assert "roikit_torch_load" in exports(build / f"roikit/libroikit_torch-{VERSION}.so")
+
 
 @pytest.mark.parametrize("plugin", PLUGINS)
 def test_a_subproject_installs_the_plugin_that_is_asked_for(tmp_path, plugin):
