@@ -21,7 +21,8 @@ from commands import (
 )
 
 DIST = ROOT / "dist"
-RELEASE = "roikit-" + re.search(r'^version = "(.*)"', (ROOT / "Cargo.toml").read_text(), re.M)[1]
+VERSION = re.search(r'^version = "(.*)"', (ROOT / "Cargo.toml").read_text(), re.M)[1]
+RELEASE = f"roikit-{VERSION}"
 MACHINES = {"x86_64": "X86-64", "aarch64": "AArch64"}
 SDIST = DIST / f"{RELEASE}.tar.gz"
 WHEELS = {name: DIST / f"{RELEASE}-py3-none-manylinux_2_28_{name}.whl" for name in MACHINES}
@@ -71,8 +72,10 @@ def test_the_contents(trees, kind, architecture):
     assert files_in(tree / "share/licenses/roikit") == LICENCES
     assert "\nrayon 1." in (tree / "share/licenses/roikit/THIRD-PARTY.txt").read_text()
     assert exports(tree / "lib/libroikit.so.0") == set(abi.functions(abi.HEADER.read_text()))
-    for name in ["", "_mxnet", "_mxnet_inference", "_onnxruntime"]:
-        library = tree / f"lib/libroikit{name}.so"
+    plugins = ["mxnet", "mxnet_inference", "onnxruntime", f"torch-{VERSION}"]
+    plugins += ["python_errors"] if kind == "wheel" else []
+    for name in ["libroikit.so.0", *(f"libroikit_{plugin}.so" for plugin in plugins)]:
+        library = tree / "lib" / name
         assert MACHINES[architecture] in run("readelf", "--file-header", library)
         assert set(re.findall(r"path: \[(.*)\]", dynamic_section(library))) <= {"$ORIGIN"}
         # Its own libstdc++ must not take the place of the host's.
@@ -105,7 +108,7 @@ def test_a_cmake_project_on_the_archive(trees, tmp_path, architecture):
 @pytest.mark.parametrize("source", ["test_roi_align.c", "test_pyramid.c", "test_deformable.c"])
 def test_the_c_tests(trees, tmp_path, source, kind, architecture):
     tree = trees[kind, architecture]
-    flags = [f"-I{tree}/include", f"-L{tree}/lib", "-lroikit"]
+    flags = [f"-I{tree}/include", tree / "lib/libroikit.so.0"]
     if kind == "archive":
         query = ["pkg-config", "--cflags", "--libs", "roikit"]
         flags = run(*query, PKG_CONFIG_PATH=tree / "lib/pkgconfig").split()
@@ -134,8 +137,9 @@ def test_the_wheel_needs_no_compiler(tmp_path):
     [
         ("mxnet", ["mxnet/test_roi_align.py", "mxnet/test_predict.py"]),
         ("torch", ["onnxruntime/test_roi_align.py", "onnxruntime/test_sessions.py"]),
+        ("torch", ["torch/test_roi_align.py", "torch/test_install.py"]),
     ],
-    ids=["mxnet", "onnxruntime"],
+    ids=["mxnet", "onnxruntime", "torch"],
 )
 def test_the_wheels_plugins_in_their_hosts(trees, env, tests):
     files = [f"tests/python/{name}" for name in tests]
