@@ -29,10 +29,11 @@ def release() -> tuple[Path, Path]:
     return next(file for file in files if file.suffix == ".so"), generated
 
 
-def tester() -> Path:
-    """The executable of tests/ops."""
+def tester() -> tuple[Path, Path]:
+    """The executable of tests/ops, and the folder of what build.rs made for it."""
     messages = _cargo("test", "--no-run", "--test", "ops")
-    return next(Path(m["executable"]) for m in messages if m.get("executable"))
+    generated = next(Path(m["out_dir"]) for m in messages if "out_dir" in m)
+    return next(Path(m["executable"]) for m in messages if m.get("executable")), generated
 
 
 def build_script() -> Path:

@@ -28,10 +28,12 @@ def stand_in(generated):
 @pytest.fixture(scope="session")
 def tester(stand_in):
     """Runs tests of tests/ops on the stand-in; returns whether they passed, and their output."""
-    executable = artifacts.tester()
+    executable, generated = artifacts.tester()
 
     def run(*names, sanitized=False, libraries=(), **settings):
         environment = {f"STAND_IN_{key.upper()}": str(value) for key, value in settings.items()}
+        # A debug build has kernels for fewer GPUs than the one that the stand-in was made from.
+        environment["STAND_IN_MODULES"] = str(generated / "modules")
         environment["ROIKIT_TEST_GPU"] = "1"
         environment["ROIKIT_TEST_CASES"] = os.environ.get("ROIKIT_TEST_CASES", "64")
         folders = [*libraries, stand_in / ("sanitized" if sanitized else "plain")]

@@ -343,7 +343,9 @@ class MxnetOperator:
 
     def __init__(self, name, stream, **attributes):
         self.library = c.CDLL(str(Path(roikit.get_library()).with_name("libroikit_mxnet.so")))
-        self.stream, self.attributes, self.lent = stream, attributes, []
+        self.stream, self.lent = stream, []
+        # As roikit.mxnet marks a node that may be trained.
+        self.attributes = {**attributes, "__guarded__": True}
         self.fields = [c.c_void_p() for _ in range(16)]
         for index in range(self.library._opRegSize()):
             self.library._opRegGet(index, *map(c.byref, self.fields))

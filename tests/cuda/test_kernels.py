@@ -25,7 +25,7 @@ def of_all_modules(generated, extension):
 
 
 def test_every_test_that_needs_a_gpu_is_named_so():
-    listing = subprocess.check_output([artifacts.tester(), "--list", "--ignored"], text=True)
+    listing = subprocess.check_output([artifacts.tester()[0], "--list", "--ignored"], text=True)
     needs_gpu = set(re.findall(r"(\S+): test", listing))
     assert needs_gpu and [name for name in needs_gpu if GPU_TESTS not in name] == []
 

@@ -20,7 +20,7 @@ def make_kit(wheel: Path, folder: Path) -> None:
     scripts = [file for file in HERE.glob("*.py") if file.name != "assemble.py"]
     for file in (*scripts, artifacts.ROOT / "benches/workloads.py", wheel):
         shutil.copy(file, folder)
-    tester = ["-o", folder / "tester", artifacts.tester()]
+    tester = ["-o", folder / "tester", artifacts.tester()[0]]
     subprocess.run(["strip", "--strip-debug", *tester], check=True)
     # The package needs only cffi's backend, and so not the parser that cffi depends on.
     install = ["uv", "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:", "cffi"]

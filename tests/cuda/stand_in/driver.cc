@@ -7,6 +7,7 @@
 //   STAND_IN_MAX_GRID=n    the widest grid
 //   STAND_IN_SWAP=a,b      swaps the 4 bytes at these offsets of a kernel's argument
 //   STAND_IN_NUDGE=n       adds n to the address that starts a kernel's argument
+//   STAND_IN_MODULES=dir   the folder of the fatbins that may be loaded, and of their PTX
 #include <cuda.h>
 
 #include <algorithm>
@@ -397,7 +398,8 @@ EXPORT cuModuleLoadData(CUmodule* module, const void* image) {
   constexpr uint32_t FATBIN_MAGIC = 0xba55ed50;
   REQUIRE(reinterpret_cast<uintptr_t>(image) % 8 == 0, INVALID_IMAGE);
   REQUIRE(*static_cast<const uint32_t*>(image) == FATBIN_MAGIC, INVALID_IMAGE);
-  for (std::filesystem::path path : std::filesystem::directory_iterator(MODULES)) {
+  const char* other = std::getenv("STAND_IN_MODULES");
+  for (std::filesystem::path path : std::filesystem::directory_iterator(other ? other : MODULES)) {
     if (path.extension() != ".fatbin") continue;
     const std::string fatbin = contents(path);
     // This stops at the first difference. The header has the size, so that is inside the image.
