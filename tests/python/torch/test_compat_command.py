@@ -40,6 +40,23 @@ def test_a_scripts_children_and_theirs_get_the_replacement(method, tmp_path):
     assert result.stdout.split() == ["True"] * 3, result.stderr
 
 
+@pytest.mark.parametrize("command", [["train.py"], ["-m", "train"]])
+def test_a_spawned_worker_can_send_back_the_scripts_classes(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(
+        "import concurrent.futures, multiprocessing\n"
+        "class Batch: ...\n"
+        "def load():\n"
+        "    return Batch()\n"
+        "if __name__ == '__main__':\n"
+        "    context = multiprocessing.get_context('spawn')\n"
+        "    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:\n"
+        "        print(type(pool.submit(load).result()) is Batch)\n"
+    )
+    result = run_python("-m", "roikit.compat", *command)
+    assert result.stdout == "True\n", result.stderr
+
+
 REPORT = """
 import atexit, pickle, sys, threading
 

@@ -60,6 +60,7 @@ PROJECT = {
     "merged/dcn_v2.py": OLD_FUNCTIONS + LAYER,
     "later/dcn_v2.py": "import _ext as _backend",
     "relative/dcn_v2.py": "from . import _ext as _backend",
+    "by_name/dcn_v2.py": "from _ext import dcn_v2_forward",
     "unrelated/__init__.py": "",
     "nested/crop_and_resize.py": CROP.format("import roi_align.crop_and_resize_cpu as kernels"),
     "beside/crop_and_resize.py": CROP.format("from . import crop_and_resize_gpu as kernels"),
@@ -81,12 +82,13 @@ def test_a_projects_copies_keep_their_python_and_get_roikits_kernels(tmp_path):
     script = """
 import importlib.util, sys, torch
 import roikit.compat.dcn_v2, roikit.torch
-import centernet.dcn_v2, later.dcn_v2, merged.dcn_v2, relative.dcn_v2
+import by_name.dcn_v2, centernet.dcn_v2, later.dcn_v2, merged.dcn_v2, relative.dcn_v2
 import beside.crop_and_resize, ffi.crop_and_resize, nested.crop_and_resize, old.crop_and_resize
 import dcn_v2
 
 assert dcn_v2 is roikit.compat.dcn_v2
 assert later.dcn_v2._backend is relative.dcn_v2._backend is roikit.compat._ext
+assert by_name.dcn_v2.dcn_v2_forward is roikit.compat._ext.dcn_v2_forward
 assert importlib.util.find_spec("unrelated._ext") is None
 
 shapes = [(2, 4, 6, 6), (2, 18, 6, 6), (2, 9, 6, 6), (3, 4, 3, 3), (3,)]
@@ -189,6 +191,20 @@ def test_a_projects_own_modules_of_the_same_names_stay_its_own(tmp_path):
     run_in(
         tmp_path, files, script + "assert _ext.OWN and dcn_v2.OWN and roi_align.OWN and mobula.OWN"
     )
+
+
+@pytest.mark.parametrize("name", ["DCNv3", "MultiScaleDeformableAttention"])
+@pytest.mark.parametrize(
+    ("files", "module"),
+    [
+        ({"{}.py": "import sys; OWN = sys.modules[__name__]"}, "{}"),
+        ({"{}/__init__.py": "from .layers import OWN", "{}/layers.py": "OWN = True"}, "{}"),
+        ({"{}/layers.py": "OWN = True"}, "{}.layers"),
+    ],
+)
+def test_python_that_is_named_like_an_extension_stays_its_own(name, files, module, tmp_path):
+    files = {path.format(name): text for path, text in files.items()}
+    run_in(tmp_path, files, f"from {module.format(name)} import OWN")
 
 
 def test_a_compiled_ext_is_replaced_only_if_it_is_dcn_v2s(tmp_path):

@@ -1,5 +1,6 @@
 """The compiled module `MultiScaleDeformableAttention` of Deformable DETR and its copies."""
 
+import py_compile
 from types import ModuleType
 
 import pytest
@@ -147,7 +148,9 @@ if {has_original}:
 )
 def test_install_supplies_the_module_or_takes_its_cpu_calls(has_original, imports, tmp_path):
     if has_original:
-        (tmp_path / "MultiScaleDeformableAttention.py").write_text(ORIGINAL)
+        # As bytecode, since a Python file of this name would be the project's own.
+        (tmp_path / "original.py").write_text(ORIGINAL)
+        py_compile.compile(tmp_path / "original.py", tmp_path / "MultiScaleDeformableAttention.pyc")
     imports = imports.format("import MultiScaleDeformableAttention as MSDA")
     program = PROGRAM.format(folder=str(tmp_path), imports=imports, has_original=has_original)
     result = run_python("-c", program)

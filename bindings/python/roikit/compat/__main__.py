@@ -20,7 +20,8 @@ _run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
 
 def _run(script: str, is_module: bool) -> None:
     """Not by `runpy.run_path`, which takes `__main__` away while threads and `atexit` need it."""
-    sys.modules["__main__"] = module = ModuleType("__main__")
+    # What a spawned child sends back names the script's classes by `multiprocessing`'s alias.
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = module = ModuleType("__main__")
     names = vars(module)
     names.update(__builtins__=builtins, __annotations__={})
     if is_module:

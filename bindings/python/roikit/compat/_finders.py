@@ -19,7 +19,7 @@ from ._hosts import FILLED, HOSTS, PATCHED, SUPPLIED, Host
 _PACKAGE = __name__.rpartition(".")[0]
 _PATTERNS = [(re.compile(host.pattern), host) for host in HOSTS]
 # Of kernels that were built with `torch.utils.ffi`, which PyTorch has dropped.
-_FFI_IMPORT = re.compile(rb"^from \.?_ext import (dcn_v2|crop_and_resize).*", re.MULTILINE)
+_FFI_IMPORT = re.compile(rb"^from \.?_ext import (dcn_v2(_double)?|crop_and_resize)\b.*", re.M)
 
 
 def _own(name: str) -> Any:
@@ -42,7 +42,8 @@ def _rows(name: str) -> list[Host]:
 def _fits(host: Host, name: str, spec: ModuleSpec | None, path: Any = None) -> bool:
     """Whether the module `name`, which is missing if it has no `spec`, is that of `host`."""
     if host.how is FILLED:
-        return True
+        is_package = spec and spec.submodule_search_locations is not None
+        return not (is_package or (spec and isinstance(spec.loader, SourceFileLoader)))
     if spec is None:
         # Many packages have an optional `_ext`. DCNv2's is beside its Python.
         if host.adapter == "_ext" and path is not None:

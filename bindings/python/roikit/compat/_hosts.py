@@ -11,7 +11,7 @@ class How(enum.Enum):
     """What becomes of a host's module. The value says when."""
 
     # The adapter's `serve(module, compiled)` fills it in. An empty module takes the place of one
-    # that is missing or does not load.
+    # that is missing or does not load. A package or a Python file of that name is left alone.
     FILLED = "compiled or missing"
     # The adapter is imported in its place if it is missing, or is compiled and has the row's mark.
     SUPPLIED = "missing"
@@ -42,7 +42,7 @@ FILLED, SUPPLIED, PATCHED = How
 _ATTENTION = "deformable attention"
 _CROP = "RoIAlign.pytorch's kernels"
 _ATTENTION_LAYER = rb"(?m)^class \w*Multi[Ss]caleDeformableAttention\b"
-_DCN_FFI = rb"(?m)^from \.?_ext import dcn_v2"
+_DCN_FFI = rb"(?m)^from \.?_ext import dcn_v2(_double)?\b"
 _CROP_INSTANCES = rb"(?m)^class CropAndResizeFunction\((\w+\.)*Function\):\s+def __init__"
 
 # A module takes the first row that fits it.
