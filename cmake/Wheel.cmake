@@ -12,10 +12,10 @@ install(FILES "${PROJECT_BINARY_DIR}/_ffi.py" DESTINATION .)
 
 # roikit.torch loads both. The second takes Python's functions from the interpreter.
 enable_language(CXX)
-add_library(roikit_python_errors MODULE bindings/torch/python_errors.cc)
-target_compile_features(roikit_python_errors PRIVATE cxx_std_17)
+add_library(roikit_python_host MODULE bindings/torch/python_host.cc)
+target_compile_features(roikit_python_host PRIVATE cxx_std_17)
 # It throws into PyTorch, so it shares the process's C++ runtime, even under -static-libstdc++.
-target_link_libraries(roikit_python_errors PRIVATE "$<$<PLATFORM_ID:Linux>:-lstdc++>")
-target_link_options(roikit_python_errors PRIVATE
+target_link_libraries(roikit_python_host PRIVATE "$<$<PLATFORM_ID:Linux>:-lstdc++>")
+target_link_options(roikit_python_host PRIVATE
   "$<$<PLATFORM_ID:Darwin>:LINKER:-undefined,dynamic_lookup>")
-install(TARGETS roikit_torch_layer roikit_python_errors LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+install(TARGETS roikit_torch_layer roikit_python_host LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")

@@ -73,7 +73,7 @@ def test_the_contents(trees, kind, architecture):
     assert "\nrayon 1." in (tree / "share/licenses/roikit/THIRD-PARTY.txt").read_text()
     assert exports(tree / "lib/libroikit.so.0") == set(abi.functions(abi.HEADER.read_text()))
     plugins = ["mxnet", "mxnet_inference", "onnxruntime", f"torch-{VERSION}"]
-    plugins += ["python_errors"] if kind == "wheel" else []
+    plugins += ["python_host"] if kind == "wheel" else []
     for name in ["libroikit.so.0", *(f"libroikit_{plugin}.so" for plugin in plugins)]:
         library = tree / "lib" / name
         assert MACHINES[architecture] in run("readelf", "--file-header", library)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import sys
 
 import pytest
 import torch
@@ -184,6 +185,44 @@ def test_deterministic_mode_sends_cuda_tensors_to_the_operator(monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert torch.ops.torchvision.roi_align.default in recorder.seen
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(torch.bfloat16,) * 2, (torch.float32, torch.float64), (torch.float64, torch.half)]
+)
+def test_deterministic_mode_keeps_the_dtypes_that_only_torchvision_s_python_takes(dtypes):
+    data, rois = DATA.to(dtypes[0]), BOX.to(dtypes[1])
+    expected = tv.roi_align(data.double(), rois.double(), (2, 3), 0.5, 2, True).to(data.dtype)
+    with installed() as calls:
+        got = sys.modules["torchvision.ops.roi_align"]._roi_align(data, rois, 0.5, 2, 3, 2, True)
+    torch.testing.assert_close(got, expected)
+    assert len(calls) == 1
+
+
+INTERRUPTED = """
+import ctypes, functools, operator, signal, torch, torchvision, roikit.torch
+
+roikit.torch.install()
+data, rois = torch.rand(1, 256, 9, 9), torch.tensor([[0.0, 1, 1, 5, 4]] * 700)
+pool = functools.partial(torch.ops.torchvision.roi_align.default._op, data)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+interrupt = functools.partial(getattr(ctypes.CDLL(None), "raise"), int(signal.SIGINT))
+# A large result, and a call that is left to torchvision. Both call back into Python.
+for arguments in [(rois, 1.0, 7, 7, 2, False), (rois[:1], 1.0, 1, 1, 257, False)]:
+    steps = [interrupt, functools.partial(pool, *arguments)]
+    try:
+        # No bytecode runs between the steps, so the signal is still pending in the kernel.
+        list(map(operator.methodcaller("__call__"), steps))
+        print("no interrupt")
+    except KeyboardInterrupt:
+        print(len(pool(*arguments)))
+"""
+
+
+def test_an_interrupt_during_a_kernel_is_raised_after_it():
+    result = run_python("-c", INTERRUPTED)
+    assert (result.stdout, result.returncode) == ("700\n1\n", 0), result.stderr
+    assert "KeyboardInterrupt" not in result.stderr
 
 
 def test_it_reaches_the_mask_targets_of_a_detector():

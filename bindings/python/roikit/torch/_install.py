@@ -19,6 +19,7 @@ from .._library import isa
 from . import _layer
 from ._arguments import is_eager
 from ._pyramid import pool_for_torchvision
+from ._roi_align import roi_align
 
 _NAMES = [each.name for each in _layer.SCHEMAS if each.name.startswith("torchvision::")]
 _DEVICE_KEYS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
@@ -68,13 +69,17 @@ def _autocast(op: Any, input: torch.Tensor, *args: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
         if not (is_eager(input) and _is_served(input)):
             input = _widened(input)
-        elif input.is_cuda and dtype == torch.float32 and op._opname == "deform_conv2d":
-            input = input.to(torch.get_autocast_dtype("cuda"))  # For the tensor cores.
         return _with_dtype(op(input, *map(_widened, args)), dtype)
 
 
-def _deterministic_roi_align(original: Any, input: torch.Tensor, *args: Any) -> Any:
-    return (torch.ops.torchvision.roi_align if _is_served(input) else original)(input, *args)
+def _deterministic_roi_align(original: Any, input: torch.Tensor, rois: Any, *args: Any) -> Any:
+    if not (_is_served(input) and rois.is_floating_point()):
+        return original(input, rois, *args)
+    if input.dtype == rois.dtype != torch.bfloat16:
+        return torch.ops.torchvision.roi_align(input, rois, *args)
+    # torchvision's Python takes dtypes that its operator refuses.
+    scale, height, width, ratio, aligned = args
+    return roi_align(input, rois, (height, width), scale, ratio, aligned)
 
 
 def _alert_unless_served(original: Any, caller: str) -> None:

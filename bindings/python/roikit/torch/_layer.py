@@ -73,7 +73,7 @@ def call(name: str, *args: Any, only_checks: bool = False) -> Any:
     handles = (c.c_void_p * (5 + sum(len(each) for each in args if isinstance(each, list))))()
     status = native.roikit_torch_call(_INDICES[name], stack, only_checks, handles)
     if status == DECLINED:
-        _take_arguments(schema, stack)
+        _take_arguments(_INDICES[name], stack)
     elif status:
         raise _CLASSES[status](native.roikit_torch_message(None).decode())
     results = [_tensor(handle) for handle in handles if handle]
@@ -82,20 +82,24 @@ def call(name: str, *args: Any, only_checks: bool = False) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _take_arguments(schema: Any, stack: Any) -> list[Any]:
+_READERS: dict[str, Callable[[int], Any]] = {
+    "Tensor": _tensor,
+    "float": lambda word: struct.unpack("d", struct.pack("Q", word))[0],
+    "int": lambda word: c.c_int64(word).value,
+    "bool": lambda word: bool(word & 1),
+}
+_TYPES = [[str(each.type) for each in schema.arguments] for schema in SCHEMAS]
+
+
+def _take_arguments(index: int, stack: Any) -> list[Any]:
     """The arguments of one of torchvision's operators, which have no lists."""
-    readers: dict[str, Callable[[int], Any]] = {
-        "Tensor": _tensor,
-        "float": lambda word: struct.unpack("d", struct.pack("Q", word))[0],
-        "int": lambda word: c.c_int64(word).value,
-        "bool": lambda word: bool(word & 1),
-    }
-    return [readers[str(each.type)](stack[at]) for at, each in enumerate(schema.arguments)]
+    return [_READERS[kind](stack[at]) for at, kind in enumerate(_TYPES[index])]
 
 
-def _run_original(index: int, stack: Any) -> int:
+def _run_original(index: int, address: int) -> int:
     try:
-        args = _take_arguments(SCHEMAS[index], stack)
+        stack = (c.c_uint64 * len(_TYPES[index])).from_address(address)
+        args = _take_arguments(index, stack)
         device = "CUDA" if any(getattr(each, "is_cuda", False) for each in args) else "CPU"
         original = originals.get(SCHEMAS[index].name, {}).get(device)
         if original is None:
@@ -115,7 +119,7 @@ def _on_handle(function: Callable[..., Any]) -> Callable[..., int]:
     def run(handle: int, *others: Any) -> int:
         try:
             function(tensor := _tensor(handle), *others)
-        except BaseException:  # The layer reports that this step failed.
+        except Exception:  # The layer reports that this step failed.
             traceback.print_exc()
             return 0
         return _word(tensor, [])
@@ -123,7 +127,7 @@ def _on_handle(function: Callable[..., Any]) -> Callable[..., int]:
     return run
 
 
-def _fill(tensor: torch.Tensor, counts: bool) -> None:
+def _fill(tensor: torch.Tensor, counts: int) -> None:
     rows = tensor.flatten(1) if counts else tensor.zero_()
     if counts:
         rows.copy_(torch.arange(rows.shape[1], device=rows.device))
@@ -146,25 +150,24 @@ def find(name: bytes) -> int | None:
     return c.cast(found[0], c.c_void_p).value if found else None
 
 
-def _callback(function: Callable[..., Any], result: Any, *arguments: Any) -> Any:
-    # Under `torch.compile`, any frame that an operator starts outside a graph would be traced.
-    pointer = c.CFUNCTYPE(result, *arguments)(torch.compiler.disable(function))
-    c.pythonapi.Py_IncRef(c.py_object(pointer))  # The layer keeps it.
-    return c.cast(pointer, c.c_void_p)
-
-
-_errors = c.CDLL(bundled("libroikit_python_errors.so"))
-c.py_object.in_dll(_errors, "roikit_exception_classes").value = _CLASSES
-# The fields of `Host`, in abi.rs.
-_HOST = (c.c_void_p * 7)(
-    _callback(lambda name: find(name), c.c_void_p, c.c_char_p),
-    c.cast(_errors.roikit_throw, c.c_void_p),
-    _callback(_allows_tf32, c.c_bool),
-    _callback(_on_handle(_fill), c.c_void_p, c.c_void_p, c.c_bool),
-    _callback(_on_handle(reuse_memory), c.c_void_p, c.c_void_p) if IS_NATIVE else None,
-    _callback(_run_original, c.c_int32, c.c_size_t, c.POINTER(c.c_uint64)),
-    _callback(_must_compute, c.c_bool),
-)
+# In the order of `Callback`, in python_host.cc. Under `torch.compile`, any frame that an operator
+# starts outside a graph would be traced.
+_CALLBACKS: Any = [
+    torch.compiler.disable(each)
+    for each in [
+        lambda name, _: find(c.string_at(name)) or 0,
+        lambda *_: _allows_tf32(),
+        _on_handle(_fill),
+        _on_handle(lambda tensor, _: IS_NATIVE and reuse_memory(tensor)),
+        _run_original,
+        lambda *_: _must_compute(),
+    ]
+]
+_host = c.CDLL(bundled("libroikit_python_host.so"))
+for _name, _list in [("roikit_exception_classes", _CLASSES), ("roikit_callbacks", _CALLBACKS)]:
+    c.pythonapi.Py_IncRef(c.py_object(_list))  # The layer outlives this module.
+    c.py_object.in_dll(_host, _name).value = _list
+_HOST = c.byref(c.c_void_p.in_dll(_host, "roikit_host"))
 
 
 def load() -> None:
@@ -202,6 +205,8 @@ def _try_card(index: int) -> bool:
         try:
             zeros = torch.zeros(1, 1, 1, 5, device=index)
             torch.ops.roikit.roi_align(zeros, zeros[0, 0], [1, 1], 1.0, 1, False, False, False)
+        except torch.OutOfMemoryError:
+            raise  # It says nothing of the card, and so is not remembered.
         except (AssertionError, RuntimeError, ValueError):
             return False
     return True
