@@ -1,5 +1,7 @@
 """`mmcv._ext` as a whole: when it is missing, broken or compiled."""
 
+import pickle
+
 import pytest
 import torch
 from mmcv import _ext, ops
@@ -29,6 +31,20 @@ def test_batched_nms_of_half_boxes(dtype, split_thr, on_mmcv):
     assert kept.tolist() == [0, 2, 4]
     expected, _ = on_mmcv(ops.batched_nms, boxes.float(), scores, classes, config)
     torch.testing.assert_close(got, expected.to(dtype), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("alias", [torch.Tensor.flatten, torch.Tensor.detach, torch.Tensor.numpy])
+def test_an_alias_of_the_output_sees_the_result(alias):
+    output, none = torch.zeros(1, 2, 3, 3), torch.zeros(0)
+    seen = alias(output)
+    data, rois = torch.ones(1, 2, 6, 6), torch.tensor([[0.0, 1, 1, 4, 4]])
+    _ext.roi_align_forward(data, rois, output, none, none, 3, 3, 1.0, 2, 1, True)
+    assert seen.sum() == output.sum() == 18
+
+
+@pytest.mark.parametrize("function", [ops.roi_align, ops.deform_roi_pool])
+def test_a_function_pickles(function):
+    assert pickle.loads(pickle.dumps(function)) is function
 
 
 def test_the_rotated_kernels_take_the_keywords_of_mmcv_1_3():

@@ -28,3 +28,9 @@ CASES = {
 def test_a_layer_is_traced(case):
     build, *inputs = case
     assert_every_tracer_follows(build(), *inputs)
+
+
+def test_a_maximum_of_a_channels_last_map_compiles_as_one_graph():
+    layer, data = ops.RoIAlign(2, pool_mode="max"), DATA.to(memory_format=torch.channels_last)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(data, ROIS), layer(data, ROIS))

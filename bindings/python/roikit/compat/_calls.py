@@ -53,11 +53,16 @@ def require_shape(tensor: torch.Tensor, shape: tuple[int, ...], name: str) -> No
         raise ValueError(f"{name}: has shape {tuple(tensor.shape)}, expected {tuple(shape)}")
 
 
+def _has_no_alias(tensor: torch.Tensor) -> bool:
+    storage = tensor.untyped_storage()  # This object is one use, and the tensor another.
+    return torch._C._storage_Use_Count(storage._cdata) == 2 and storage.resizable()
+
+
 def write(target: torch.Tensor, result: torch.Tensor) -> None:
     """Give the caller's tensor a result. One that owns its memory takes the result's instead."""
     require_shape(target, result.shape, "output")
     is_alike = target.dtype == result.dtype and target.stride() == result.stride()
-    if is_eager(target) and is_alike and target._base is None and target.device == result.device:
+    if is_eager(target) and is_alike and target.device == result.device and _has_no_alias(target):
         target.set_(result.untyped_storage(), 0, result.shape, result.stride())
     else:
         target.copy_(result)

@@ -47,11 +47,13 @@ def serve(module: ModuleType) -> None:
             input.is_cpu or (input.is_cuda and not is_compiled)
         )
         # mmcv's own function has the rule for ONNX, and gives every gradient contiguous.
-        if is_ours and input.is_contiguous() and not is_tracing():
+        is_plain = torch.compiler.is_compiling() or input.is_contiguous()
+        if is_ours and is_plain and not is_tracing():
             try:
                 return ours(input, rois, *settings)
             except (TypeError, ValueError):
                 pass  # Its kernel raises as mmcv's would, or leaves the call to that.
         return original(input, rois, *settings)
 
+    function.__module__, function.__qualname__ = module.__name__, name  # For pickle.
     vars(module)[name] = function
