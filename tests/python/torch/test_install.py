@@ -212,7 +212,8 @@ for arguments in [(rois, 1.0, 7, 7, 2, False), (rois[:1], 1.0, 1, 1, 257, False)
     steps = [interrupt, functools.partial(pool, *arguments)]
     try:
         # No bytecode runs between the steps, so the signal is still pending in the kernel.
-        list(map(operator.methodcaller("__call__"), steps))
+        with torch.inference_mode():  # torchvision's autograd kernel may be Python.
+            list(map(operator.methodcaller("__call__"), steps))
         print("no interrupt")
     except KeyboardInterrupt:
         print(len(pool(*arguments)))
