@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..torch import multi_scale_deformable_attention
+from ..torch._arguments import is_eager
 from ._calls import take_cpu_calls
 
 
@@ -45,24 +46,15 @@ class Sampling:
                 f"input: has shape {tuple(input.shape)}, expected (N, H, W, {channels})"
             )
         self.value = input.flatten(1, 2).unflatten(2, (window.group, window.group_channels))
-        self.level = height, width = input.shape[1:3]
-        like = input.new_empty(0, dtype=torch.promote_types(input.dtype, torch.float32))
-        y = _axis(like, height, window.offset_scale, *window[0:8:2])
-        x = _axis(like, width, window.offset_scale, *window[1:8:2])
-        self.shape = (input.shape[0], y.shape[0], x.shape[0], window.group)
-        # A location is the sum of its row's y, its column's x, and its offset. Each is spelled out
-        # for a whole pixel of the output, as PyTorch is slow along a short axis.
-        taps = like.new_zeros(y.shape[0] + x.shape[0], window.group, x.shape[1], y.shape[1], 2)
-        taps[: y.shape[0], ..., 1] = y[:, None, None]
-        taps[y.shape[0] :, ..., 0] = x[:, None, :, None]
-        taps = taps.flatten(2)
-        if remove_center:
-            center = 2 * (window.kernel_w // 2 * window.kernel_h + window.kernel_h // 2)
-            taps = torch.cat([taps[..., :center], taps[..., center + 2 :]], 2)
-        self.rows, self.columns = taps.split(self.shape[1:3])
-        self.per_offset = like.new_full(taps.shape[1:], window.offset_scale / width)
-        self.per_offset[:, 1::2].fill_(window.offset_scale / height)
-        self.points = taps.shape[2] // 2
+        self.level = input.shape[1:3]
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        # On a GPU, kept tensors would be tied to the stream or the graph that made them.
+        make = _kept_grid if is_eager(input) and input.is_cpu else _grid
+        self.rows, self.columns, self.per_offset = make(
+            *self.level, window, remove_center, dtype, input.device
+        )
+        self.shape = (input.shape[0], self.rows.shape[0], self.columns.shape[0], window.group)
+        self.points = self.rows.shape[2] // 2
 
     def by_group(self, tensor: torch.Tensor, count: int, name: str) -> torch.Tensor:
         """As (N, OH, OW, groups, count)."""
@@ -101,6 +93,38 @@ class Sampling:
             by_offset,
             by_weight.reshape(mask.shape),
         )
+
+
+def _grid(
+    height: int,
+    width: int,
+    window: Window,
+    remove_center: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[torch.Tensor, ...]:
+    """A location is the sum of its row's y, its column's x, and its offset times a factor.
+
+    Each of the three is spelled out for a whole pixel of the output, as PyTorch is slow along a
+    short axis.
+    """
+    like = torch.empty(0, dtype=dtype, device=device)
+    y = _axis(like, height, window.offset_scale, *window[0:8:2])
+    x = _axis(like, width, window.offset_scale, *window[1:8:2])
+    taps = like.new_zeros(y.shape[0] + x.shape[0], window.group, x.shape[1], y.shape[1], 2)
+    taps[: y.shape[0], ..., 1] = y[:, None, None]
+    taps[y.shape[0] :, ..., 0] = x[:, None, :, None]
+    taps = taps.flatten(2)
+    if remove_center:
+        center = 2 * (window.kernel_w // 2 * window.kernel_h + window.kernel_h // 2)
+        taps = torch.cat([taps[..., :center], taps[..., center + 2 :]], 2)
+    per_offset = like.new_full(taps.shape[1:], window.offset_scale / width)
+    per_offset[:, 1::2].fill_(window.offset_scale / height)
+    return *taps.split([y.shape[0], x.shape[0]]), per_offset
+
+
+# A kept tensor may be used in training, which one from inference mode could not be.
+_kept_grid = functools.lru_cache(maxsize=16)(torch.inference_mode(False)(_grid))
 
 
 def _axis(
