@@ -46,12 +46,12 @@ class Sampling:
                 f"input: has shape {tuple(input.shape)}, expected (N, H, W, {channels})"
             )
         self.value = input.flatten(1, 2).unflatten(2, (window.group, window.group_channels))
-        self.level = input.shape[1:3]
+        self.level = height, width = input.shape[1:3]
         dtype = torch.promote_types(input.dtype, torch.float32)
         # On a GPU, kept tensors would be tied to the stream or the graph that made them.
         make = _kept_grid if is_eager(input) and input.is_cpu else _grid
         self.rows, self.columns, self.per_offset = make(
-            *self.level, window, remove_center, dtype, input.device
+            height, width, window, remove_center, dtype, input.device
         )
         self.shape = (input.shape[0], self.rows.shape[0], self.columns.shape[0], window.group)
         self.points = self.rows.shape[2] // 2
