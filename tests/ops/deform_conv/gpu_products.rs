@@ -1,11 +1,10 @@
 //! What the GPU's GEMMs round, and what they must not.
 
 use roikit::DType::{self, BF16, F16, F32, F64};
-use roikit::{Options, Result};
 
 use super::Case;
-use crate::harness::gpu::Gpu;
-use crate::harness::{Array, Body, Buffer, Call, Operator, Plan, Rng, Target};
+use crate::harness::gpu::{Altered, Gpu};
+use crate::harness::{Array, Call, Operator, Plan, Rng, Target};
 
 /// The root mean square of the error, as a share of that of the result.
 fn relative_error(got: &Array, expected: &Array) -> f64 {
@@ -105,27 +104,6 @@ fn an_infinite_float16_gradient_reaches_its_own_image_alone() {
     assert_eq!(second, &finite.values[8 * 4 * 4..]);
 }
 
-#[derive(Debug)]
-struct AllowingTf32;
-
-impl Target for AllowingTf32 {
-    fn run(&self, _: &mut [Buffer], _: &mut [Buffer], _: Body) -> Result<()> {
-        unreachable!("the tester says what is needed")
-    }
-
-    fn run_in(
-        &self,
-        workspace: usize,
-        inputs: &mut [Buffer],
-        outputs: &mut [Buffer],
-        body: Body,
-    ) -> Result<()> {
-        Gpu::Bare.run_in(workspace, inputs, outputs, &|inputs, outputs, options: &Options| {
-            body(inputs, outputs, &options.allow_tf32(true))
-        })
-    }
-}
-
 /// The error with TF32, or without it, of the output and of the gradients that pass through a GEMM.
 fn errors(dtype: DType, target: &dyn Target) -> Vec<f64> {
     let case = Case { bias: false, ..Case::new([1, 32, 8, 8], 64, [3, 3]) };
@@ -140,6 +118,6 @@ fn errors(dtype: DType, target: &dyn Target) -> Vec<f64> {
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn tf32_is_used_only_where_it_is_allowed() {
     assert!(errors(F32, &Gpu::Bare).iter().all(|&error| error < 1e-5));
-    assert!(errors(F32, &AllowingTf32).iter().all(|&error| error < 2f64.powi(-10)));
-    assert!(errors(F64, &AllowingTf32).iter().all(|&error| error < 1e-13));
+    assert!(errors(F32, &Altered::AllowingTf32).iter().all(|&error| error < 2f64.powi(-10)));
+    assert!(errors(F64, &Altered::AllowingTf32).iter().all(|&error| error < 1e-13));
 }

@@ -163,6 +163,39 @@ impl Gpu {
     }
 }
 
+/// [`Gpu::Bare`], with one thing about the call changed.
+#[derive(Clone, Copy, Debug)]
+pub enum Altered {
+    /// Lends this many bytes less than is asked for.
+    ShortBy(usize),
+    AllowingTf32,
+}
+
+impl Target for Altered {
+    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        self.run_in(0, inputs, outputs, body)
+    }
+
+    fn run_in(
+        &self,
+        workspace: usize,
+        inputs: &mut [Buffer],
+        outputs: &mut [Buffer],
+        body: Body,
+    ) -> Result<()> {
+        match *self {
+            Self::ShortBy(bytes) => {
+                Gpu::Bare.run_in(workspace.saturating_sub(bytes), inputs, outputs, body)
+            }
+            Self::AllowingTf32 => {
+                Gpu::Bare.run_in(workspace, inputs, outputs, &|inputs, outputs, options| {
+                    body(inputs, outputs, &options.allow_tf32(true))
+                })
+            }
+        }
+    }
+}
+
 impl Target for Gpu {
     fn is_gpu(&self) -> bool {
         true

@@ -1,10 +1,10 @@
 //! What must hold for the operators on a GPU alone.
 
 use roikit::DType::F32;
-use roikit::{ErrorKind, Result};
+use roikit::ErrorKind;
 
-use super::gpu::Gpu;
-use super::{Body, Buffer, Call, Operator, Plan, Target, assert_refused};
+use super::gpu::{Altered, Gpu};
+use super::{Call, Operator, Plan, assert_refused};
 
 pub fn check_dense(case: &impl Operator) {
     for call in Call::both(case, F32) {
@@ -53,30 +53,10 @@ pub fn a_bad_row_gives_nan_and_no_gradient(case: &impl Operator, faults: &[(usiz
     }
 }
 
-/// Lends this many bytes less than is asked for.
-#[derive(Debug)]
-struct Short(usize);
-
-impl Target for Short {
-    fn run(&self, _: &mut [Buffer], _: &mut [Buffer], _: Body) -> Result<()> {
-        unreachable!("the tester says what is needed")
-    }
-
-    fn run_in(
-        &self,
-        workspace: usize,
-        inputs: &mut [Buffer],
-        outputs: &mut [Buffer],
-        body: Body,
-    ) -> Result<()> {
-        Gpu::Bare.run_in(workspace.saturating_sub(self.0), inputs, outputs, body)
-    }
-}
-
 pub fn a_missing_or_short_workspace_is_refused(case: &impl Operator) {
     for call in Call::both(case, F32) {
         let needed = case.workspace(&call.inputs[call.is_backward.into()..], call.is_backward);
-        for short in [Short(1), Short(usize::MAX)] {
+        for short in [Altered::ShortBy(1), Altered::ShortBy(usize::MAX)] {
             let words = ["workspace", &needed.to_string()];
             assert_refused(call.try_run(&short, Plan::NCHW), ErrorKind::InvalidArgument, &words);
         }
