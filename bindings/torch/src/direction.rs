@@ -15,6 +15,8 @@ const CHECKED_FROM: f64 = 1e6;
 
 pub type View = *const roikit_tensor;
 type Options = *const roikit_options;
+/// Takes whether the call is backward.
+type WorkspaceSize<'a> = &'a dyn Fn(i32, *mut usize) -> roikit_status;
 
 /// The C functions of an operator, with one call's inputs and parameters bound.
 pub struct Functions<'a> {
@@ -25,8 +27,8 @@ pub struct Functions<'a> {
     pub forward: &'a dyn Fn(View, Options) -> roikit_status,
     /// Takes the output's gradient, and a view or null for each gradient.
     pub backward: &'a dyn Fn(View, &[View], Options) -> roikit_status,
-    /// Takes whether the call is backward. Without it, the operator needs no workspace.
-    pub workspace_size: Option<&'a dyn Fn(i32, *mut usize) -> roikit_status>,
+    /// Without it, the operator needs no workspace.
+    pub workspace_size: Option<WorkspaceSize<'a>>,
 }
 
 /// A struct of the C ABI as its `_init` function leaves it.
@@ -69,7 +71,9 @@ impl Functions<'_> {
             return Ok(vec![]);
         }
         let output = features.allocate(dtype, shape, call.int("channels_last") != 0)?;
-        self.launch(call, features, |options| (self.forward)(&output.view, options))?;
+        launch(call, features, self.workspace_size, |options| {
+            (self.forward)(&output.view, options)
+        })?;
         Ok(vec![output])
     }
 
@@ -114,45 +118,46 @@ impl Functions<'_> {
         let view =
             |each: &Option<Tensor>| each.as_ref().map_or(null(), |grad| &raw const grad.view);
         let views: Vec<View> = grads.iter().map(view).collect();
-        self.launch(call, grad, |options| (self.backward)(&grad.view, &views, options))?;
+        launch(call, grad, self.workspace_size, |options| {
+            (self.backward)(&grad.view, &views, options)
+        })?;
         Ok(grads.into_iter().flatten().collect())
     }
+}
 
-    /// Calls `function` with the options for the device of `like`.
-    fn launch(
-        &self,
-        call: &Call,
-        like: &Tensor,
-        function: impl Fn(Options) -> roikit_status,
-    ) -> Result<()> {
-        // SAFETY: that is this struct's `_init` function.
-        let mut options = unsafe { defaults(roikit_options_init) };
-        options.truncate_image_index = 1; // As in torchvision and DCNv2.
-        options.skip_non_finite_points = call.int("skip_non_finite");
-        if like.is_cpu() {
-            // PyTorch's threads spin between operators, and would compete with a second pool.
-            options.parallel = torch().openmp();
-            // SAFETY: it takes nothing, and any thread may call it.
-            options.num_threads = unsafe { (torch().num_threads)() }.into();
-            return check(function(&options));
-        }
-        let stream = torch().cuda.as_ref().map_or(1, |api| {
-            // SAFETY: it only writes the stream of a device, which it checks.
-            unsafe {
-                (api.aoti_torch_get_current_cuda_stream)(like.view.device_id, &mut options.stream)
-            }
-        });
-        check_torch(stream, "give its CUDA stream")?;
-        let is_product = like.dtype == "float32" && call.has("weight");
-        options.allow_tf32 = (is_product && (host().allows_tf32)()).into();
-        if let Some(query) = self.workspace_size {
-            check(query(call.has("grad_output").into(), &mut options.workspace_size))?;
-        }
-        // Once freed, PyTorch's allocator reuses this memory only for later work on this stream.
-        let bytes = [options.workspace_size as i64];
-        let workspace =
-            (bytes[0] > 0).then(|| like.allocate("uint8", &bytes, false)).transpose()?;
-        options.workspace = workspace.as_ref().map_or(options.workspace, |each| each.view.data);
-        check(function(&options))
+/// Calls `function` with the options for the device of `like`.
+pub fn launch(
+    call: &Call,
+    like: &Tensor,
+    workspace_size: Option<WorkspaceSize>,
+    function: impl Fn(Options) -> roikit_status,
+) -> Result<()> {
+    // SAFETY: that is this struct's `_init` function.
+    let mut options = unsafe { defaults(roikit_options_init) };
+    options.truncate_image_index = 1; // As in torchvision and DCNv2.
+    options.skip_non_finite_points = call.int("skip_non_finite");
+    if like.is_cpu() {
+        // PyTorch's threads spin between operators, and would compete with a second pool.
+        options.parallel = torch().openmp();
+        // SAFETY: it takes nothing, and any thread may call it.
+        options.num_threads = unsafe { (torch().num_threads)() }.into();
+        return check(function(&options));
     }
+    let stream = torch().cuda.as_ref().map_or(1, |api| {
+        // SAFETY: it only writes the stream of a device, which it checks.
+        unsafe {
+            (api.aoti_torch_get_current_cuda_stream)(like.view.device_id, &mut options.stream)
+        }
+    });
+    check_torch(stream, "give its CUDA stream")?;
+    let is_product = like.dtype == "float32" && call.has("weight");
+    options.allow_tf32 = (is_product && (host().allows_tf32)()).into();
+    if let Some(query) = workspace_size {
+        check(query(call.has("grad_output").into(), &mut options.workspace_size))?;
+    }
+    // Once freed, PyTorch's allocator reuses this memory only for later work on this stream.
+    let bytes = [options.workspace_size as i64];
+    let workspace = (bytes[0] > 0).then(|| like.allocate("uint8", &bytes, false)).transpose()?;
+    options.workspace = workspace.as_ref().map_or(options.workspace, |each| each.view.data);
+    check(function(&options))
 }

@@ -130,7 +130,10 @@ unsafe extern "C-unwind" fn boxed<const INDEX: usize>(stack: *mut u64, _: u64, _
 macro_rules! boxed {
     ($($index:literal)*) => { [$(boxed::<$index> as Boxed),*] };
 }
-static BOXED: [Boxed; 23] = boxed!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22);
+/// At least one for each operator.
+static BOXED: [Boxed; 32] = boxed!(
+    0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31
+);
 
 fn dispatcher() -> &'static Dispatcher {
     torch().dispatcher.as_ref().expect("only PyTorch 2.10 and later get native kernels")

@@ -19,6 +19,7 @@ from .._library import isa
 from . import _layer
 from ._arguments import is_eager
 from ._pyramid import pool_for_torchvision
+from ._replacing import standing_in
 from ._roi_align import roi_align
 
 _NAMES = [each.name for each in _layer.SCHEMAS if each.name.startswith("torchvision::")]
@@ -96,15 +97,14 @@ def _pool_pyramid(original: Any, maps: list[torch.Tensor], *args: Any) -> Any:
 
 def _wrap(module: str, name: str, wrapper: Callable[..., Any]) -> None:
     """Until `uninstall`, call `wrapper` with a module's function and its arguments."""
-    original = getattr(sys.modules[module], name)
+    owner = sys.modules[module]
+    original = getattr(owner, name)
 
-    @functools.wraps(original)
-    def wrapped(*args: Any, **options: Any) -> Any:
+    def positional(original: Any, *args: Any, **options: Any) -> Any:
         return original(*args, **options) if options else wrapper(original, *args)
 
-    wrapped.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
-    setattr(sys.modules[module], name, wrapped)
-    _undo.callback(setattr, sys.modules[module], name, original)
+    setattr(owner, name, standing_in(original, positional))
+    _undo.callback(setattr, owner, name, original)
 
 
 def _serve(library: torch.library.Library, name: str) -> None:

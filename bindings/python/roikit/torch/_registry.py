@@ -63,6 +63,9 @@ class Kernel:
     rule, so each argument keeps its dtype.
     """
 
+    # Without one, a result is no part of autograd's graph, and a call does not pass through Python.
+    has_gradient = True
+
     def __init__(self, name: str, fake: Callable[[Named], Any]) -> None:
         self.op: Any = getattr(torch.ops.roikit, name).default
         op, arguments = self.op, self.op._schema.arguments
@@ -76,7 +79,8 @@ class Kernel:
         untraced: Any = torch.compiler.disable
         for device in () if _layer.IS_NATIVE else ("CPU", "CUDA"):
             _LIBRARY.impl(name, untraced(functools.partial(_layer.call, op.name())), device)
-        _LIBRARY.impl(name, untraced(self._autograd), "Autograd")
+        rule = untraced(self._autograd) if self.has_gradient else torch.library.fallthrough_kernel
+        _LIBRARY.impl(name, rule, "Autograd")
         _LIBRARY.impl(name, functools.partial(legacy_vmap_rule, op), "Batched")
         torch.library.register_fake(op, self._fake, lib=_LIBRARY)
         torch.library.register_vmap(op, functools.partial(vmap_rule, op), lib=_LIBRARY)
@@ -137,6 +141,13 @@ class Kernel:
         if first != "grad_output" and not any(symbolic):
             _layer.call(self.op.name(), *args, only_checks=True)
         return self._results(call)
+
+
+class WithoutGradient(Kernel):
+    has_gradient = False
+
+    def __call__(self, *args: Any) -> Any:
+        return self.op(*args)
 
 
 def _tensors(call: Named) -> list[tuple[str, torch.Tensor]]:
