@@ -28,6 +28,15 @@
 // `method`: take the nearest pixel. A tie goes to the higher index.
 #define ROIKIT_NEAREST 1
 
+// Soft-NMS's `method`: a score becomes 0 if the IoU is at least the threshold.
+#define ROIKIT_SOFT_NMS_HARD 0
+
+// Soft-NMS's `method`: it is multiplied by `1 - iou` if the IoU is at least the threshold.
+#define ROIKIT_SOFT_NMS_LINEAR 1
+
+// Soft-NMS's `method`: it is multiplied by `exp(-iou * iou / sigma)`.
+#define ROIKIT_SOFT_NMS_GAUSSIAN 2
+
 // `mode`: a bin is the mean of its samples. In every mode, a sample off the map counts as 0.
 #define ROIKIT_AVG 0
 
@@ -137,6 +146,20 @@ typedef struct roikit_options {
   int64_t allow_tf32;
 } roikit_options;
 
+// What `roikit_box_iou_rotated` computes.
+typedef struct roikit_box_iou_rotated_params {
+  // Set by `roikit_box_iou_rotated_params_init`.
+  size_t size;
+  // 1 to pair each box only with the one in the same row. Default 0.
+  int64_t aligned;
+  // 1 to divide the intersection by the first box's area, and not by the union. Default 0.
+  int64_t over_first;
+  // As in `roikit_nms_rotated_params`.
+  int64_t radians;
+  // As in `roikit_nms_rotated_params`.
+  int64_t clockwise;
+} roikit_box_iou_rotated_params;
+
 // What `roikit_crop_and_resize` computes.
 typedef struct roikit_crop_and_resize_params {
   // Set by `roikit_crop_and_resize_params_init`.
@@ -191,6 +214,52 @@ typedef struct roikit_deform_psroi_pool_params {
   // offset makes its bin NaN. Default 0: MXNet's bins.
   int64_t aligned;
 } roikit_deform_psroi_pool_params;
+
+// What `roikit_nms` computes.
+typedef struct roikit_nms_params {
+  // Set by `roikit_nms_params_init`.
+  size_t size;
+  // A kept box suppresses those whose IoU with it is above this. Default 0.5.
+  double iou_threshold;
+  // Only boxes that score above this take part. With -INFINITY, the default, all do.
+  double score_threshold;
+  // 1 if an IoU that equals the threshold suppresses too. Default 0.
+  int64_t inclusive;
+  // 0, the default, or 1: a box's width is `x2 - x1 + offset`.
+  int64_t offset;
+} roikit_nms_params;
+
+// What `roikit_nms_rotated` computes.
+typedef struct roikit_nms_rotated_params {
+  // Set by `roikit_nms_rotated_params_init`.
+  size_t size;
+  // As in `roikit_nms_params`.
+  double iou_threshold;
+  // As in `roikit_nms_params`.
+  double score_threshold;
+  // As in `roikit_nms_params`.
+  int64_t inclusive;
+  // 1 for angles in radians. Default 0, for degrees.
+  int64_t radians;
+  // 1 if a positive angle turns a box clockwise, with y pointing down. Default 0.
+  int64_t clockwise;
+} roikit_nms_rotated_params;
+
+// What `roikit_soft_nms` computes.
+typedef struct roikit_soft_nms_params {
+  // Set by `roikit_soft_nms_params_init`.
+  size_t size;
+  // How scores decay. Default `ROIKIT_SOFT_NMS_LINEAR`.
+  int64_t method;
+  // For the hard and the linear method. Default 0.3.
+  double iou_threshold;
+  // For the Gaussian method, where it is positive. Default 0.5.
+  double sigma;
+  // A box is dropped once its score is below this. The best box never is. Default 0.001.
+  double min_score;
+  // As in `roikit_nms_params`.
+  int64_t offset;
+} roikit_soft_nms_params;
 
 // What multi-scale ROIAlign computes.
 typedef struct roikit_multi_scale_roi_align_params {
@@ -324,6 +393,21 @@ roikit_status roikit_multi_scale_deformable_attention_backward(const struct roik
                                                                const struct roikit_tensor *grad_attention_weights,
                                                                int32_t grad_attention_weights_req,
                                                                const struct roikit_options *options);
+
+// Sets the defaults: `roikit_box_iou_rotated_params_init(&params, sizeof params)`.
+void roikit_box_iou_rotated_params_init(struct roikit_box_iou_rotated_params *params, size_t size);
+
+// The intersection over union of rotated boxes, computed in float64.
+//
+// `boxes1` is (N, 5) and `boxes2` is (M, 5), with rows of (cx, cy, w, h, angle). `output` is (N, M),
+// or (N) if aligned, with the dtype of `boxes1`. A box overlaps nothing if a side is not positive,
+// or if a value is not finite.
+roikit_status roikit_box_iou_rotated(const struct roikit_tensor *boxes1,
+                                     const struct roikit_tensor *boxes2,
+                                     const struct roikit_box_iou_rotated_params *params,
+                                     const struct roikit_tensor *output,
+                                     int32_t output_req,
+                                     const struct roikit_options *options);
 
 // ROIAlign with the arguments of Caffe2's `ROIAlignForward`, on dense CPU buffers.
 //
@@ -615,6 +699,67 @@ int32_t roikit_gpu_event_is_pending(const void *event);
 
 // Frees an event, pending or not. NULL is ignored.
 void roikit_gpu_event_destroy(void *event);
+
+// Sets the defaults: `roikit_nms_params_init(&params, sizeof params)`.
+void roikit_nms_params_init(struct roikit_nms_params *params, size_t size);
+
+// Gives the bytes of `options->workspace` that `roikit_nms` needs for these boxes.
+// It is 0 on the CPU. No element is read.
+roikit_status roikit_nms_workspace_size(const struct roikit_tensor *boxes, size_t *workspace_size);
+
+// Greedy non-maximum suppression: takes the boxes by falling score, with ties by index, and keeps
+// each that no kept box of its class suppresses. On a GPU it needs a workspace, and does not wait.
+//
+// `boxes` is (N, 4) with rows of (x1, y1, x2, y2), and `scores` is (N). Each is float32, float64,
+// float16 or bfloat16. `classes` is (N) integers, or NULL.
+//
+// `indices` is int64 (K), and gets the kept rows, best first, and then -1. No more than K boxes
+// are kept, so N is no limit. `count` is int64 (1) on the same device, and gets their number.
+//
+// No value is an error. A NaN score ranks first. A box with a NaN coordinate is kept, and
+// suppresses none. An empty or inverted box overlaps no other.
+roikit_status roikit_nms(const struct roikit_tensor *boxes,
+                         const struct roikit_tensor *scores,
+                         const struct roikit_tensor *classes,
+                         const struct roikit_nms_params *params,
+                         const struct roikit_tensor *indices,
+                         const struct roikit_tensor *count,
+                         const struct roikit_options *options);
+
+// Sets the defaults: `roikit_nms_rotated_params_init(&params, sizeof params)`.
+void roikit_nms_rotated_params_init(struct roikit_nms_rotated_params *params, size_t size);
+
+// Gives the bytes of `options->workspace` that `roikit_nms_rotated` needs for these boxes.
+// It is 0 on the CPU. No element is read.
+roikit_status roikit_nms_rotated_workspace_size(const struct roikit_tensor *boxes,
+                                                size_t *workspace_size);
+
+// `roikit_nms` of boxes (N, 5) with rows of (cx, cy, w, h, angle), by the IoU that
+// `roikit_box_iou_rotated` gives.
+roikit_status roikit_nms_rotated(const struct roikit_tensor *boxes,
+                                 const struct roikit_tensor *scores,
+                                 const struct roikit_tensor *classes,
+                                 const struct roikit_nms_rotated_params *params,
+                                 const struct roikit_tensor *indices,
+                                 const struct roikit_tensor *count,
+                                 const struct roikit_options *options);
+
+// Sets the defaults: `roikit_soft_nms_params_init(&params, sizeof params)`.
+void roikit_soft_nms_params_init(struct roikit_soft_nms_params *params, size_t size);
+
+// Soft-NMS, as mmcv's: keeps the best box, lowers the scores of those of its class that overlap it,
+// and repeats with the rest. It runs on the CPU only.
+//
+// `new_scores` is (K), with the dtype of `scores`. It gets the score that each box had when it was
+// kept, and then zeros. The other tensors are as for `roikit_nms`.
+roikit_status roikit_soft_nms(const struct roikit_tensor *boxes,
+                              const struct roikit_tensor *scores,
+                              const struct roikit_tensor *classes,
+                              const struct roikit_soft_nms_params *params,
+                              const struct roikit_tensor *indices,
+                              const struct roikit_tensor *count,
+                              const struct roikit_tensor *new_scores,
+                              const struct roikit_options *options);
 
 // Sets the defaults: `roikit_multi_scale_roi_align_params_init(&params, sizeof params)`.
 void roikit_multi_scale_roi_align_params_init(struct roikit_multi_scale_roi_align_params *params,

@@ -265,6 +265,26 @@ impl<'a> Tensor<'a> {
         Some(values)
     }
 
+    /// A row of a matrix on the CPU.
+    #[inline(always)]
+    pub(crate) fn get_row<const N: usize>(&self, row: usize) -> [f64; N] {
+        match self.get_f32::<N>(row, 0) {
+            Some(values) => values.map(f64::from),
+            None => std::array::from_fn(|column| self.get([row, column])),
+        }
+    }
+
+    /// One element of a vector of integers on the CPU, in 64 bits, which an f64 would not hold.
+    #[inline(always)]
+    pub(crate) fn get_integer(&self, index: usize) -> u64 {
+        if !matches!(self.dtype, DType::I64 | DType::U64) {
+            return self.get([index]) as i64 as u64;
+        }
+        self.assert_holds(&[index]);
+        // SAFETY: an element of the view, which has 64 bits and is aligned and readable.
+        unsafe { *self.address(&[index]).cast() }
+    }
+
     /// The addresses from the lowest element to the end of the highest.
     fn bytes(&self) -> Range<usize> {
         let size = self.dtype.size();

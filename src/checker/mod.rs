@@ -1,5 +1,5 @@
-//! The one checker of calls. It alone makes the [`Forward`] and [`Backward`] calls that engines take,
-//! and the [`Output`]s that they may write to.
+//! The one checker of calls. It alone makes the [`Forward`], [`Backward`] and [`Selection`] calls that
+//! engines take, and the [`Output`]s that they may write to.
 //!
 //! A checked call proves that:
 //! - each tensor has the rank and a dtype that its [`Input`] allows;
@@ -11,10 +11,12 @@
 mod argument;
 mod arguments;
 mod input;
+mod selection;
 
 pub(crate) use argument::Argument;
 pub(crate) use arguments::Arguments;
 pub(crate) use input::{DTypes, Gradient, Input};
+pub(crate) use selection::Selection;
 
 use self::argument::Name;
 use crate::dtype::DType;

@@ -2,6 +2,7 @@
 //!
 //! - [`pooling`], [`deform_conv`] and [`attention`]: the engines. They plan a checked call, obtain all
 //!   its scratch, and only then run tasks, which cannot fail. No result depends on the split into tasks.
+//! - [`detection`]: NMS and the overlap of rotated boxes.
 //! - [`memory`]: views, and moving data between the caller's layout and scratch.
 //! - [`runtime`]: threads, tasks and scratch.
 //! - [`simd`]: the vector trait, and the choice of an instruction set.
@@ -9,6 +10,7 @@
 pub(crate) mod attention;
 mod carry;
 pub(crate) mod deform_conv;
+pub(crate) mod detection;
 mod memory;
 pub(crate) mod pooling;
 mod runtime;

@@ -1,9 +1,11 @@
 //! The layout of each C struct on 64-bit targets, asserted at compile time. Compiled programs
 //! depend on these numbers: a struct may gain fields at its end, and nothing else may change.
 
+use super::box_iou::roikit_box_iou_rotated_params;
 use super::crop::roikit_crop_and_resize_params;
 use super::deform_conv::roikit_deform_conv2d_params;
 use super::deform_pool::roikit_deform_psroi_pool_params;
+use super::nms::{roikit_nms_params, roikit_nms_rotated_params, roikit_soft_nms_params};
 use super::pyramid::roikit_multi_scale_roi_align_params;
 use super::roi_align::roikit_roi_align_params;
 use super::rotated::roikit_roi_align_rotated_params;
@@ -20,6 +22,15 @@ macro_rules! assert_layout {
             let _ = |$name { $($field: _),* }: $name| ();
         };
     };
+}
+
+assert_layout! {
+    roikit_box_iou_rotated_params, size 40,
+    size at 0,
+    aligned at 8,
+    over_first at 16,
+    radians at 24,
+    clockwise at 32,
 }
 
 assert_layout! {
@@ -65,6 +76,25 @@ assert_layout! {
 }
 
 assert_layout! {
+    roikit_nms_params, size 40,
+    size at 0,
+    iou_threshold at 8,
+    score_threshold at 16,
+    inclusive at 24,
+    offset at 32,
+}
+
+assert_layout! {
+    roikit_nms_rotated_params, size 48,
+    size at 0,
+    iou_threshold at 8,
+    score_threshold at 16,
+    inclusive at 24,
+    radians at 32,
+    clockwise at 40,
+}
+
+assert_layout! {
     roikit_options, size 88,
     size at 0,
     stream at 8,
@@ -98,6 +128,16 @@ assert_layout! {
     spatial_scale at 24,
     sampling_ratio at 32,
     aligned at 40,
+}
+
+assert_layout! {
+    roikit_soft_nms_params, size 48,
+    size at 0,
+    method at 8,
+    iou_threshold at 16,
+    sigma at 24,
+    min_score at 32,
+    offset at 40,
 }
 
 assert_layout! {

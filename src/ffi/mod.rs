@@ -6,6 +6,7 @@
 #![allow(clippy::missing_safety_doc)]
 
 mod attention;
+mod box_iou;
 mod caffe2;
 mod crop;
 mod deform_conv;
@@ -14,6 +15,7 @@ mod entry;
 mod event;
 #[cfg(target_pointer_width = "64")]
 mod layout;
+mod nms;
 mod pyramid;
 mod roi_align;
 mod rotated;
@@ -24,4 +26,5 @@ mod tensor;
 
 // For `bindings/torch`, which calls the shared library through these declarations.
 pub use self::{attention::*, crop::*, deform_conv::*, deform_pool::*, pyramid::*};
+pub use self::{box_iou::*, nms::*};
 pub use self::{roi_align::*, rotated::*, runtime::*, status::*, tensor::*};

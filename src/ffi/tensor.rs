@@ -165,10 +165,21 @@ pub(super) unsafe fn output<'a>(
             "{name}_req: is {req}, expected ROIKIT_WRITE, ROIKIT_ADD or ROIKIT_SKIP"
         ),
     }
+    // SAFETY: `overwritten` has the same precondition as this function.
+    Ok(Some(unsafe { overwritten(name, tensor) }?.accumulate(req == ROIKIT_ADD)))
+}
+
+/// An output that has no `req`.
+///
+/// # Safety
+/// As for [`output`].
+pub(super) unsafe fn overwritten<'a>(
+    name: &str,
+    tensor: *const roikit_tensor,
+) -> Result<TensorMut<'a>> {
     // SAFETY: the memory is writable for `'a`. No one else uses it, as operators refuse an output
     // that overlaps another argument.
-    let view = unsafe { TensorMut::from_view(input(name, tensor)?) };
-    Ok(Some(view.map_err(|error| error.about(name))?.accumulate(req == ROIKIT_ADD)))
+    unsafe { TensorMut::from_view(input(name, tensor)?) }.map_err(|error| error.about(name))
 }
 
 /// As [`output`], but a null tensor is skipped too.

@@ -10,6 +10,7 @@ pub(crate) mod attention;
 pub(crate) mod axis;
 pub(crate) mod convolution;
 mod mean;
+pub(crate) mod overlap;
 pub(crate) mod patch;
 pub(crate) mod point_run;
 pub(crate) mod points;

@@ -96,7 +96,7 @@ pub(super) trait Operator: Sized {
     }
 }
 
-fn check_workspace(options: &Options, needed: usize) -> Result<()> {
+pub(super) fn check_workspace(options: &Options, needed: usize) -> Result<()> {
     let given = if options.workspace == 0 { 0 } else { options.workspace_size };
     if given < needed {
         fail!(
@@ -108,7 +108,7 @@ fn check_workspace(options: &Options, needed: usize) -> Result<()> {
     Ok(())
 }
 
-fn cpu_only(inputs: &[Input], device: Device) -> Result<()> {
+pub(super) fn cpu_only(inputs: &[Input], device: Device) -> Result<()> {
     fail!(Unsupported, "{}: is on {device}, but this operator runs on the CPU only", inputs[0].name)
 }
 

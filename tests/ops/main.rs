@@ -13,6 +13,7 @@ mod bright_maps;
 mod crop;
 mod deform_conv;
 mod deform_pool;
+mod detection;
 mod fuzz;
 mod halves;
 mod harness;

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::marker::PhantomData;
 use std::mem::transmute_copy;
 
-use super::{Lanes, MAX_LANES, Simd, instructions};
+use super::{Compare, Lanes, MAX_LANES, Simd, instructions};
 use crate::dtype::{DType, Element, Real};
 use crate::options::Isa;
 
@@ -111,6 +111,27 @@ impl Lanes for Avx2<f32> {
     }
 }
 
+impl Compare for Avx2<f32> {
+    instructions! {
+        sub(a: __m256, b: __m256) = _mm256_sub_ps;
+        div(a: __m256, b: __m256) = _mm256_div_ps;
+        min(a: __m256, b: __m256) = _mm256_min_ps;
+        max(a: __m256, b: __m256) = _mm256_max_ps;
+    }
+
+    #[inline(always)]
+    fn if_greater(self, a: __m256, b: __m256, value: __m256) -> __m256 {
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm256_and_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(a, b), value) }
+    }
+
+    #[inline(always)]
+    fn greater(self, a: __m256, b: __m256) -> u16 {
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(a, b)) as u16 }
+    }
+}
+
 impl Simd for Avx2<f32> {
     const ISA: Isa = Isa::Avx2;
     const FUSED: bool = true;
@@ -209,6 +230,27 @@ impl Lanes for Avx2<f64> {
         assert!(matches!(T::DTYPE, DType::F64));
         // SAFETY: `self` proves AVX, and four f64 are writable and aligned to their size.
         unsafe { _mm256_stream_pd(at.cast(), vector) }
+    }
+}
+
+impl Compare for Avx2<f64> {
+    instructions! {
+        sub(a: __m256d, b: __m256d) = _mm256_sub_pd;
+        div(a: __m256d, b: __m256d) = _mm256_div_pd;
+        min(a: __m256d, b: __m256d) = _mm256_min_pd;
+        max(a: __m256d, b: __m256d) = _mm256_max_pd;
+    }
+
+    #[inline(always)]
+    fn if_greater(self, a: __m256d, b: __m256d, value: __m256d) -> __m256d {
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm256_and_pd(_mm256_cmp_pd::<_CMP_GT_OQ>(a, b), value) }
+    }
+
+    #[inline(always)]
+    fn greater(self, a: __m256d, b: __m256d) -> u16 {
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm256_movemask_pd(_mm256_cmp_pd::<_CMP_GT_OQ>(a, b)) as u16 }
     }
 }
 

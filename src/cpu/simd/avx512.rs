@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::avx2::Avx2;
-use super::{Lanes, MAX_LANES, Simd, instructions};
+use super::{Compare, Lanes, MAX_LANES, Simd, instructions};
 use crate::dtype::{DType, Element, Real};
 use crate::options::Isa;
 
@@ -98,6 +98,27 @@ impl Lanes for Avx512 {
                 _ => unreachable!(),
             }
         }
+    }
+}
+
+impl Compare for Avx512 {
+    instructions! {
+        sub(a: __m512, b: __m512) = _mm512_sub_ps;
+        div(a: __m512, b: __m512) = _mm512_div_ps;
+        min(a: __m512, b: __m512) = _mm512_min_ps;
+        max(a: __m512, b: __m512) = _mm512_max_ps;
+    }
+
+    #[inline(always)]
+    fn if_greater(self, a: __m512, b: __m512, value: __m512) -> __m512 {
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm512_maskz_mov_ps(self.greater(a, b), value) }
+    }
+
+    #[inline(always)]
+    fn greater(self, a: __m512, b: __m512) -> u16 {
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) }
     }
 }
 

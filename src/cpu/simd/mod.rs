@@ -75,8 +75,22 @@ pub(crate) trait Lanes: Copy {
     }
 }
 
+/// The rest of the arithmetic that geometry needs. Each operation rounds as the scalar one does.
+pub(crate) trait Compare: Lanes {
+    fn sub(self, a: Self::V, b: Self::V) -> Self::V;
+    fn div(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Either operand, if one is NaN.
+    fn min(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Either operand, if one is NaN.
+    fn max(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `value` where `a > b`, and zero elsewhere.
+    fn if_greater(self, a: Self::V, b: Self::V, value: Self::V) -> Self::V;
+    /// Bit `i` says whether `a > b` in lane `i`.
+    fn greater(self, a: Self::V, b: Self::V) -> u16;
+}
+
 /// An instruction set.
-pub(crate) trait Simd: Lanes + Send + Sync + 'static {
+pub(crate) trait Simd: Compare + Send + Sync + 'static {
     const ISA: Isa;
     /// Whether `fma` rounds once.
     const FUSED: bool;

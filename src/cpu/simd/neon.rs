@@ -8,7 +8,7 @@ use std::arch::asm;
 use std::marker::PhantomData;
 use std::mem::transmute_copy;
 
-use super::{Lanes, MAX_LANES, Simd, instructions};
+use super::{Compare, Lanes, MAX_LANES, Simd, instructions};
 use crate::dtype::{DType, Element, Real};
 use crate::options::Isa;
 
@@ -118,6 +118,27 @@ impl Lanes for Neon<f32> {
     }
 }
 
+impl Compare for Neon<f32> {
+    instructions! {
+        sub(a: float32x4_t, b: float32x4_t) = vsubq_f32;
+        div(a: float32x4_t, b: float32x4_t) = vdivq_f32;
+        min(a: float32x4_t, b: float32x4_t) = vminq_f32;
+        max(a: float32x4_t, b: float32x4_t) = vmaxq_f32;
+    }
+
+    #[inline(always)]
+    fn if_greater(self, a: float32x4_t, b: float32x4_t, value: float32x4_t) -> float32x4_t {
+        // SAFETY: `self` proves NEON.
+        unsafe { vbslq_f32(vcgtq_f32(a, b), value, self.zero()) }
+    }
+
+    #[inline(always)]
+    fn greater(self, a: float32x4_t, b: float32x4_t) -> u16 {
+        // SAFETY: `self` proves NEON, and the array fills a vector.
+        unsafe { vaddvq_u32(vandq_u32(vcgtq_f32(a, b), vld1q_u32([1, 2, 4, 8].as_ptr()))) as u16 }
+    }
+}
+
 impl Simd for Neon<f32> {
     const ISA: Isa = Isa::Neon;
     const FUSED: bool = true;
@@ -211,6 +232,27 @@ impl Lanes for Neon<f64> {
         assert!(matches!(T::DTYPE, DType::F64));
         // SAFETY: `self` proves NEON, and two f64 are writable.
         unsafe { vst1q_f64(at.cast(), vector) }
+    }
+}
+
+impl Compare for Neon<f64> {
+    instructions! {
+        sub(a: float64x2_t, b: float64x2_t) = vsubq_f64;
+        div(a: float64x2_t, b: float64x2_t) = vdivq_f64;
+        min(a: float64x2_t, b: float64x2_t) = vminq_f64;
+        max(a: float64x2_t, b: float64x2_t) = vmaxq_f64;
+    }
+
+    #[inline(always)]
+    fn if_greater(self, a: float64x2_t, b: float64x2_t, value: float64x2_t) -> float64x2_t {
+        // SAFETY: `self` proves NEON.
+        unsafe { vbslq_f64(vcgtq_f64(a, b), value, self.zero()) }
+    }
+
+    #[inline(always)]
+    fn greater(self, a: float64x2_t, b: float64x2_t) -> u16 {
+        // SAFETY: `self` proves NEON, and the array fills a vector.
+        unsafe { vaddvq_u64(vandq_u64(vcgtq_f64(a, b), vld1q_u64([1, 2].as_ptr()))) as u16 }
     }
 }
 

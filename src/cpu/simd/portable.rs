@@ -3,7 +3,7 @@
 use std::array::from_fn;
 use std::marker::PhantomData;
 
-use super::{Lanes, MAX_LANES, Simd};
+use super::{Compare, Lanes, MAX_LANES, Simd};
 use crate::dtype::{Element, Real};
 use crate::options::Isa;
 
@@ -47,6 +47,33 @@ impl<R: Real, const N: usize> Lanes for Portable<R, N> {
         // SAFETY: `LANES`, which is `N`, elements are writable, and an array is aligned as its
         // elements.
         unsafe { *at.cast::<[T; N]>() = from_fn(|i| vector[i].round_to()) }
+    }
+}
+
+impl<R: Real, const N: usize> Compare for Portable<R, N> {
+    #[inline(always)]
+    fn sub(self, a: [R; N], b: [R; N]) -> [R; N] {
+        from_fn(|i| a[i] - b[i])
+    }
+    #[inline(always)]
+    fn div(self, a: [R; N], b: [R; N]) -> [R; N] {
+        from_fn(|i| a[i] / b[i])
+    }
+    #[inline(always)]
+    fn min(self, a: [R; N], b: [R; N]) -> [R; N] {
+        from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] })
+    }
+    #[inline(always)]
+    fn max(self, a: [R; N], b: [R; N]) -> [R; N] {
+        from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+    #[inline(always)]
+    fn if_greater(self, a: [R; N], b: [R; N], value: [R; N]) -> [R; N] {
+        from_fn(|i| if a[i] > b[i] { value[i] } else { R::ZERO })
+    }
+    #[inline(always)]
+    fn greater(self, a: [R; N], b: [R; N]) -> u16 {
+        (0..N).fold(0, |bits, i| bits | u16::from(a[i] > b[i]) << i)
     }
 }
 
