@@ -62,7 +62,7 @@ bench test-bench: wheel $(foreach env,torch mxnet caffe2 tensorflow mmcv detectr
 # The sweep is left out, as it builds the library again.
 test-bench: ARGS = --smoke --json build/smoke.json --suites \
 	roi_align roi_align_max roi_align_rotated crop_and_resize deform_conv deform_pool onnxruntime search \
-	attention dcn_v3
+	attention dcn_v3 nms
 
 # The Rust code is the same without the GPU kernels.
 lint: export ROIKIT_CUDA = 0

@@ -23,6 +23,7 @@ from suites.dcn_v3 import suite as dcn_v3
 from suites.deform_conv import suite as deform_conv
 from suites.deform_pool import suite as deform_pool
 from suites.hosts import suite as hosts
+from suites.nms import suite as nms
 from suites.onnxruntime import suite as onnxruntime
 from suites.roi_align import suite as roi_align
 from suites.roi_align import sweep
@@ -45,6 +46,7 @@ SUITES = {
     "deform_pool": deform_pool,
     "attention": attention,
     "dcn_v3": dcn_v3,
+    "nms": nms,
     "sweep": sweep,
     "search": search,
     "growth": growth,

@@ -189,6 +189,15 @@ std::vector<const roikit_tensor*> list(const char* name, std::vector<Tensor>& te
   return result;
 }
 
+// An output that the C function has no `req` for.
+inline const roikit_tensor* overwritten(const char* name, Output<1>& output) {
+  if (output.req() == ROIKIT_ADD) {
+    throw Error(ROIKIT_INVALID_ARGUMENT,
+                std::string(name) + ": is to be added to, expected to be overwritten");
+  }
+  return output.c();
+}
+
 // Picks the float or the double version of a C function, by the first argument's type.
 template <class Single, class Double>
 Single by_type(const float*, Single function, Double) {
@@ -433,6 +442,71 @@ inline void multi_scale_deformable_attention_backward(Input<3> grad_output,
       inputs.attention_weights.c(), grads.value.c(), grads.value.req(),
       grads.sampling_locations.c(), grads.sampling_locations.req(), grads.attention_weights.c(),
       grads.attention_weights.req(), &options));
+}
+
+// NMS and the overlap of rotated boxes ------------------------------------------------------------
+
+using NmsParams = detail::Sized<roikit_nms_params, roikit_nms_params_init>;
+using NmsRotatedParams = detail::Sized<roikit_nms_rotated_params, roikit_nms_rotated_params_init>;
+using SoftNmsParams = detail::Sized<roikit_soft_nms_params, roikit_soft_nms_params_init>;
+using BoxIouRotatedParams =
+    detail::Sized<roikit_box_iou_rotated_params, roikit_box_iou_rotated_params_init>;
+
+// `classes` may be `{}`.
+struct NmsInputs {
+  Input<2> boxes;
+  Input<1> scores;
+  Input<1> classes = {};
+};
+
+// Both are int64_t. The length of `indices` is the most boxes to keep, and that of `count` is 1.
+struct NmsOutputs {
+  Output<1> indices, count;
+};
+
+inline size_t nms_workspace_size(Input<2> boxes) {
+  size_t size = 0;
+  check(roikit_nms_workspace_size(boxes.c(), &size));
+  return size;
+}
+
+inline void nms(NmsInputs inputs, const NmsParams& params, NmsOutputs outputs,
+                const Options& options = {}) {
+  check(roikit_nms(inputs.boxes.c(), inputs.scores.c(), inputs.classes.c(), &params,
+                   detail::overwritten("indices", outputs.indices),
+                   detail::overwritten("count", outputs.count), &options));
+}
+
+inline size_t nms_rotated_workspace_size(Input<2> boxes) {
+  size_t size = 0;
+  check(roikit_nms_rotated_workspace_size(boxes.c(), &size));
+  return size;
+}
+
+inline void nms_rotated(NmsInputs inputs, const NmsRotatedParams& params, NmsOutputs outputs,
+                        const Options& options = {}) {
+  check(roikit_nms_rotated(inputs.boxes.c(), inputs.scores.c(), inputs.classes.c(), &params,
+                           detail::overwritten("indices", outputs.indices),
+                           detail::overwritten("count", outputs.count), &options));
+}
+
+inline void soft_nms(NmsInputs inputs, const SoftNmsParams& params, NmsOutputs outputs,
+                     Output<1> new_scores, const Options& options = {}) {
+  check(roikit_soft_nms(inputs.boxes.c(), inputs.scores.c(), inputs.classes.c(), &params,
+                        detail::overwritten("indices", outputs.indices),
+                        detail::overwritten("count", outputs.count),
+                        detail::overwritten("new_scores", new_scores), &options));
+}
+
+// `output` is an Output<2> of every pair, or with `params.aligned` an Output<1>.
+inline void box_iou_rotated(Input<2> boxes1, Input<2> boxes2, const BoxIouRotatedParams& params,
+                            Output<2> output, const Options& options = {}) {
+  check(roikit_box_iou_rotated(boxes1.c(), boxes2.c(), &params, output.c(), output.req(), &options));
+}
+
+inline void box_iou_rotated(Input<2> boxes1, Input<2> boxes2, const BoxIouRotatedParams& params,
+                            Output<1> output, const Options& options = {}) {
+  check(roikit_box_iou_rotated(boxes1.c(), boxes2.c(), &params, output.c(), output.req(), &options));
 }
 
 // Caffe2's parameter lists, for float and double --------------------------------------------------

@@ -257,6 +257,39 @@ void deformable_attention() {
                 [&] { roikit::multi_scale_deformable_attention(inputs, output); }));
 }
 
+// The second box is half of the first, and the third is the first in another class.
+void detection() {
+  const float corners[] = {0, 0, 2, 1, 0, 0, 1, 1, 0, 0, 2, 1}, scores[] = {0.75f, 0.5f, 1};
+  const float turned[] = {1, 0, 2, 1, 0, 0.5f, 0, 1, 1, 90, 1, 0, 1, 2, 90};
+  const int32_t classes[] = {4, 4, -1};
+  roikit::NmsInputs inputs{View<const float, 2>(corners, {3, 4}), View<const float, 1>(scores, {3}),
+                           View<const int32_t, 1>(classes, {3})};
+  std::vector<int64_t> kept(4);
+  const View<int64_t, 1> indices(&kept[0], {3}), count(&kept[3], {1});
+  roikit::NmsParams params;
+  params.inclusive = 1;
+  CHECK(roikit::nms_workspace_size(inputs.boxes) == 0);
+  roikit::nms(inputs, params, {indices, count});
+  CHECK((kept == std::vector<int64_t>{2, 0, -1, 2}));
+  CHECK(refused(ROIKIT_INVALID_ARGUMENT, "count: is to be added to",
+                [&] { roikit::nms(inputs, params, {indices, accumulate(count)}); }));
+
+  std::vector<float> out(3);
+  roikit::soft_nms(inputs, {}, {indices, count}, View<float, 1>(out.data(), {3}));
+  CHECK((kept == std::vector<int64_t>{2, 0, 1, 3} && out == std::vector<float>{1, 0.75, 0.25}));
+
+  const View<const float, 2> boxes(turned, {3, 5}), first(turned, {1, 5});
+  CHECK(roikit::nms_rotated_workspace_size(boxes) == 0);
+  roikit::nms_rotated({boxes, inputs.scores}, {}, {indices, count});
+  CHECK((kept == std::vector<int64_t>{2, 1, -1, 2}));
+
+  roikit::BoxIouRotatedParams pairing;
+  roikit::box_iou_rotated(first, boxes, pairing, View<float, 2>(out.data(), {1, 3}));
+  pairing.aligned = 1;
+  roikit::box_iou_rotated(boxes, boxes, pairing, accumulate(View<float, 1>(out.data(), {3})));
+  CHECK((out == std::vector<float>{2, 1.5, 2}));
+}
+
 void errors_and_settings() {
   Problem<float> p;
   roikit::Options options;
@@ -293,5 +326,6 @@ int main() {
   deformable_convolution();
   deformable_pooling();
   deformable_attention();
+  detection();
   errors_and_settings();
 }

@@ -150,13 +150,18 @@ class Call:
             hold((first, others, self.workspace), first.device[1], options)
 
     def _options(self, data: Tensor) -> Any:
-        if self.workspace is None:
-            return array_options()
         # Stored, so that a DLPack capsule or a converted copy outlives the C call.
-        self.workspace = lent = as_input(self.workspace, "workspace")
-        [length] = lent.require_rank(1, "workspace")
-        if lent.device != data.device or (length > 1 and lent.c.strides[0] != 1):
-            name = self.operator.inputs[0].name
-            raise ValueError(f"workspace: expected a dense array on the device of {name}")
-        address = int(ffi.cast("uintptr_t", lent.c.data))
-        return array_options(address, length * lent.dtype[1] // 8)
+        self.workspace, options = lend(self.workspace, data, self.operator.inputs[0].name)
+        return options
+
+
+def lend(workspace: Any, data: Tensor, name: str) -> tuple[Tensor | None, Any]:
+    """The tensor of a `workspace` for a call on `data`, and the options that lend it."""
+    if workspace is None:
+        return None, array_options()
+    lent = as_input(workspace, "workspace")
+    [length] = lent.require_rank(1, "workspace")
+    if lent.device != data.device or (length > 1 and lent.c.strides[0] != 1):
+        raise ValueError(f"workspace: expected a dense array on the device of {name}")
+    address = int(ffi.cast("uintptr_t", lent.c.data))
+    return lent, array_options(address, length * lent.dtype[1] // 8)

@@ -46,7 +46,34 @@ class Input(NamedTuple):
     gradient: Literal["computed", "zeros", None] = "computed"
 
 
-class Operator:
+class Parameters:
+    """The parameter struct of the operator `name`. `fields` are as for `Operator`."""
+
+    def __init__(self, name: str, fields: Mapping[str, Callable[[Any, str], Any]]) -> None:
+        self.name = name
+        self.fields = fields
+        if fields:
+            self._struct = ffi.typeof(f"roikit_{name}_params *")
+            self._struct_size = ffi.sizeof(self._struct.item)
+            self._init = getattr(lib, f"roikit_{name}_params_init")
+
+    def params(self, settings: Sequence[Any]) -> Any:
+        """The parameter struct, from a value for each field in order. The rest keep C's default."""
+        if not self.fields:
+            return None
+        params = ffi.new(self._struct)
+        self._init(params, self._struct_size)
+        for (name, convert), given in zip(self.fields.items(), settings):
+            value = convert(given, name)
+            if isinstance(value, list):  # A number for each map. The struct must keep them alive.
+                value = ffi.new("double[]", value)
+                params.num_maps = len(value)
+                params = ffi.gc(params, lambda _, owned=value: None)
+            setattr(params, name, value)
+        return params
+
+
+class Operator(Parameters):
     """
     Args:
         name: The X in the names of the C functions.
@@ -66,37 +93,17 @@ class Operator:
         workspace_from: Sequence[str] = (),
         output_rank: int = 4,
     ) -> None:
-        self.name = name
+        super().__init__(name, fields)
         self.inputs = inputs
-        self.fields = fields
         self.output_rank = output_rank
         self.has_boxes = any(each.columns for each in inputs)
         self.with_gradient = [each for each in inputs if each.gradient]
         names = [each.name for each in inputs]
         self._shape_from = [names.index(each) for each in shape_from]
         self._workspace_from = [names.index(each) for each in workspace_from]
-        if fields:
-            self._struct = ffi.typeof(f"roikit_{name}_params *")
-            self._struct_size = ffi.sizeof(self._struct.item)
-            self._init = getattr(lib, f"roikit_{name}_params_init")
         self._output_shape = getattr(lib, f"roikit_{name}_output_shape")
         self._forward = getattr(lib, f"roikit_{name}")
         self._backward = getattr(lib, f"roikit_{name}_backward")
-
-    def params(self, settings: Sequence[Any]) -> Any:
-        """The parameter struct, from a value for each field in order. The rest keep C's default."""
-        if not self.fields:
-            return None
-        params = ffi.new(self._struct)
-        self._init(params, self._struct_size)
-        for (name, convert), given in zip(self.fields.items(), settings):
-            value = convert(given, name)
-            if isinstance(value, list):  # A number for each map. The struct must keep them alive.
-                value = ffi.new("double[]", value)
-                params.num_maps = len(value)
-                params = ffi.gc(params, lambda _, owned=value: None)
-            setattr(params, name, value)
-        return params
 
     def check_params(self, params: Any) -> None:
         """Raise for a parameter that would give boxes an impossible result, whatever the inputs."""

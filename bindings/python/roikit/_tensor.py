@@ -234,6 +234,17 @@ def _allocate(like: Tensor, shape: Sequence[int], axes: Sequence[int]) -> tuple[
     return array, Tensor(array, start + skipped, result, CPU, shape, strides, axes)
 
 
+def as_target(array: Any, name: str, axes: Sequence[int] = NCHW) -> Tensor:
+    """A NumPy array or a DLPack producer that the library is to write to."""
+    if isinstance(array, np.ndarray):
+        if not (array.flags.writeable and _addressable(array)):
+            raise ValueError(f"{name}: expected a writable, aligned array in native byte order")
+        return _from_numpy(array, name, axes)
+    if hasattr(array, "__dlpack__"):
+        return _from_dlpack(array, name, axes, written=True)
+    raise TypeError(f"{name}: expected an array, got {type(array).__name__}")
+
+
 def as_output(
     out: Any, accumulate: bool, like: Tensor, shape: Sequence[int], axes: Sequence[int]
 ) -> tuple[Any, Tensor]:
@@ -245,14 +256,7 @@ def as_output(
         if accumulate:
             raise ValueError("accumulate: needs an array to add to, given as out")
         return _allocate(like, shape, axes)
-    if isinstance(out, np.ndarray):
-        if not (out.flags.writeable and _addressable(out)):
-            raise ValueError("out: expected a writable, aligned array in native byte order")
-        tensor = _from_numpy(out, "out", axes)
-    elif hasattr(out, "__dlpack__"):
-        tensor = _from_dlpack(out, "out", axes, written=True)
-    else:
-        raise TypeError(f"out: expected an array, got {type(out).__name__}")
+    tensor = as_target(out, "out", axes)
     if list(tensor.shape) != list(shape):
         order = "(N, C, H, W) = " if len(shape) == 4 else ""
         raise ValueError(f"out: expected {order}{tuple(shape)}, got {tuple(tensor.shape)}")

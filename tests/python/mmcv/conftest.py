@@ -26,12 +26,18 @@ def compiled_site():
 
 
 @pytest.fixture(scope="session")
-def on_mmcv(compiled_site):
-    """Calls a function with mmcv's own kernels under its layers."""
+def kernels(compiled_site):
+    """mmcv's own extension."""
     (path,) = compiled_site.glob("mmcv/_ext.*.so")
     spec = importlib.util.spec_from_file_location("compiled._ext", path)
-    kernels = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(kernels)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(scope="session")
+def on_mmcv(kernels):
+    """Calls a function with mmcv's own kernels under its layers."""
 
     def call(function, *arguments):
         with pytest.MonkeyPatch.context() as patch, library_calls() as calls:
