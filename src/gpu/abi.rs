@@ -205,6 +205,16 @@ abi! {
         SORT_DIGITS = 256;
         /// Keys that a block of the sort takes.
         SORT_TILE = 8 * THREADS;
+        /// The most boxes that NMS compares each with each.
+        NMS_CHUNK = 4 * NMS_GROUP;
+        /// Boxes that its last kernel settles at once, with a thread for each.
+        NMS_GROUP = 1024;
+        /// Earlier boxes that a block of NMS holds in shared memory.
+        NMS_TILE = 64;
+        /// The most that NMS stores of a box's shape and class.
+        NMS_BOX_BYTES = 80;
+        /// The side of a block's tile of pairwise overlaps.
+        IOU_TILE = 64;
         /// Levels that one launch passes from the CPU: one for each thread of a warp.
         LEVEL_BATCH = 32;
         /// The longest side of an adaptive deformable bin whose taps are listed in a table. With no
@@ -565,6 +575,84 @@ abi! {
         dilation: [i32; 2],
         /// Threads in a team.
         lanes: i32,
+    }
+
+    /// How to read the boxes whose overlaps are wanted.
+    struct BoxFormat {
+        /// Upright: what is added to each side.
+        offset: Number,
+        /// Rotated: the unit and the direction of angles.
+        radians: i32,
+        clockwise: i32,
+    }
+
+    /// cuda/detection/nms.cu defines the words of this struct.
+    struct NmsArgs {
+        boxes: View,
+        scores: View,
+        classes: View,
+        indices: View,
+        /// One int64, which is also where the kernels count the boxes kept so far.
+        count: View,
+        format: BoxFormat,
+        /// A box is suppressed by an overlap above this.
+        cutoff: Number,
+        score_threshold: f64,
+        /// This and the next seven are the addresses of arrays in the workspace. The sort's input.
+        keys: u64,
+        /// The sort's result: where each key was before it.
+        sorted: u64,
+        /// The boxes' indices in the order of their keys' low words.
+        low_order: u64,
+        /// By rank, as are the next two: each box's index.
+        order: u64,
+        /// Its shape and class.
+        ranked: u64,
+        /// Whether it is known not to be kept.
+        struck: u64,
+        /// The ranks of the boxes kept so far.
+        kept: u64,
+        /// `[word][chunk]`: a bit for each pair of the chunk's boxes.
+        overlaps: u64,
+        has_score_threshold: i32,
+        score_bytes: i32,
+        /// 0 if there are no classes.
+        class_bytes: i32,
+        /// Whether keys have 64 bits, and have been sorted by their low words.
+        by_high_words: i32,
+        /// The most boxes to keep.
+        limit: i32,
+        /// The length of every chunk but the last.
+        chunk: i32,
+        /// This chunk's first rank, and its length.
+        first: i32,
+        length: i32,
+    }
+
+    struct BoxIouArgs {
+        boxes: [View; 2],
+        output: View,
+        format: BoxFormat,
+        /// Of the output, if it is pairwise.
+        tiles: i64,
+        /// Whether the divisor is the first box's area, and not the union.
+        over_first: i32,
+    }
+
+    // Overlaps must round as on the CPU.
+    module detection {
+        sources: ["detection/box_iou.cu", "detection/nms.cu"],
+        fuses: false,
+        kernel nms_make_keys(NmsArgs) for UNTYPED, 4 blocks;
+        kernel nms_rank_upright(NmsArgs) for REALS, 4 blocks;
+        kernel nms_rank_rotated(NmsArgs) for REALS, 4 blocks;
+        kernel nms_strike_upright(NmsArgs) for REALS, 3 blocks;
+        kernel nms_strike_rotated(NmsArgs) for REALS, 2 blocks;
+        kernel nms_compare_upright(NmsArgs) for REALS, 3 blocks;
+        kernel nms_compare_rotated(NmsArgs) for REALS, 2 blocks;
+        kernel nms_settle(NmsArgs) for UNTYPED, 1 blocks of NMS_GROUP;
+        kernel box_iou_aligned(BoxIouArgs) for REALS, 2 blocks;
+        kernel box_iou_pairwise(BoxIouArgs) for REALS, 2 blocks;
     }
 
     module attention {

@@ -5,6 +5,7 @@ pub(crate) mod abi;
 pub(crate) mod attention;
 mod blas;
 pub(crate) mod deform_conv;
+pub(crate) mod detection;
 #[cfg_attr(not(feature = "cuda"), path = "no_driver.rs")]
 mod driver;
 mod engines;

@@ -1,14 +1,13 @@
 //! The overlap of rotated boxes.
 
 use super::nms::{ROTATED, check_boxes};
-use super::operator::cpu_only;
 use super::parameters::setters;
 use crate::checker::{Argument, Arguments, Forward, Input, Rules};
-use crate::cpu;
 use crate::error::Result;
 use crate::geometry::overlap::{Angles, Overlaps};
 use crate::options::Options;
 use crate::tensor::{Device, Tensor, TensorMut};
+use crate::{cpu, gpu};
 
 /// What [`box_iou_rotated`] computes. By default, the IoU of every pair, with angles as in
 /// [`roi_align_rotated`](crate::roi_align_rotated).
@@ -60,6 +59,6 @@ pub fn box_iou_rotated(
     let wanted = Overlaps { angles: Angles { radians, clockwise }, aligned, over_first };
     match call.device() {
         Device::Cpu => cpu::detection::box_iou_rotated(&wanted, &call),
-        device @ Device::Cuda(_) => cpu_only(INPUTS, device),
+        Device::Cuda(ordinal) => gpu::detection::box_iou_rotated(&wanted, &call, ordinal),
     }
 }

@@ -2,16 +2,16 @@
 
 use std::slice::from_ref;
 
-use super::operator::cpu_only;
+use super::operator::check_workspace;
 use super::parameters::setters;
 use crate::checker::{self, Argument, Arguments, DTypes, Input, Selection};
-use crate::cpu;
 use crate::dtype::DType;
 use crate::error::{Result, fail};
 use crate::geometry::overlap::input::{BOXES, CLASSES, SCORES};
 use crate::geometry::overlap::{Angles, BoxShape, Suppression};
 use crate::options::Options;
 use crate::tensor::{Device, Tensor, TensorMut};
+use crate::{cpu, gpu};
 
 /// The inputs of [`nms`], [`nms_rotated`] and [`soft_nms`](crate::soft_nms).
 #[derive(Clone, Copy, Debug)]
@@ -228,7 +228,10 @@ fn suppress(
     };
     match call.device() {
         Device::Cpu => cpu::detection::nms(&rule, &call),
-        device @ Device::Cuda(_) => cpu_only(INPUTS, device),
+        Device::Cuda(ordinal) => {
+            check_workspace(options, gpu::detection::nms_workspace_size(&inputs.boxes)?)?;
+            gpu::detection::nms(&rule, &call, ordinal)
+        }
     }
 }
 
@@ -237,5 +240,8 @@ fn workspace_size(boxes: &Tensor, columns: &[&str]) -> Result<usize> {
     let arguments = Arguments { described: INPUTS, inputs: &inputs, gradients: &[] };
     checker::check_inputs(arguments)?;
     check_fit(arguments, columns)?;
-    Ok(0)
+    match boxes.device() {
+        Device::Cpu => Ok(0),
+        Device::Cuda(_) => gpu::detection::nms_workspace_size(boxes),
+    }
 }

@@ -3,7 +3,7 @@
 //!
 //! Whether cells keep their sums decides the order of addition, so it depends on shapes alone.
 
-mod sort;
+pub(super) mod sort;
 
 use self::sort::{Sort, Sorted};
 use super::abi::{

@@ -10,7 +10,7 @@ const WORD: usize = size_of::<u32>();
 
 /// The addresses of the keys, and of what else their sort needs.
 #[derive(Clone, Copy)]
-pub(super) struct Sort {
+pub(in crate::gpu) struct Sort {
     /// The keys start in the first, and each pass moves them to the other.
     pub keys: [u64; 2],
     places: [u64; 2],
@@ -19,7 +19,7 @@ pub(super) struct Sort {
 }
 
 /// Within each segment, the keys in ascending order, and the place that each first had among all.
-pub(super) struct Sorted {
+pub(in crate::gpu) struct Sorted {
     pub keys: u64,
     pub places: u64,
 }

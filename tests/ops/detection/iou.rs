@@ -13,7 +13,7 @@ fn bound(output: &Array) -> f64 {
 }
 
 #[test]
-fn random_cases_match_the_oracle_with_the_same_bits_on_every_target() {
+fn random_cases_match_the_oracle_with_the_same_bits_on_every_target_on_cpu_and_gpu() {
     let targets = distinct_targets();
     for seed in 0..random_case_count(128) {
         let rng = &mut Rng(seed);
@@ -55,7 +55,7 @@ fn aligned(pairs: &[[[f64; 5]; 2]]) -> Array {
 
 /// Each of these has a closed form, whatever its angle, its thinness and its distance from the origin.
 #[test]
-fn equal_touching_thin_and_nearly_parallel_boxes_are_exact() {
+fn equal_touching_thin_and_nearly_parallel_boxes_are_exact_on_cpu_and_gpu() {
     let rng = &mut Rng(0);
     let (mut pairs, mut exact) = (Vec::new(), Vec::new());
     for _ in 0..2000 {
@@ -93,7 +93,7 @@ fn equal_touching_thin_and_nearly_parallel_boxes_are_exact() {
 }
 
 #[test]
-fn boxes_that_are_apart_or_are_no_boxes_give_exactly_zero() {
+fn boxes_that_are_apart_or_are_no_boxes_give_exactly_zero_on_cpu_and_gpu() {
     let diagonal = [0.0, 0.0, 10.0, 1.0, 40.0];
     let mut others = vec![[1.0, 1.0, 10.0, 1.0, 41.0], [3.0, 3.0, 2.0, 2.0, 7.0]];
     others.extend([[0.0, 0.0, 0.0, 1.0, 0.0], [0.0, 0.0, -2.0, -2.0, 0.0]]);
@@ -106,7 +106,7 @@ fn boxes_that_are_apart_or_are_no_boxes_give_exactly_zero() {
 }
 
 #[test]
-fn a_positive_angle_turns_anticlockwise_unless_told_otherwise() {
+fn a_positive_angle_turns_anticlockwise_unless_told_otherwise_on_cpu_and_gpu() {
     // With y pointing down, the speck is up and to the right.
     let speck = Array::rows(F32, &[[3.0, -3.0, 0.5, 0.5, 0.0]]);
     let plain = BoxIouRotatedParams::default().over_first(true);

@@ -1,6 +1,7 @@
 //! NMS, soft-NMS and the overlap of rotated boxes. They have no gradient, and NMS has several outputs, so
 //! they run on the tester's targets and buffers through calls of their own.
 
+mod gpu;
 mod iou;
 mod nms;
 pub mod oracle;

@@ -28,12 +28,12 @@ fn check_random_cases(draw: fn(&mut Rng, usize) -> Case, cases: u64) {
 }
 
 #[test]
-fn upright_random_cases_match_the_oracle() {
+fn upright_random_cases_match_the_oracle_on_cpu_and_gpu() {
     check_random_cases(upright_case, 1200);
 }
 
 #[test]
-fn rotated_random_cases_match_the_oracle() {
+fn rotated_random_cases_match_the_oracle_on_cpu_and_gpu() {
     check_random_cases(rotated_case, 360);
 }
 
@@ -49,7 +49,7 @@ fn kept<const N: usize>(dtype: roikit::DType, boxes: &[[f64; N]], rule: Rule) ->
 }
 
 #[test]
-fn the_threshold_is_compared_exactly() {
+fn the_threshold_is_compared_exactly_on_cpu_and_gpu() {
     // The IoU is 3/10, which in f32 is a little more than the f64 0.3.
     let boxes = [[0.0, 0.0, 10.0, 1.0], [0.0, 0.0, 3.0, 1.0]];
     let count = |dtype, params| kept(dtype, &boxes, Rule::Upright(params)).len();
@@ -67,7 +67,7 @@ fn the_threshold_is_compared_exactly() {
 }
 
 #[test]
-fn equal_and_touching_rotated_boxes_meet_thresholds_of_1_and_0() {
+fn equal_and_touching_rotated_boxes_meet_thresholds_of_1_and_0_on_cpu_and_gpu() {
     let equal = [[7.3, 1.1, 5.7, 2.9, 33.3]; 2];
     let touching = [[0.0, 0.0, 2.0, 4.0, 90.0], [3.0, 0.0, 2.0, 2.0, 180.0]];
     for dtype in [F32, F64] {
@@ -80,7 +80,7 @@ fn equal_and_touching_rotated_boxes_meet_thresholds_of_1_and_0() {
 }
 
 #[test]
-fn nan_empty_and_inverted_boxes_are_kept_and_suppress_none() {
+fn nan_empty_and_inverted_boxes_are_kept_and_suppress_none_on_cpu_and_gpu() {
     let (square, empty) = ([0.0, 0.0, 4.0, 4.0], [2.0, 2.0, 2.0, 2.0]);
     let (nan, inverted) = ([0.0, 0.0, 4.0, f64::NAN], [4.0, 4.0, 0.0, 0.0]);
     let boxes = [nan, empty, inverted, square, nan, empty, inverted, square];
@@ -88,7 +88,7 @@ fn nan_empty_and_inverted_boxes_are_kept_and_suppress_none() {
 }
 
 #[test]
-fn halves_are_computed_in_f32() {
+fn halves_are_computed_in_f32_on_cpu_and_gpu() {
     // The area is beyond the largest f16.
     let boxes = [[0.0, 0.0, 896.0, 896.0]; 2];
     assert_eq!(kept(F16, &boxes, Rule::Upright(NmsParams::new(0.5))), [0]);
@@ -96,7 +96,7 @@ fn halves_are_computed_in_f32() {
 
 /// The grid looks no further than a suppressed box can be. These are as far as that, to within a percent.
 #[test]
-fn the_furthest_boxes_that_overlap_enough_are_suppressed() {
+fn the_furthest_boxes_that_overlap_enough_are_suppressed_on_cpu_and_gpu() {
     for threshold in [0.02, 0.1, 0.3, 0.5, 0.8] {
         let rng = &mut Rng(1);
         let mut pairs = Vec::new();
