@@ -157,7 +157,7 @@ test-transformers: wheel $(envs)/torch/.ready
 # An older PyTorch, which still has TorchScript, runs the tests that depend most on the version.
 test-torch26: wheel $(envs)/torch26/.ready
 	$(call pytest,torch26) $(addprefix tests/python/torch/,$(torch26_tests))
-torch26_tests = test_install.py test_revert.py test_roi_align.py test_gradients.py
+torch26_tests = test_install.py test_install_nms.py test_revert.py test_roi_align.py test_gradients.py
 
 # Against the C package that test-c has built.
 test-libtorch: test-c $(envs)/torch/.ready

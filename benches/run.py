@@ -24,6 +24,7 @@ from suites.deform_conv import suite as deform_conv
 from suites.deform_pool import suite as deform_pool
 from suites.hosts import suite as hosts
 from suites.nms import suite as nms
+from suites.nms_hosts import suite as nms_hosts
 from suites.onnxruntime import suite as onnxruntime
 from suites.roi_align import suite as roi_align
 from suites.roi_align import sweep
@@ -38,6 +39,7 @@ SUITES = {
     "torch": torch,
     "hosts": hosts,
     "compat": compat,
+    "nms_hosts": nms_hosts,
     "onnxruntime": onnxruntime,
     "crop_and_resize": crop_and_resize,
     "roi_align_max": roi_align_max,

@@ -1,5 +1,5 @@
 // Loads roikit's kernels into a C++ program that uses libtorch 2.10 or later: `roikit::*` and
-// torchvision's roi_align, ps_roi_align and deform_conv2d, on the CPU and CUDA, in both directions.
+// torchvision's roi_align, ps_roi_align, deform_conv2d and nms, on the CPU and CUDA.
 //
 // MIT or Apache-2.0.
 

@@ -36,7 +36,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:CUDA initialization")
 
 
 @pytest.fixture
-def as_gpu(cublas, stream, monkeypatch):  # noqa: F811
+def as_gpu(cublas, driver, stream, monkeypatch):  # noqa: F811
     """A context manager, within which every tensor is on the GPU for the layer."""
     from roikit.torch import _layer
 
@@ -46,6 +46,8 @@ def as_gpu(cublas, stream, monkeypatch):  # noqa: F811
         at[0] = value
         return 0
 
+    item_type = c.CFUNCTYPE(c.c_int32, c.c_void_p, c.c_void_p)
+    item = item_type(real(b"aoti_torch_item_int64"))
     replaced = {
         b"aoti_torch_device_type_cuda": c.CFUNCTYPE(c.c_int32)(lambda: 0),
         b"aoti_torch_get_device_index": c.CFUNCTYPE(c.c_int32, c.c_void_p, c.POINTER(c.c_int32))(
@@ -54,6 +56,10 @@ def as_gpu(cublas, stream, monkeypatch):  # noqa: F811
         b"aoti_torch_get_current_cuda_stream": c.CFUNCTYPE(
             c.c_int32, c.c_int32, c.POINTER(c.c_void_p)
         )(lambda device, at: store(at, stream.value) + (device != DEVICE)),
+        # As PyTorch's does, this waits for the current stream.
+        b"aoti_torch_item_int64": item_type(
+            lambda *args: driver.cuStreamSynchronize(stream) or item(*args)
+        ),
         # As PyTorch's allocator does, this keeps memory until the stream has run.
         b"aoti_torch_delete_tensor_object": c.CFUNCTYPE(c.c_int32, c.c_void_p)(
             lambda handle: freed.append(_layer._tensor(handle)) or 0
@@ -216,3 +222,39 @@ def test_nothing_starts_the_driver_before_a_cuda_tensor_arrives(stand_in):
 def test_without_a_usable_driver_torchvisions_kernel_runs(tmp_path):
     (tmp_path / "libcuda.so.1").write_text("not a library")
     assert run_program(True, LD_LIBRARY_PATH=str(tmp_path)) == "False\n[1.0]\n0\n"
+
+
+def test_nms_waits_for_its_count_on_the_current_stream(as_gpu, driver, stream, vision):  # noqa: F811
+    import torch
+
+    from support_layer import library_calls
+    from support_torch_boxes import assert_equal, detections
+
+    boxes, scores, classes = detections(70)
+    turned = detections(70, rotated=True)[0]
+    tight = torch.tensor([[0.0, 0, 10, 1], [0, 0, 3, 1]])
+
+    def results():
+        return [
+            vision.nms(boxes, scores, 0.3),
+            vision.batched_nms(boxes, scores, classes, 0.3),
+            roikit.torch.nms_rotated(turned, scores, 0.3, classes=classes, limit=20),
+        ]
+
+    wanted = results()
+    with as_gpu(), library_calls() as calls:
+        assert_equal(results(), wanted)
+        # torchvision's kernel for CUDA has the threshold in float32, which this IoU equals.
+        assert len(vision.nms(tight, scores[:2], 0.3)) == 2
+    assert calls == {"nms": 3, "nms_rotated": 1}
+
+
+def test_the_iou_of_rotated_boxes_does_not_wait(as_gpu, driver, stream):  # noqa: F811
+    from support_torch_boxes import detections
+
+    boxes = detections(9, rotated=True)[0]
+    wanted = roikit.torch.box_iou_rotated(boxes, boxes[:4]).numpy()
+    with as_gpu():
+        got = roikit.torch.box_iou_rotated(boxes, boxes[:4]).numpy()
+    got.fill(np.nan)
+    assert_all_arrive(driver, stream, [SimpleNamespace(values=got)], [wanted])

@@ -15,6 +15,7 @@ import support
 import support_attention
 from commands import ROOT, WARNINGS, run
 from libtorch.run_calls import outcome
+from support_torch_boxes import detections
 
 PROJECT = ROOT / "tests/packages/libtorch"
 TORCH = Path(torch.__file__).parent
@@ -158,6 +159,18 @@ for name, args in list(CALLS.values()):
         result = getattr(torch.ops.roikit, name[8:])(*tree_map_only(torch.Tensor, as_leaf, args))
         with Recorder():
             result.sum().backward()
+
+# These have no gradient.
+UPRIGHT, SCORES, CLASSES = detections()
+TURNED = detections(rotated=True)[0]
+SCORED = (SCORES, CLASSES, 0.3, 50)
+CALLS |= {
+    "torchvision's nms": ("torchvision::nms", (UPRIGHT, SCORES, 0.3)),
+    "nms": ("roikit::nms", (UPRIGHT, *SCORED, 0.1, False, True)),
+    "nms_rotated": ("roikit::nms_rotated", (TURNED, *SCORED, 0.1, True, False, True)),
+    "soft_nms": ("roikit::soft_nms", (UPRIGHT, *SCORED, "gaussian", 0.5, 0.1, False)),
+    "overlap": ("roikit::box_iou_rotated", (TURNED, TURNED[:9], False, True, False, False)),
+}
 
 WITHOUT_SAMPLES = ("torchvision::ps_roi_align", (DATA, FLAT, 0.5, 3, 2, -1))
 # By the start of the error's message.

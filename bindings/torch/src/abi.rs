@@ -86,6 +86,8 @@ functions!(
         aoti_torch_device_type_cpu() -> i32;
         aoti_torch_device_type_cuda() -> i32;
         aoti_torch_empty_strided(i64, *const i64, *const i64, i32, i32, i32, &mut Handle) -> i32;
+        aoti_torch__reinterpret_tensor(Handle, i64, &i64, &i64, i64, &mut Handle) -> i32;
+        aoti_torch_item_int64(Handle, &mut i64) -> i32;
         aoti_torch_delete_tensor_object(Handle) -> i32;
     }
 );

@@ -14,9 +14,9 @@ use crate::tensor::{Tensor, dtype_index, outline};
 const CHECKED_FROM: f64 = 1e6;
 
 pub type View = *const roikit_tensor;
-type Options = *const roikit_options;
+pub type Options = *const roikit_options;
 /// Takes whether the call is backward.
-type WorkspaceSize<'a> = &'a dyn Fn(i32, *mut usize) -> roikit_status;
+pub type WorkspaceSize<'a> = &'a dyn Fn(i32, *mut usize) -> roikit_status;
 
 /// The C functions of an operator, with one call's inputs and parameters bound.
 pub struct Functions<'a> {

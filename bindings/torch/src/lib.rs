@@ -7,6 +7,7 @@
 
 mod abi;
 mod arguments;
+mod boxes;
 mod direction;
 mod dispatch;
 mod error;

@@ -153,6 +153,25 @@ impl Tensor {
         Ok(self)
     }
 
+    /// The one element of a tensor. On a GPU it waits for the current stream.
+    pub fn item(&self) -> Result<i64> {
+        let mut value = 0;
+        // SAFETY: the handle is live, and PyTorch checks the number of elements.
+        let status = unsafe { (torch().tensors.aoti_torch_item_int64)(self.handle, &mut value) };
+        check_torch(status, "read a count").map(|()| value)
+    }
+
+    /// The first `count` elements of a vector from `allocate`, in the same memory.
+    pub fn front(self, count: i64) -> Result<Self> {
+        assert!((0..=self.shape()[0]).contains(&count));
+        let (cut, mut handle) = (torch().tensors.aoti_torch__reinterpret_tensor, null_mut());
+        // SAFETY: the vector is dense and has that many elements, and the new handle is ours.
+        unsafe {
+            check_torch(cut(self.handle, 1, &count, &1, 0, &mut handle), "shorten a result")?;
+            Ok(Self::own(handle))
+        }
+    }
+
     pub fn shape(&self) -> &[i64] {
         // SAFETY: the sizes are the tensor's own, or an empty slice, and the handle keeps them.
         unsafe { std::slice::from_raw_parts(self.view.shape, self.view.ndim as usize) }

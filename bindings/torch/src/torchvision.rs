@@ -8,6 +8,7 @@ use roikit::{bf16, f16};
 
 use crate::abi::host;
 use crate::arguments::{Call, Value};
+use crate::boxes;
 use crate::error::{Error, Result, fail};
 use crate::operators::{self, Kernel};
 use crate::tensor::Tensor;
@@ -31,6 +32,7 @@ pub fn schemas() -> Vec<(String, Kernel)> {
         (format!("deform_conv2d({convolution}) -> Tensor"), convolve),
         (format!("_deform_conv2d_backward(Tensor grad, {convolution}) \
             -> (Tensor, Tensor, Tensor, Tensor, Tensor)"), convolve),
+        ("nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor".into(), nms),
     ]
 }
 
@@ -214,4 +216,26 @@ fn convolve(call: &mut Call) -> Result<Vec<Tensor>> {
         results.swap(3, 4); // and the mask before the bias.
     }
     Ok(results)
+}
+
+/// torchvision's kernel for the CPU takes no halves, and scores of the boxes' dtype alone. Its
+/// kernel for CUDA takes no bfloat16 boxes, and rounds the threshold to float32.
+fn nms(call: &mut Call) -> Result<Vec<Tensor>> {
+    call.values[0].0 = "boxes";
+    let (boxes, mut threshold) = (call.tensor("boxes"), call.float("iou_threshold"));
+    let is_taken = if boxes.is_cpu() {
+        matches!(boxes.dtype, "float32" | "float64") && boxes.dtype == call.tensor("scores").dtype
+    } else {
+        threshold = f64::from(threshold as f32);
+        boxes.dtype != "bfloat16"
+    };
+    if !is_taken && host().run_original.is_some() {
+        fail!(ROIKIT_INVALID_TYPE, "boxes: has a dtype that torchvision refuses with these scores");
+    }
+    call.values.extend([
+        ("iou_threshold", Value::Float(threshold)),
+        ("limit", Value::Int(-1)),
+        ("score_threshold", Value::Float(f64::NEG_INFINITY)),
+    ]);
+    boxes::nms(call)
 }

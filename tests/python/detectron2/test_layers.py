@@ -1,14 +1,12 @@
 """detectron2's rotated and deformable layers, on the CPU."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torchvision.ops
 from detectron2 import _C
-from detectron2.config import get_cfg
 from detectron2.layers import DeformConv, ModulatedDeformConv, ROIAlignRotated
-from detectron2.modeling import build_model
-from detectron2.structures import Instances, RotatedBoxes
-from detectron2.utils.events import EventStorage
 
 import roikit.compat
 import support
@@ -178,57 +176,20 @@ def test_other_devices_keep_detectron2s_code():
     assert not calls
 
 
-def test_a_rotated_faster_rcnn_with_dcn_trains_and_infers():
-    config = get_cfg()
-    settings = {
-        "DEVICE": "cpu",
-        "BACKBONE.FREEZE_AT": 0,
-        "RESNETS.NORM": "BN",
-        "RESNETS.STEM_OUT_CHANNELS": 8,
-        "RESNETS.WIDTH_PER_GROUP": 4,
-        "RESNETS.RES2_OUT_CHANNELS": 8,
-        "RESNETS.DEFORM_ON_PER_STAGE": [False, False, True, False],
-        "RESNETS.DEFORM_MODULATED": True,
-        "PROPOSAL_GENERATOR.NAME": "RRPN",
-        "ANCHOR_GENERATOR.NAME": "RotatedAnchorGenerator",
-        "RPN.BBOX_REG_WEIGHTS": (1.0,) * 5,
-        "RPN.PRE_NMS_TOPK_TRAIN": 30,
-        "RPN.PRE_NMS_TOPK_TEST": 30,
-        "ROI_HEADS.NAME": "RROIHeads",
-        "ROI_HEADS.NUM_CLASSES": 2,
-        "ROI_BOX_HEAD.NAME": "FastRCNNConvFCHead",
-        "ROI_BOX_HEAD.NUM_FC": 1,
-        "ROI_BOX_HEAD.FC_DIM": 8,
-        "ROI_BOX_HEAD.POOLER_TYPE": "ROIAlignRotated",
-        "ROI_BOX_HEAD.BBOX_REG_WEIGHTS": (10.0, 10.0, 5.0, 5.0, 1.0),
-    }
-    for key, value in settings.items():
-        config.merge_from_list([f"MODEL.{key}", value])
-    model = build_model(config)
-    boxes = RotatedBoxes(torch.tensor([[40.0, 30, 50, 30, 20]]))
-    truth = Instances((64, 96), gt_boxes=boxes, gt_classes=torch.tensor([1]))
-    batch = [{"image": 255 * torch.rand(3, 64, 96), "instances": truth}]
-    with EventStorage(), library_calls() as calls:
-        sum(model(batch).values()).backward()
-    operators = ("deform_conv2d", "roi_align_rotated")
-    assert set(calls) == {name + way for name in operators for way in ("", "_backward")}
-    assert model.backbone.res4[0].conv2_offset.weight.grad.any()
-    with torch.no_grad():
-        assert len(model.eval()(batch)[0]["instances"]) > 0
-
-
 @pytest.mark.parametrize("compiled", [True, False])
-def test_a_script_under_the_command(compiled, tmp_path):
+def test_the_layers_and_a_rotated_detector_under_the_command(compiled, tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import sys
 if not {compiled}:
     sys.modules["detectron2._C"] = None  # Importing it then fails, as in a bare checkout.
-sys.path.append({str(support.ROOT / "tests/python/support")!r})
+sys.path += [{str(support.ROOT / "tests/python/support")!r}, {str(Path(__file__).parent)!r}]
 import torch
 import detectron2
 from detectron2.layers import ModulatedDeformConv, ROIAlignRotated
+from rotated_detector import train_and_predict
 from support_compat import on_roikit
 
+train_and_predict()
 assert hasattr(detectron2, "_C") == {compiled}
 data = torch.arange(16.0).view(1, 1, 4, 4)
 rois = torch.tensor([[0.0, 2, 2, 2, 2, 90]])

@@ -44,6 +44,7 @@ def on_mmcv(kernels):
             for name, module in list(sys.modules.items()):
                 if name.startswith("mmcv.ops.") and hasattr(module, "ext_module"):
                     patch.setattr(module, "ext_module", kernels)
+            patch.setattr("roikit.compat._mmcv.nms.is_eager_and_served", lambda _: False)
             result = function(*arguments)
         assert not calls
         return result

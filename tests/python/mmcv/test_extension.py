@@ -10,17 +10,6 @@ from mmcv.utils import collect_env
 from support import ROOT, run_python
 
 
-@pytest.mark.parametrize("offset", [0, 1])
-def test_nms(offset, on_mmcv):
-    corner = 30 * torch.rand(300, 2)
-    boxes = torch.cat([corner, corner + 8 * torch.rand(300, 2)], 1)
-    arguments = (boxes, torch.rand(300), 0.3, offset)
-    detections, kept = ops.nms(*arguments)
-    assert 0 < len(kept) < 300
-    torch.testing.assert_close((detections, kept), on_mmcv(ops.nms, *arguments), rtol=0, atol=0)
-    assert ops.nms(boxes[:0], torch.rand(0), 0.3)[1].shape == (0,)
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("split_thr", [1, 1000])
 def test_batched_nms_of_half_boxes(dtype, split_thr, on_mmcv):
@@ -96,8 +85,14 @@ with library_calls() as calls:
     # mmcv's own dispatcher has these words for any device that it was not built for.
     with pytest.raises(RuntimeError, match="implementation for device meta not found"):
         mmcv.ops.RoIAlign(1)(data.to("meta"), rois.to("meta"))
-    assert len(mmcv.ops.soft_nms(rois[:, 1:], torch.ones(1))[1]) == 1
+    assert mmcv.ops.bbox_overlaps(rois[:, 1:], rois[:, 1:]).item() == 1
 assert not calls
+with library_calls() as calls:
+    boxes, ones = rois[:, 1:].repeat(2, 1), torch.ones(2)
+    assert len(mmcv.ops.soft_nms(boxes, ones)[1]) == 1
+    config = {{"iou_threshold": 0.5, "split_thr": 1}}
+    assert len(mmcv.ops.batched_nms(boxes, ones, torch.arange(2), config)[1]) == 2
+assert calls == {{"soft_nms": 1, "nms": 1}}
 """
     result = run_python("-c", program)
     assert result.returncode == 0, result.stderr

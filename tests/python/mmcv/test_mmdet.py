@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import mmdet
+import numpy as np
 import pytest
 import torch
 from mmcv.ops.nms import NMSop
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
+from mmdet.structures.mask import BitmapMasks
 from mmdet.utils import register_all_modules
 from mmengine import Config
 from mmengine.structures import InstanceData
@@ -43,6 +45,14 @@ def faster_rcnn_with_dcn():
     return faster_rcnn("dcn/faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco.py")
 
 
+def mask_rcnn_with_soft_nms():
+    model = faster_rcnn("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py")
+    model.roi_head.mask_roi_extractor.out_channels = WIDTH
+    model.roi_head.mask_head.update(in_channels=WIDTH, conv_out_channels=WIDTH, num_classes=3)
+    model.test_cfg.rcnn.update(nms={"type": "soft_nms", "iou_threshold": 0.5}, max_per_img=5)
+    return model
+
+
 def dyhead():
     model = narrowed("dyhead/atss_r50_fpn_dyhead_1x_coco.py")
     width = 2 * WIDTH  # Its group norms have 16 groups.
@@ -53,17 +63,18 @@ def dyhead():
     return model
 
 
-def batch(model, training, images=2):
+def batch(model, training, images=2, dtype=torch.float64):
     samples = []
     for boxes in ([[8.0, 8, 70, 60], [50, 30, 120, 90]], [[20.0, 10, 100, 85]])[:images]:
         metainfo = {"img_shape": SHAPE, "ori_shape": SHAPE, "scale_factor": (1.0, 1.0)}
         sample = DetDataSample(metainfo=metainfo)
         labels = torch.arange(len(boxes))
         sample.gt_instances = InstanceData(bboxes=torch.tensor(boxes), labels=labels)
+        sample.gt_instances.masks = BitmapMasks(np.tri(*SHAPE)[None].repeat(len(boxes), 0), *SHAPE)
         samples.append(sample)
     images = [255 * torch.rand(3, *SHAPE) for _ in samples]
     prepared = model.data_preprocessor({"inputs": images, "data_samples": samples}, training)
-    return {**prepared, "inputs": prepared["inputs"].double()}
+    return {**prepared, "inputs": prepared["inputs"].to(dtype)}
 
 
 def train_and_infer(config, images):
@@ -101,7 +112,7 @@ def test_a_step_of_training_and_an_inference_match_mmcvs(
     )
     with library_calls() as calls:
         got = train_and_infer(config(), images)
-    assert set(calls) == {name + way for name in operators for way in ("", "_backward")}
+    assert set(calls) == {name + way for name in operators for way in ("", "_backward")} | {"nms"}
     assert_each_same(got, on_mmcv(train_and_infer, config(), images))
 
 
@@ -112,5 +123,25 @@ def test_deformable_pooling_trains_where_mmcv_has_no_kernel():
     with library_calls() as calls:
         total, _ = model.parse_losses(model(**batch(model, True), mode="loss"))
         total.backward()
-    assert set(calls) == {"deform_psroi_pool", "deform_psroi_pool_backward"}
+    assert set(calls) == {"deform_psroi_pool", "deform_psroi_pool_backward", "nms"}
     assert model.roi_head.bbox_roi_extractor.roi_layers[0].offset_fc[-1].weight.grad.any()
+
+
+def test_mask_rcnn_trains_and_predicts(on_mmcv):
+    def run():
+        torch.manual_seed(0)
+        model = MODELS.build(mask_rcnn_with_soft_nms())
+        losses = model(**batch(model, True, dtype=torch.float32), mode="loss")
+        total, logged = model.parse_losses(losses)
+        total.backward()
+        assert model.roi_head.mask_head.conv_logits.weight.grad.any()
+        with torch.no_grad():
+            results = model.eval()(**batch(model, False, 1, torch.float32), mode="predict")
+        found = results[0].pred_instances
+        assert found.masks.shape == (5, *SHAPE)
+        return logged, found.bboxes, found.scores, found.labels
+
+    with library_calls() as calls:
+        got = run()
+    assert {"nms", "soft_nms", "roi_align", "roi_align_backward"} <= set(calls)
+    torch.testing.assert_close(got, on_mmcv(run), rtol=1e-4, atol=0)

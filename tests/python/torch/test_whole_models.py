@@ -14,6 +14,7 @@ from roikit.compat import _ext, dcn_v2
 from support_compat import (
     assert_each_same,
     front,
+    library_calls,
     operator_calls,
     randomised,
     strides,
@@ -77,9 +78,11 @@ def test_an_rcnn_under_install_and_after_convert(kind, images):
     expected = detector_results(model, images)
     roikit.torch.install()
     try:
-        installed = detector_results(model, images)
+        with library_calls() as calls:
+            installed = detector_results(model, images)
     finally:
         roikit.torch.uninstall()
+    assert calls["nms"] == 3 * images  # The proposals twice, and the detections.
     assert_each_same(installed, expected)
     # torchvision's kernels repeat their bits, and roikit's sum in another order.
     name = "backbone.body.0.0.weight"

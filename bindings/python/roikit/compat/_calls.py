@@ -9,6 +9,7 @@ from typing import Any, Callable, TypeVar, cast
 import torch
 
 from ..torch._arguments import is_eager
+from ..torch._layer import serves
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 # How the library's errors begin for a call that is only beyond its limits.
@@ -51,6 +52,11 @@ def as_compiled(kernel: _Kernel) -> _Kernel:
 def require_shape(tensor: torch.Tensor, shape: tuple[int, ...], name: str) -> None:
     if tensor.shape != shape:
         raise ValueError(f"{name}: has shape {tuple(tensor.shape)}, expected {tuple(shape)}")
+
+
+def rotated_rows(boxes: torch.Tensor) -> torch.Tensor:
+    """The hosts' kernels for rotated boxes read five numbers of a row, which may have more."""
+    return boxes[:, :5] if boxes.dim() == 2 and boxes.shape[1] > 5 else boxes
 
 
 def _has_no_alias(tensor: torch.Tensor) -> bool:
@@ -121,6 +127,10 @@ def in_place_of(
 
 def is_on_cpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
+
+
+def is_eager_and_served(tensor: torch.Tensor) -> bool:
+    return is_eager(tensor) and serves(tensor)
 
 
 def take_cpu_calls(module: Any, *kernels: Callable[..., Any]) -> None:

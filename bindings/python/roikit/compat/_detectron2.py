@@ -1,7 +1,7 @@
-"""detectron2's rotated ROIAlign and deformable convolutions.
+"""detectron2's rotated ROIAlign and deformable convolutions, and where its kernels are put.
 
-With `detectron2._C` compiled, roikit takes the CPU calls that are within its limits, and leaves the
-rest alone. Without it, roikit takes every call.
+With `detectron2._C` compiled, roikit takes NMS, rotated IoU, and the other CPU calls that are
+within its limits. Without it, roikit takes every call.
 """
 
 from __future__ import annotations
@@ -19,7 +19,10 @@ import torch
 
 from ..torch import roi_align_rotated
 from ..torch._arguments import require_rank
-from ._calls import runtime_errors, take_cpu_calls, with_fallback
+from ..torch._layer import serves
+from ..torch._replacing import replace_function
+from . import _detectron2_boxes as boxes
+from ._calls import in_place_of, is_on_cpu, runtime_errors, take_cpu_calls, with_fallback
 from ._convolution import Convolution, Steps, convolve, require_groups
 
 
@@ -103,27 +106,32 @@ def modulated_deform_conv(
 
 
 _ROTATED = (roi_align_rotated_forward, roi_align_rotated_backward)
+_KERNELS = (*_ROTATED, boxes.box_iou_rotated, boxes.nms_rotated)
 _BOX_COLUMNS = 6
 
 
+def _over(original: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """`kernel`, with a compiled detectron2's `original` for the calls that stay with that."""
+    if kernel in _ROTATED:
+        return in_place_of(original, with_fallback(kernel, original, _BOX_COLUMNS), is_on_cpu)
+    return in_place_of(original, kernel, serves)
+
+
 @functools.lru_cache(maxsize=None)
-def _register_rotated(compiled: bool) -> torch.library.Library:
-    """Serve `torch.ops.detectron2`, for as long as the cache keeps the library."""
-    library = torch.library.Library("detectron2", "FRAGMENT")
-    kernel: Callable[..., Any]
-    for kernel in _ROTATED:
-        name = kernel.__name__
-        if compiled:
-            # The extension's kernel is registered as a composite, which `decompose` calls.
-            original = getattr(torch.ops.detectron2, name).default.decompose
-            kernel = with_fallback(kernel, original, _BOX_COLUMNS)
-        else:
-            library.define(torch.library.infer_schema(kernel, op_name=name, mutates_args=()))
-        # The extension has one kernel for all devices, which that of a single device outranks.
-        # Above autograd too: that and every tracer then see roikit's operator.
-        for device in ("CPU",) if compiled else ("CPU", "CUDA"):
-            library.impl(name, kernel, device)
-            library.impl(name, kernel, f"Autograd{device}")
+def _register(kernel: Callable[..., Any], compiled: bool) -> torch.library.Library:
+    """Serve one of `torch.ops.detectron2`, for as long as the cache keeps the library."""
+    library, name = torch.library.Library("detectron2", "FRAGMENT"), kernel.__name__
+    devices = ["CPU"] if compiled and kernel in _ROTATED else ["CPU", "CUDA"]
+    if compiled:
+        # The extension's kernel is registered as a composite, which `decompose` calls.
+        kernel = _over(getattr(torch.ops.detectron2, name).default.decompose, kernel)
+    else:
+        library.define(torch.library.infer_schema(kernel, op_name=name, mutates_args=()))
+    # The extension has one kernel for all devices, which that of a single device outranks.
+    # Above autograd too: that and every tracer then see roikit's operator.
+    for device in devices:
+        library.impl(name, kernel, device)
+        library.impl(name, kernel, f"Autograd{device}")
     return library
 
 
@@ -132,6 +140,7 @@ class _NotCompiled:
 
     roi_align_rotated_forward = staticmethod(roi_align_rotated_forward)
     roi_align_rotated_backward = staticmethod(roi_align_rotated_backward)
+    box_iou_rotated = staticmethod(boxes.box_iou_rotated)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{name} needs a compiled detectron2: roikit does not supply it")
@@ -150,6 +159,7 @@ def importing() -> Iterator[None]:
         package["_C"] = _NotCompiled()
     try:
         yield
+        importlib.import_module("detectron2.layers.rotated_boxes")  # The package leaves it out.
     finally:
         if isinstance(package.get("_C"), _NotCompiled):
             del package["_C"]
@@ -161,13 +171,17 @@ def serve(layers: ModuleType) -> None:
     extension = vars(convolutions).get("_C")
     compiled = isinstance(extension, ModuleType)
 
-    # Release 0.6 has the rotated kernels in its extension; later code has them in `torch.ops`.
-    if compiled and hasattr(extension, "roi_align_rotated_forward"):
-        names = vars(extension)
-        kernels = [with_fallback(ours, names[ours.__name__], _BOX_COLUMNS) for ours in _ROTATED]
-        take_cpu_calls(extension, *kernels)
-    else:
-        _register_rotated(compiled)
+    # Release 0.6 has most kernels in its extension; later code has them all in `torch.ops`.
+    kernel: Callable[..., Any]
+    for kernel in _KERNELS:
+        if compiled and (original := getattr(extension, kernel.__name__, None)):
+            setattr(extension, kernel.__name__, _over(original, kernel))
+        if not compiled or hasattr(torch.ops.detectron2, kernel.__name__):
+            _register(kernel, compiled)
+    nms = sys.modules[f"{layers.__name__}.nms"]
+    replace_function(nms, "nms_rotated", boxes.call_nms_rotated)
+    replace_function(nms, "batched_nms", boxes.batched_nms)
+    replace_function(nms, "batched_nms_rotated", boxes.batched_nms_rotated)
 
     if extension is None:
         warnings.warn(

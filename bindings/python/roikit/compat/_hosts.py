@@ -47,16 +47,26 @@ _CROP_INSTANCES = rb"(?m)^class CropAndResizeFunction\((\w+\.)*Function\):\s+def
 
 # A module takes the first row that fits it.
 HOSTS = (
-    Host("torchvision", PATCHED, "_torchvision", "as by roikit.torch.install()"),
+    Host(
+        "torchvision",
+        PATCHED,
+        "_torchvision",
+        "ROIAlign, deformable convolution and NMS, as by roikit.torch.install()",
+    ),
     # It imports torchvision, and can serve that only once it is complete itself.
     Host("roikit.torch", PATCHED, "_torchvision", ""),
     Host("mobula", PATCHED, "_mobula", "as by roikit.mobula.load()"),
-    Host("mmcv._ext", FILLED, "_mmcv", "ROI and deformable kernels"),
+    Host("mmcv._ext", FILLED, "_mmcv", "ROI, deformable, NMS, rotated IoU and focal loss kernels"),
     Host("mmcv.ops.multi_scale_deform_attn", PATCHED, "_mmcv.attention", _ATTENTION),
     Host("mmcv.ops.roi_align", PATCHED, "_mmcv.functions", "the call of its kernel"),
     Host("mmcv.ops.deform_roi_pool", PATCHED, "_mmcv.functions", "the call of its kernel"),
-    Host("mmcv.ops.nms", PATCHED, "_mmcv.nms", "batched_nms of half boxes, in mmcv-lite"),
-    Host("detectron2.layers", PATCHED, "_detectron2", "rotated ROIAlign, deformable convolution"),
+    Host("mmcv.ops.nms", PATCHED, "_mmcv.nms", "nms, soft_nms, nms_rotated and batched_nms"),
+    Host(
+        "detectron2.layers",
+        PATCHED,
+        "_detectron2",
+        "rotated ROIAlign and IoU, NMS, deformable convolution",
+    ),
     Host("transformers.*.modeling_*", PATCHED, "_transformers", _ATTENTION, _ATTENTION_LAYER),
     Host("MultiScaleDeformableAttention", FILLED, "_deformable_detr", _ATTENTION),
     Host("*.groundingdino._C", FILLED, "_deformable_detr", _ATTENTION),

@@ -2,6 +2,7 @@
 
 from . import _version  # noqa: F401
 from ._attention import multi_scale_deformable_attention
+from ._boxes import box_iou_rotated, nms, nms_rotated, soft_nms
 from ._convert import convert, revert
 from ._crop import CropAndResize, crop_and_resize
 from ._deform_conv import DeformConv2d, deform_conv2d
@@ -22,6 +23,7 @@ __all__ = [
     "PSRoIAlign",
     "RoIAlign",
     "RoIAlignRotated",
+    "box_iou_rotated",
     "convert",
     "crop_and_resize",
     "deform_conv2d",
@@ -29,12 +31,15 @@ __all__ = [
     "install",
     "multi_scale_deformable_attention",
     "multi_scale_roi_align",
+    "nms",
+    "nms_rotated",
     "onnx_custom_ops",
     "ps_roi_align",
     "release_memory",
     "revert",
     "roi_align",
     "roi_align_rotated",
+    "soft_nms",
     "uninstall",
 ]
 

@@ -18,11 +18,13 @@ from .._arguments import flag
 from .._library import isa
 from . import _layer
 from ._arguments import is_eager
+from ._boxes_hosts import REFUSALS, batched_nms
 from ._pyramid import pool_for_torchvision
 from ._replacing import standing_in
 from ._roi_align import roi_align
 
 _NAMES = [each.name for each in _layer.SCHEMAS if each.name.startswith("torchvision::")]
+_KEYS = {"CPU": DispatchKey.CPU, "CUDA": DispatchKey.CUDA}
 _DEVICE_KEYS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 _AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 _HALVES = (torch.float16, torch.bfloat16)
@@ -58,7 +60,8 @@ def _run_original(name: str, kernel: Callable[..., Any], keys: Any, *args: Any) 
 def _before_device(name: str, op: Any, keys: Any, *args: Any) -> Any:
     """Before PyTorch 2.10, the kernel for BackendSelect, from which the original is in reach."""
     keys = keys & _DEVICE_KEYS
-    if keys.highestPriorityTypeId().name not in _devices:
+    # Not by the key's name, which takes longer to get than a small call.
+    if keys.highestPriorityTypeId() not in [_KEYS[device] for device in _devices]:
         return op.redispatch(keys, *args)
     result = _layer.call(name, *args)
     return _run_original(name, op.redispatch, keys, *args) if result is None else result
@@ -90,9 +93,16 @@ def _alert_unless_served(original: Any, caller: str) -> None:
 
 def _pool_pyramid(original: Any, maps: list[torch.Tensor], *args: Any) -> Any:
     if not torch.compiler.is_compiling() and all(is_eager(e) and _is_served(e) for e in maps):
-        with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+        with contextlib.suppress(*REFUSALS):
             return pool_for_torchvision(maps, *args)
     return original(maps, *args)
+
+
+def _batched_nms(original: Any, boxes: torch.Tensor, *args: Any) -> Any:
+    if is_eager(boxes) and _is_served(boxes):
+        with contextlib.suppress(*REFUSALS):
+            return batched_nms(boxes, *args)
+    return original(boxes, *args)
 
 
 def _wrap(module: str, name: str, wrapper: Callable[..., Any]) -> None:
@@ -114,9 +124,9 @@ def _serve(library: torch.library.Library, name: str) -> None:
         if torch._C._dispatch_has_kernel_for_dispatch_key(name, device):
             get = torch.library.get_kernel if _layer.IS_NATIVE else None
             kernel = get(op, device).call_boxed if get else op.redispatch
-            keys = DispatchKeySet(getattr(DispatchKey, device))
+            keys = DispatchKeySet(_KEYS[device])
             originals[device] = functools.partial(_run_original, name, kernel, keys)
-        if "backward" not in name:
+        if "backward" not in name and name != "torchvision::nms":  # Its own rule suits it.
             rule = torch.compiler.disable(functools.partial(_autocast, op))
             options = {"allow_override": True} if _layer.IS_NATIVE else {}
             library.impl(op, rule, f"Autocast{device}", **options)
@@ -126,7 +136,7 @@ def _serve(library: torch.library.Library, name: str) -> None:
 
 
 def install(cuda: bool = True) -> None:
-    """Run torchvision's `roi_align`, `ps_roi_align` and `deform_conv2d` on roikit's kernels.
+    """Run torchvision's `roi_align`, `ps_roi_align`, `deform_conv2d` and NMS on roikit's kernels.
 
     It holds for every caller in this process, forward and backward, and no model changes. Call it
     while no other thread is in those operators. A second call replaces the first.
@@ -149,6 +159,9 @@ def install(cuda: bool = True) -> None:
     for device in devices if _layer.IS_NATIVE else ():
         _layer.register("torchvision", device)
     _wrap("torchvision.ops.poolers", "_multiscale_roi_align", _pool_pyramid)
+    # `batched_nms` ends in one of these, under whatever name a program has imported it.
+    _wrap("torchvision.ops.boxes", "_batched_nms_coordinate_trick", _batched_nms)
+    _wrap("torchvision.ops.boxes", "_batched_nms_vanilla", _batched_nms)
     if cuda:  # In deterministic mode, torchvision would avoid its CUDA kernels or refuse them.
         _wrap("torchvision.ops.roi_align", "_roi_align", _deterministic_roi_align)
         _wrap("torch._prims_common", "alert_not_deterministic", _alert_unless_served)

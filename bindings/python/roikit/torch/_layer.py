@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import struct
+import sys
 import traceback
 import weakref
 from typing import Any, Callable
@@ -41,6 +42,8 @@ SCHEMAS = [
     for text in itertools.takewhile(bool, map(native.roikit_torch_schema, itertools.count()))
 ]
 _INDICES = {schema.name: index for index, schema in enumerate(SCHEMAS)}
+_TYPES = [[str(each.type) for each in schema.arguments] for schema in SCHEMAS]
+_GIVES_LIST = [str(schema.returns[0].type) != "Tensor" for schema in SCHEMAS]
 _new_capsule = c.PYFUNCTYPE(c.py_object, *[c.c_void_p] * 3)(("PyCapsule_New", c.pythonapi))
 
 
@@ -51,34 +54,37 @@ def _tensor(handle: int) -> torch.Tensor:
 
 def _word(value: Any, alive: list[Any]) -> int:
     """`value` as the layer's `Value::take` reads it. What it points to is added to `alive`."""
+    if value is None or isinstance(value, int):
+        return value or 0
+    if isinstance(value, float):
+        return int.from_bytes(struct.pack("d", value), sys.byteorder)
     if isinstance(value, torch.Tensor):
         return int(capsule_pointer(_aoti.unsafe_alloc_void_ptr_from_tensor(value), None))
-    if isinstance(value, (list, tuple)):
-        items = (len(value), *(_word(each, alive) for each in value))
-        alive.append((c.c_uint64 * len(items))(*items))
-    elif isinstance(value, str):
+    if isinstance(value, str):
         alive.append(c.create_string_buffer(value.encode()))
     else:
-        return (
-            struct.unpack("Q", struct.pack("d", value))[0] if type(value) is float else value or 0
-        )
+        items = (len(value), *(_word(each, alive) for each in value))
+        alive.append((c.c_uint64 * len(items))(*items))
     return c.addressof(alive[-1])
 
 
 def call(name: str, *args: Any, only_checks: bool = False) -> Any:
     """Run a kernel without the dispatcher. It gives None for a call that is left to torchvision."""
-    schema = SCHEMAS[_INDICES[name]]
+    index = _INDICES[name]
     alive: list[Any] = []
-    stack = (c.c_uint64 * len(schema.arguments))(*[_word(each, alive) for each in args])
-    handles = (c.c_void_p * (5 + sum(len(each) for each in args if isinstance(each, list))))()
-    status = native.roikit_torch_call(_INDICES[name], stack, only_checks, handles)
+    stack = (c.c_uint64 * len(_TYPES[index]))()
+    stack[: len(args)] = [_word(each, alive) for each in args]
+    # No operator has more results than five, and one for each item of its lists.
+    handles = (c.c_void_p * (5 + sum(map(len, alive))))()
+    status = native.roikit_torch_call(index, stack, only_checks, handles)
     if status == DECLINED:
-        _take_arguments(_INDICES[name], stack)
-    elif status:
+        _take_arguments(index, stack)
+        return None
+    if status:
         raise _CLASSES[status](native.roikit_torch_message(None).decode())
-    results = [_tensor(handle) for handle in handles if handle]
-    if status or only_checks or str(schema.returns[0].type) != "Tensor":
-        return None if status else results
+    results = [_tensor(handle) for handle in handles[:] if handle]
+    if only_checks or _GIVES_LIST[index]:
+        return results
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -88,7 +94,6 @@ _READERS: dict[str, Callable[[int], Any]] = {
     "int": lambda word: c.c_int64(word).value,
     "bool": lambda word: bool(word & 1),
 }
-_TYPES = [[str(each.type) for each in schema.arguments] for schema in SCHEMAS]
 
 
 def _take_arguments(index: int, stack: Any) -> list[Any]:

@@ -69,6 +69,7 @@ class Kernel:
     def __init__(self, name: str, fake: Callable[[Named], Any]) -> None:
         self.op: Any = getattr(torch.ops.roikit, name).default
         op, arguments = self.op, self.op._schema.arguments
+        self._name = f"roikit::{name}"
         self.names: list[str] = [each.name for each in arguments]
         self.tensors = [e.name for e in arguments if str(e.type) in ("Tensor", "Optional[Tensor]")]
         self._most_tensors = len(self.tensors)  # They come first.
@@ -78,7 +79,7 @@ class Kernel:
         # Under `torch.compile`, any frame that an operator starts outside a graph would be traced.
         untraced: Any = torch.compiler.disable
         for device in () if _layer.IS_NATIVE else ("CPU", "CUDA"):
-            _LIBRARY.impl(name, untraced(functools.partial(_layer.call, op.name())), device)
+            _LIBRARY.impl(name, untraced(functools.partial(_layer.call, self._name)), device)
         rule = untraced(self._autograd) if self.has_gradient else torch.library.fallthrough_kernel
         _LIBRARY.impl(name, rule, "Autograd")
         _LIBRARY.impl(name, functools.partial(legacy_vmap_rule, op), "Batched")
@@ -139,7 +140,7 @@ class Kernel:
         symbolic = [each._has_symbolic_sizes_strides for _, each in tensors]
         symbolic += [isinstance(each, torch.SymInt) for each in tree_leaves(args)]
         if first != "grad_output" and not any(symbolic):
-            _layer.call(self.op.name(), *args, only_checks=True)
+            _layer.call(self._name, *args, only_checks=True)
         return self._results(call)
 
 
@@ -147,7 +148,17 @@ class WithoutGradient(Kernel):
     has_gradient = False
 
     def __call__(self, *args: Any) -> Any:
+        """Before PyTorch 2.10, the dispatcher's round trip would double a small call's time."""
+        if not _layer.IS_NATIVE and _needs_no_dispatch(args[: self._most_tensors]):
+            return _layer.call(self._name, *args)
         return self.op(*args)
+
+
+def _needs_no_dispatch(tensors: tuple[Any, ...]) -> bool:
+    for each in tensors:
+        if each is not None and not (is_eager(each) and each.is_cpu and not each.is_neg()):
+            return False
+    return not torch._C._are_functorch_transforms_active()
 
 
 def _tensors(call: Named) -> list[tuple[str, torch.Tensor]]:

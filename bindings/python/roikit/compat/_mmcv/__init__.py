@@ -9,11 +9,9 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any, Callable, NoReturn
 
-import torch
-
 from ...torch._layer import serves
-from .._calls import as_compiled, in_place_of, is_on_cpu, with_fallback
-from . import attention, deform_conv, deform_roi_pool, roi_align
+from .._calls import as_compiled, in_place_of, is_eager_and_served, is_on_cpu, with_fallback
+from . import attention, boxes, deform_conv, deform_roi_pool, focal_loss, roi_align
 
 _KERNELS: list[Callable[..., Any]] = [
     attention.ms_deform_attn_backward,
@@ -25,10 +23,18 @@ _KERNELS: list[Callable[..., Any]] = [
     deform_conv.modulated_deform_conv_forward,
     deform_roi_pool.deform_roi_pool_backward,
     deform_roi_pool.deform_roi_pool_forward,
+    focal_loss.sigmoid_focal_loss_backward,
+    focal_loss.sigmoid_focal_loss_forward,
     roi_align.roi_align_backward,
     roi_align.roi_align_forward,
     roi_align.roi_align_rotated_backward,
     roi_align.roi_align_rotated_forward,
+]
+_BOX_KERNELS: list[Callable[..., Any]] = [
+    boxes.box_iou_rotated,
+    boxes.nms,
+    boxes.nms_rotated,
+    boxes.softnms,
 ]
 
 # The columns of a box, for the kernels that take boxes and that mmcv has on the CPU too.
@@ -40,18 +46,6 @@ _BOX_COLUMNS = {
 }
 
 
-def _nms(
-    boxes: torch.Tensor, scores: torch.Tensor, iou_threshold: float, offset: int
-) -> torch.Tensor:
-    """With an `offset` of 1, a box includes the pixels at its far edges."""
-    import torchvision.ops
-
-    dtype = torch.promote_types(boxes.dtype, torch.float32)
-    corners = boxes.to(dtype) + boxes.new_tensor([0, 0, offset, offset], dtype=dtype)
-    kept: torch.Tensor = torchvision.ops.nms(corners, scores.to(dtype), iou_threshold)
-    return kept
-
-
 def _missing(name: str) -> Callable[..., NoReturn]:
     """mmcv looks up every kernel when it is imported, so only a call may fail."""
     if name.startswith("_"):
@@ -60,15 +54,15 @@ def _missing(name: str) -> Callable[..., NoReturn]:
     def refuse(*arguments: Any, **options: Any) -> NoReturn:
         raise NotImplementedError(
             f"mmcv's {name} needs a compiled mmcv. roikit supplies only RoIAlign, RoIAlignRotated, "
-            "DeformConv2d, ModulatedDeformConv2d, DeformRoIPool, MultiScaleDeformableAttention "
-            "and nms."
+            "DeformConv2d, ModulatedDeformConv2d, DeformRoIPool, MultiScaleDeformableAttention, "
+            "nms, soft_nms, nms_rotated, box_iou_rotated and sigmoid_focal_loss."
         )
 
     return refuse
 
 
 def serve(module: ModuleType, compiled: bool) -> None:
-    """Fill in an empty `mmcv._ext`. Of a compiled one, take over the CPU calls and attention."""
+    """Fill in an empty `mmcv._ext`. Of a compiled one, take the CPU calls, attention and NMS."""
     names = vars(module)
     for kernel in _KERNELS:
         name, ours = kernel.__name__, as_compiled(kernel)
@@ -77,8 +71,10 @@ def serve(module: ModuleType, compiled: bool) -> None:
         if name in names:
             ours = in_place_of(names[name], ours, serves if "attn" in name else is_on_cpu)
         names[name] = ours
+    for kernel in _BOX_KERNELS:
+        name, ours = kernel.__name__, as_compiled(kernel)
+        names[name] = in_place_of(names[name], ours, is_eager_and_served) if name in names else ours
     if not compiled:
-        names["nms"] = _nms
         # For the report of the environment, with which a training run begins.
         names["get_compiler_version"] = lambda: "n/a (roikit)"
         names["get_compiling_cuda_version"] = lambda: "n/a (roikit)"
