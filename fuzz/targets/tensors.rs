@@ -11,6 +11,8 @@ mod crop;
 mod deform_conv;
 #[path = "../../tests/ops/deform_pool/mod.rs"]
 mod deform_pool;
+#[path = "../../tests/ops/detection/mod.rs"]
+mod detection;
 #[path = "../../tests/ops/fuzz/mod.rs"]
 mod fuzz;
 #[path = "../../tests/ops/harness/mod.rs"]

@@ -28,7 +28,11 @@ impl Axis {
     /// It never falls as `position` rises, whatever the rounding.
     #[inline(always)]
     fn cell(&self, position: f64) -> usize {
-        (((position - self.origin) * self.cells_per_unit) as u32 as usize).min(self.cells - 1)
+        let (cell, last) = ((position - self.origin) * self.cells_per_unit, self.cells as u32 - 1);
+        let cell = if cell > 0.0 { cell } else { 0.0 };
+        let cell = if cell < last.into() { cell } else { last.into() };
+        // SAFETY: it is now a number from 0 to `last`, even if it was NaN.
+        unsafe { cell.to_int_unchecked::<u32>() as usize }
     }
 
     /// The cells of all centers within `reach` of `center`.

@@ -1,7 +1,7 @@
 //! Sorting boxes by score and by class.
 
 use super::block::filled;
-use crate::error::Result;
+use crate::error::{Result, try_collect};
 use crate::tensor::Tensor;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -12,14 +12,12 @@ pub(super) struct Entry {
 
 /// The rows that score above `threshold`: best first, NaN before all, and ties by index.
 pub(super) fn by_score(scores: &Tensor, threshold: Option<f64>) -> Result<Vec<Entry>> {
-    let mut entries = filled(scores.len(), Entry { key: 0, index: 0 })?;
-    let mut count = 0;
-    for index in 0..entries.len() {
-        let score = scores.get([index]);
-        entries[count] = Entry { key: falling_key(score), index: index as u32 };
-        count += usize::from(threshold.is_none_or(|threshold| score > threshold));
+    let entry = |index: usize| Entry { key: falling_key(scores.get([index])), index: index as u32 };
+    let mut entries = try_collect((0..scores.len()).map(entry))?;
+    if let Some(threshold) = threshold {
+        let passing = falling_key(f64::INFINITY)..falling_key(threshold);
+        entries.retain(|entry| passing.contains(&entry.key));
     }
-    entries.truncate(count);
     sort(entries)
 }
 
@@ -29,17 +27,22 @@ fn falling_key(score: f64) -> u64 {
     let magnitude = score.abs().to_bits();
     match score {
         _ if score.is_nan() => 0,
-        _ if score < 0.0 => MIDDLE + magnitude,
+        _ if score.is_sign_negative() => MIDDLE + magnitude,
         _ => MIDDLE - magnitude,
     }
 }
 
-/// Sorts entries whose indices rise, by key and then by index: a radix sort on the bits that vary.
+/// Sorts entries whose indices rise, by key and then by index.
+///
+/// It is a radix sort on the highest bits that vary. They nearly always decide, and the few runs that they
+/// leave are sorted by comparison.
 pub(super) fn sort(mut entries: Vec<Entry>) -> Result<Vec<Entry>> {
     /// Fewer entries do not pay for the counters.
     const RADIX_FROM: usize = 64;
     /// The counters of a wider digit, and the lines that they point to, outgrow the first-level cache.
     const MAX_DIGIT_BITS: u32 = 11;
+    /// The bits that are sorted on, beyond those that it takes to count the entries.
+    const SPARE_BITS: u32 = 8;
 
     if entries.len() < RADIX_FROM {
         entries.sort_unstable();
@@ -53,24 +56,38 @@ pub(super) fn sort(mut entries: Vec<Entry>) -> Result<Vec<Entry>> {
     if varying == 0 {
         return Ok(entries);
     }
-    let bits = varying.trailing_zeros()..(most - least).ilog2() + 1;
-    let passes = (bits.len() as u32).div_ceil(MAX_DIGIT_BITS.min(entries.len().ilog2() + 1));
-    let width = (bits.len() as u32).div_ceil(passes);
+    let (lowest, end) = (varying.trailing_zeros(), (most - least).ilog2() + 1);
+    let count_bits = entries.len().ilog2() + 1;
+    let width = MAX_DIGIT_BITS.min(count_bits).min(end - lowest);
+    let passes = (end - lowest).min(count_bits + SPARE_BITS).div_ceil(width);
+    let first = end.saturating_sub(passes * width).max(lowest);
     let mut sorted = filled(entries.len(), entries[0])?;
     let mut places = filled(1 << width, 0)?;
-    for shift in bits.step_by(width as usize) {
-        let digit = |entry: &Entry| ((entry.key - least) >> shift) as usize & ((1 << width) - 1);
-        places.fill(0);
-        entries.iter().for_each(|entry| places[digit(entry)] += 1);
-        counts_to_starts(&mut places);
-        for entry in &entries {
-            let place = &mut places[digit(entry)];
-            sorted[*place as usize] = *entry;
-            *place += 1;
-        }
+    for shift in (first..end).step_by(width as usize) {
+        by_digit(&entries, &mut sorted, &mut places, least, shift);
         std::mem::swap(&mut entries, &mut sorted);
     }
+    if first > lowest {
+        let runs = entries.chunk_by_mut(|a, b| ((a.key - least) ^ (b.key - least)) >> first == 0);
+        runs.filter(|run| run.len() > 1).for_each(<[Entry]>::sort_unstable);
+    }
     Ok(entries)
+}
+
+/// A counting sort by the bits of `key - least` from `shift` on. `places` has a counter for each digit.
+#[inline(never)]
+fn by_digit(entries: &[Entry], sorted: &mut [Entry], places: &mut [u32], least: u64, shift: u32) {
+    assert!(places.len().is_power_of_two());
+    let mask = places.len() - 1;
+    let digit = |entry: &Entry| ((entry.key - least) >> shift) as usize & mask;
+    places.fill(0);
+    entries.iter().for_each(|entry| places[digit(entry)] += 1);
+    counts_to_starts(places);
+    for entry in entries {
+        let place = &mut places[digit(entry)];
+        sorted[*place as usize] = *entry;
+        *place += 1;
+    }
 }
 
 /// Replaces each count by the sum of those before it.

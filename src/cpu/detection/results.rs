@@ -7,16 +7,18 @@ use crate::dtype::{DType, Element, Real};
 
 /// Writes as many of `rows` as there is room for, -1 after them, and their count.
 pub(super) fn store_selection(call: &Selection, rows: impl Iterator<Item = u32>) {
-    let mut rows = rows.fuse();
+    let (indices, limit) = (call.indices(), call.limit());
+    let (start, step) = (indices.address(&[]).cast::<i64>(), indices.view().strides()[0]);
+    // SAFETY: each place is below `limit`, and so an element of the int64 `indices`, which no task is using.
+    let store = |place: usize, row| unsafe { *start.offset(place as isize * step) = row };
     let mut count = 0;
-    for place in 0..call.limit() {
-        let row = rows.next();
-        count += i64::from(row.is_some());
-        // SAFETY: an element of the call's int64 `indices`, which no task is using.
-        unsafe { *call.indices().address(&[place]).cast() = row.map_or(-1, i64::from) };
+    for row in rows.take(limit) {
+        store(count, row.into());
+        count += 1;
     }
+    (count..limit).for_each(|place| store(place, -1));
     // SAFETY: the one element of the call's int64 `count`, which no task is using.
-    unsafe { *call.count().address(&[]).cast() = count };
+    unsafe { *call.count().address(&[]).cast() = count as i64 };
 }
 
 /// Writes or adds `values` along the last axis of a floating-point output on the CPU, from `first` on.

@@ -49,13 +49,15 @@ fn upright(rng: &mut Rng, dtype: DType, count: usize) -> Array {
 }
 
 fn scores(rng: &mut Rng, count: usize) -> Array {
-    let (dtype, kind) = (rng.pick(&FLOATS), rng.int(0..5));
+    let (dtype, kind) = (rng.pick(&FLOATS), rng.int(0..7));
     Array::from_fn(dtype, &[count], |_| match kind {
         0 => rng.pick(&[0.25, 0.5, 0.75]),
         1 => rng.pick(&[0.0, -0.0, -1.0, 0.5, f64::NAN, -f64::NAN, f64::INFINITY, -f64::INFINITY]),
         2 => rng.real(-9.0..9.0),
         // Only f64 tells these apart.
         3 => 0.5 + rng.real(0.0..1e-12),
+        // A few far from the rest leave long runs after the radix sort's high bits.
+        4 => rng.real(0.0..1e-3) + rng.pick(&[-3.0, 1e3, 0.5, 0.5, 0.5]),
         _ => rng.real(0.0..1.0),
     })
 }

@@ -6,6 +6,7 @@
 //! strategy. Either both refuse it and write nothing, or both agree with the oracle.
 
 mod c;
+mod detection;
 mod draw;
 mod operators;
 mod signatures;
@@ -32,14 +33,15 @@ pub enum Outcome {
 
 pub fn check(bytes: &[u8]) -> Outcome {
     let source = &mut Unstructured::new(bytes);
-    match source.int(0..9) {
+    match source.int(0..10) {
         0..3 => check_operator::<roi_align::Case>(source),
         3 => check_operator::<pyramid::Case>(source),
         4 => check_operator::<crop::Case>(source),
         5 => check_operator::<rotated::Case>(source),
         6 => check_operator::<deform_pool::Case>(source),
         7 => check_operator::<deform_conv::Case>(source),
-        _ => check_operator::<attention::Case>(source),
+        8 => check_operator::<attention::Case>(source),
+        _ => detection::check(source),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Every operator under many callers, forks, long runs, little memory and vast sizes.
 
 mod affinity;
+mod detection;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod float_mode;
 mod gate;
