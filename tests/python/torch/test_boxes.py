@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import torchvision.ops
 from torch.utils._pytree import tree_leaves
 
 import roikit.torch
 from support_torch_boxes import assert_equal, detections
+from torch_support import installed
 
 BOXES, SCORES, CLASSES = detections(60)
 TURNED = detections(60, rotated=True)[0]
@@ -87,6 +89,21 @@ def test_a_graph_takes_any_number_of_boxes(name):
             inputs = [each[:count].clone() for each in tensors]
             for graph in graphs:
                 assert_equal(list(graph(*inputs)), module(*inputs))
+
+
+def test_onnx_gets_torchvisions_batched_nms_as_before():
+    class Select(torch.nn.Module):
+        def forward(self, boxes, scores, classes):
+            return torchvision.ops.batched_nms(boxes, scores, classes, 0.3)
+
+    def nodes():
+        program = torch.onnx.export(Select().eval(), (BOXES, SCORES, CLASSES), verbose=False)
+        return [node.op_type for node in program.model_proto.graph.node]
+
+    with installed():
+        got = nodes()
+    assert "NonMaxSuppression" in got
+    assert got == nodes()
 
 
 @pytest.mark.parametrize(

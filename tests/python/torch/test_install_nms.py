@@ -51,6 +51,11 @@ def test_classes_are_compared():
         assert batched_nms(*twins(), iou_threshold=0.5).tolist() == [1]
 
 
+def test_with_no_boxes_nothing_else_is_read():
+    with installed():
+        assert_equal(batched_nms(BOXES[:0], None, None, None), CLASSES[:0])
+
+
 @pytest.mark.parametrize("classes", [(), (CLASSES,)])
 def test_autocast(classes):
     function = batched_nms if classes else nms

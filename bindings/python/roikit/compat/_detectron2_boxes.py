@@ -46,7 +46,7 @@ def batched_nms(
     idxs: torch.Tensor,
     iou_threshold: float,
 ) -> Any:
-    if is_eager_and_served(boxes) and boxes.dim() == 2:
+    if is_eager_and_served(boxes) and boxes.numel():
         with contextlib.suppress(*REFUSALS):
             return _boxes_hosts.batched_nms(boxes.float(), scores, idxs, iou_threshold)
     return original(boxes, scores, idxs, iou_threshold)
@@ -59,7 +59,7 @@ def batched_nms_rotated(
     idxs: torch.Tensor,
     iou_threshold: float,
 ) -> Any:
-    if is_eager_and_served(boxes) and boxes.dim() == 2:
+    if is_eager_and_served(boxes) and boxes.numel():
         with contextlib.suppress(*REFUSALS):
             return _keep_rotated(boxes.float(), scores, iou_threshold, as_classes(idxs, boxes))
     return original(boxes, scores, idxs, iou_threshold)

@@ -99,7 +99,8 @@ def _pool_pyramid(original: Any, maps: list[torch.Tensor], *args: Any) -> Any:
 
 
 def _batched_nms(original: Any, boxes: torch.Tensor, *args: Any) -> Any:
-    if is_eager(boxes) and _is_served(boxes):
+    # With no boxes, torchvision looks at nothing else.
+    if is_eager(boxes) and _is_served(boxes) and boxes.numel():
         with contextlib.suppress(*REFUSALS):
             return batched_nms(boxes, *args)
     return original(boxes, *args)
