@@ -87,7 +87,9 @@ def roikit(job: Job, on_tensors: bool) -> Call:
         "pairwise": lambda: ops.box_iou_rotated(truths, s.rotated, **ANGLES),
         "aligned": lambda: ops.box_iou_rotated(s.objects, s.rotated, aligned=True, **ANGLES),
     }
-    return keeping(calls[job.direction])
+    # Only mmcv's overlaps, whose geometry is in float32, may differ at all.
+    rounding = 1e-3 if job.direction in ("pairwise", "aligned") else 0
+    return keeping(calls[job.direction])._replace(rounding=rounding)
 
 
 def torchvision(job: Job) -> Call:
@@ -131,7 +133,7 @@ def mmcv(job: Job) -> Call | None:
     import mmcv
     from mmcv import ops
 
-    if (job.direction, job.row) == ("rotated", "sparse_100000"):  # It takes about ten minutes.
+    if (job.direction, job.row) == ("rotated", "sparse_100000"):  # It takes over an hour.
         return None
     s = tensors(job.row)
     truths = s.objects[:TRUTHS]

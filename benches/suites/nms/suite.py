@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import groupby
 from typing import Iterator, NamedTuple
 
 from harness.measure import Bench, Contender, Job
@@ -24,7 +25,6 @@ class Operator(NamedTuple):
     title: str
     # The speed-up to reach over each peer. The first is the reference.
     targets: dict[str, float]
-    tolerance: float = 0
     most_boxes: int = 100_000
 
 
@@ -33,8 +33,8 @@ OPERATORS = {
     "classes": Operator(f"NMS in {runners.CLASSES} classes", {"torchvision": 8}),
     "soft": Operator("Linear soft-NMS", {"mmcv": 1}, most_boxes=10_000),
     "rotated": Operator("Rotated NMS", {"mmcv": 10}),
-    "pairwise": Operator(f"Rotated IoU with {runners.TRUTHS} boxes", {"mmcv": 10}, 1e-3),
-    "aligned": Operator("Aligned rotated IoU", {"mmcv": 10}, 1e-3),
+    "pairwise": Operator(f"Rotated IoU with {runners.TRUTHS} boxes", {"mmcv": 10}),
+    "aligned": Operator("Aligned rotated IoU", {"mmcv": 10}),
 }
 OURS = [
     Contender("roikit", "torch", runners.roikit, 0, 0.3, options=(True,)),
@@ -51,11 +51,9 @@ def speed_up(job: Job, theirs: float | None, ours: float, target: float) -> str:
 
 def run(bench: Bench, rows: list[str]) -> Iterator[str]:
     tables = []
-    # Operators with the same peers and tolerance share their processes.
-    races: dict[tuple[bool, float], list[str]] = {}
-    for name, operator in OPERATORS.items():
-        races.setdefault(("mmcv" in operator.targets, operator.tolerance), []).append(name)
-    for (_, tolerance), names in races.items():
+    # Operators with the same reference share their processes.
+    for _, group in groupby(OPERATORS, lambda name: next(iter(OPERATORS[name].targets))):
+        names = list(group)
         jobs = [
             Job(row, name, "")
             for name in names
@@ -63,7 +61,7 @@ def run(bench: Bench, rows: list[str]) -> Iterator[str]:
             if size_of(row) <= OPERATORS[name].most_boxes
         ]
         peers = bench.wanted({key: PEERS[key] for key in OPERATORS[names[0]].targets})
-        times = bench.race("nms", peers + [w._replace(tolerance=tolerance) for w in OURS], jobs)
+        times = bench.race("nms", peers + OURS, jobs)
         for name in names:
             targets = {PEERS[key].name: target for key, target in OPERATORS[name].targets.items()}
             header = ["Row", *(who.name for who in OURS)]
