@@ -49,13 +49,19 @@ fn select(
     vectors.into_iter().map(|vector| vector.front(count)).collect()
 }
 
+/// The lowest finite number stands for none, as an AOTInductor package cannot hold an infinity.
+fn score_threshold(call: &Call) -> f64 {
+    let given = call.float("score_threshold");
+    if given == f64::MIN { f64::NEG_INFINITY } else { given }
+}
+
 pub fn nms(call: &mut Call) -> Result<Vec<Tensor>> {
     let [boxes, scores, classes] = call.views(["boxes", "scores", "classes"]);
     // SAFETY: as at the top.
     unsafe {
         let mut params = defaults(roikit_nms_params_init);
         params.iou_threshold = call.float("iou_threshold");
-        params.score_threshold = call.float("score_threshold");
+        params.score_threshold = score_threshold(call);
         params.inclusive = call.int("inclusive");
         params.offset = call.int("offset");
         let query = |_, size| roikit_nms_workspace_size(boxes, size);
@@ -71,7 +77,7 @@ fn nms_rotated(call: &mut Call) -> Result<Vec<Tensor>> {
     unsafe {
         let mut params = defaults(roikit_nms_rotated_params_init);
         params.iou_threshold = call.float("iou_threshold");
-        params.score_threshold = call.float("score_threshold");
+        params.score_threshold = score_threshold(call);
         params.inclusive = call.int("inclusive");
         params.radians = call.int("radians");
         params.clockwise = call.int("clockwise");

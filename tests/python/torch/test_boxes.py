@@ -64,6 +64,15 @@ def test_no_boxes(name):
     assert {each.numel() for each in tree_leaves(results)} == {0}
 
 
+def test_without_a_threshold_every_score_takes_part_and_a_graph_holds_no_infinity():
+    def select(boxes, scores):
+        return roikit.torch.nms(boxes, scores, 1.0)
+
+    assert select(BOXES[:3], torch.tensor([-torch.inf, 0, torch.nan])).tolist() == [2, 1, 0]
+    # AOTInductor could not load its own package.
+    assert "inf" not in torch.fx.symbolic_trace(select).code
+
+
 class Call(torch.nn.Module):
     def __init__(self, name):
         super().__init__()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ import torch.fx
 from .._arguments import flag, real
 from ._arguments import as_boxes, as_indices, as_size, as_tensor
 from ._registry import Named, WithoutGradient
+
+# As the schemas have it, since an AOTInductor package cannot hold an infinity.
+_NO_THRESHOLD = -sys.float_info.max
 
 
 def _kept(call: Named) -> torch.Tensor:
@@ -56,7 +59,7 @@ def _scored(
 
 
 def _greedy(score_threshold: float | None, inclusive: bool) -> tuple[float, bool]:
-    lowest = -math.inf if score_threshold is None else real(score_threshold, "score_threshold")
+    lowest = _NO_THRESHOLD if score_threshold is None else real(score_threshold, "score_threshold")
     return lowest, flag(inclusive, "inclusive")
 
 
