@@ -144,6 +144,42 @@ def test_dlpack_attention_takes_its_shapes_from_either_device(driver, stream, pl
     assert_all_arrive(driver, stream, [out, *grads.values()], [attended, *wanted.values()])
 
 
+def test_dlpack_nms_leaves_its_count_on_the_device_after_eight_launches(driver, stream):
+    corners = 9 * noise(2000, 2)
+    boxes, scores, classes = np.hstack([corners, corners + 5]), noise(2000), np.arange(2000) % 3
+    wanted = roikit.nms(boxes, scores, 0.5, classes=classes).tolist()
+    boxes, scores, classes = map(OnGpu, (boxes, scores, classes))
+    indices, count = OnGpu(np.full(2000, 7)), OnGpu(np.full(1, 7))
+    workspace = OnGpu(np.empty(roikit.nms_workspace_size(boxes), np.uint8))
+    before = launches(driver)
+    with roikit.cuda_stream(stream.value):
+        roikit.nms(boxes, scores, 0.5, classes=classes, out=(indices, count), workspace=workspace)
+    assert launches(driver) == before + 8 and count.values == 7
+    assert driver.cuStreamSynchronize(stream) == 0
+    assert count.values == len(wanted) < 2000
+    assert indices.values.tolist() == wanted + [-1] * (2000 - len(wanted))
+
+
+def test_nms_compares_no_more_once_it_has_its_limit_or_one_box_suppresses_all(driver, context):
+    def barriers(step, limit):
+        """Three chunks of boxes, which are apart or, with a `step` of 0, equal."""
+        left = step * np.arange(3 * 4096, dtype=np.float32)[:, None]
+        boxes, scores = OnGpu(left + np.float32([0, 0, 1, 1])), OnGpu(-left[:, 0])
+        out = OnGpu(np.full(limit, 7)), OnGpu(np.full(1, 7))
+        workspace = OnGpu(np.empty(roikit.nms_workspace_size(boxes), np.uint8))
+        roikit.nms(boxes, scores, 0.5, out=out, workspace=workspace)
+        before, after = c.c_int(), c.c_int()
+        assert driver.stand_in_count_barriers(c.byref(before)) == 0
+        assert driver.cuStreamSynchronize(c.c_void_p(1)) == 0
+        assert driver.stand_in_count_barriers(c.byref(after)) == 0
+        assert out[1].values == (limit if step else 1)
+        return after.value - before.value
+
+    # The first chunk's pairs are always compared, and are a ninth of all.
+    for_all = barriers(2, 3 * 4096)
+    assert barriers(2, 10) < for_all / 6 and barriers(0, 3 * 4096) < for_all / 3
+
+
 def test_a_module_is_loaded_at_its_first_use_even_during_a_capture(driver):
     def modules():
         count = c.c_int()

@@ -178,6 +178,11 @@ EXPORT stand_in_count_launches(int* count) {
   return give(count, launches);
 }
 
+EXPORT stand_in_count_barriers(int* count) {
+  ENTER;
+  return give(count, stand_in::barriers);
+}
+
 // How many modules have been loaded.
 EXPORT stand_in_count_modules(int* count) {
   ENTER;

@@ -16,6 +16,7 @@
 namespace stand_in {
 
 Index threadIdx, blockIdx, gridDim;
+int barriers;
 
 namespace {
 
@@ -120,6 +121,7 @@ void run_block(unsigned threads) {
     for (unsigned i = 0; i < warps && fault == Fault::NONE; ++i)
       run_warp(in_order(i, warps) * WARP);
     if (!together(fibers, threads) || fibers[0].state == State::DONE) return;
+    ++barriers;
     any_vote = std::any_of(fibers, fibers + threads, [](const Fiber& f) { return f.value; });
   }
 }

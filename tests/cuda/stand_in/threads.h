@@ -22,6 +22,9 @@ bool add_kernel(const char* name, Kernel kernel);
 
 enum class Fault { NONE, MISALIGNED, TOO_MUCH_SHARED, DIVERGED };
 
+// How many barriers blocks have passed in this process, which measures a kernel's loops.
+extern int barriers;
+
 // One caller at a time.
 Fault run(Kernel kernel, const void* args, Index grid, unsigned threads, size_t shared_bytes);
 

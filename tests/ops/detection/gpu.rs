@@ -121,6 +121,25 @@ fn overlaps_have_the_bits_of_the_cpu() {
     }
 }
 
+/// Rounding gives some of these pairs a trace of overlap, although their exact bounds are apart. Only
+/// near zero is f32 fine enough to show that.
+#[test]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+fn corners_that_touch_overlap_as_on_the_cpu() {
+    let rng = &mut Rng(0);
+    let [left, right] = [-1.0, 1.0].map(|side| {
+        let rows = [(); 64].map(|()| {
+            let [w, h, angle] = [1.0..9.0, 1.0..9.0, 0.1..0.7].map(|range| rng.real(range));
+            let (sin, cos) = angle.sin_cos();
+            // From the center to the rightmost corner, which for those on the left is the origin.
+            let [x, y] = [w * cos + h * sin, h * cos - w * sin].map(|twice| twice / 2.0);
+            [side * (x + rng.real(0.0..1e-15)), side * y, w, h, angle]
+        });
+        Array::rows(F64, &rows)
+    });
+    assert_overlaps_as_on_the_cpu([&left, &right], BoxIouRotatedParams::default().radians(true));
+}
+
 /// Bounds are in f32, in which these boxes have no size, or no finite place.
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
