@@ -59,9 +59,10 @@ def stages(device: str, sanitizer: str | None) -> list[Stage]:
         Stage("roi-align-times", 60, script("rows.py", "time", "roi_align")),
         Stage("other-times", 60, script("rows.py", "time", *tables[1:])),
         Stage("wall-times", 70, script("wall_times.py")),
-        Stage("package", 80, script("package.py")),
+        Stage("detection", 20, script("detection.py")),
+        Stage("package", 70, script("package.py")),
         Stage("tester", 100, [*with_cuda, *tester, tests]),
-        Stage("results", 90, script("rows.py", "check", *tables)),
+        Stage("results", 80, script("rows.py", "check", *tables)),
     ]
     for tool in ("memcheck", "racecheck", "synccheck") if sanitizer else ():
         # A test passes a host pointer on purpose, which counts as an API error.

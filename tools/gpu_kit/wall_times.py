@@ -17,6 +17,9 @@ import workloads
 from harness import attempt
 
 TINY = workloads.Pooling((1, 32, 16, 16), 32, 7, 1.0, 2, (4, 12))
+INFERENCE = "Mask R-CNN, inference"
+# The least speed-up under `install()` on an H200. To fall short is not a failure.
+TARGETS = {INFERENCE: 2.5}
 
 
 def wall_microseconds(run: Callable[[], object], device: str, calls: int) -> float:
@@ -69,6 +72,8 @@ def mask_rcnn(device: str, is_training: bool, ops: Any) -> Callable[[], object]:
         if is_training:
             model.zero_grad()
             sum(output.values()).backward()
+        elif len(output[0]["masks"]) != model.roi_heads.detections_per_img:
+            raise RuntimeError("the step has too few detections to time their masks")
 
     return step
 
@@ -87,7 +92,10 @@ def compare(
     finally:
         roikit.torch.uninstall()
     ratios = "".join(f"{each:12.0f}{times[0] / each:7.2f}x" for each in times[1:])
-    print(f"{name:24}{times[0]:12.0f}{ratios}")
+    line = f"{name:24}{times[0]:12.0f}{ratios}"
+    if target := TARGETS.get(name):
+        line += f"{target:9.2f}x" + ("  SHORT" if times[0] < target * times[1] else "")
+    print(line)
     return True
 
 
@@ -100,8 +108,8 @@ def main(device: str) -> int:
         name: (partial(head, fitted(work, is_small), device), 50) for name, work in heads.items()
     }
     rows["Mask R-CNN, training"] = (partial(mask_rcnn, device, True), 2)
-    rows["Mask R-CNN, inference"] = (partial(mask_rcnn, device, False), 2)
-    print(f"{'wall microseconds':24} torchvision   install()        roikit.torch")
+    rows[INFERENCE] = (partial(mask_rcnn, device, False), 2)
+    print(f"{'wall microseconds':24} torchvision   install()        roikit.torch    target")
     runs = {
         name: partial(compare, name, make, device, 1 if is_small else calls)
         for name, (make, calls) in rows.items()
