@@ -36,6 +36,16 @@
 
 // Soft-NMS's `method`: it is multiplied by `exp(-iou * iou / sigma)`.
 #define ROIKIT_SOFT_NMS_GAUSSIAN 2
+// `rule`: the mask is padded with zeros, and the box grows in proportion. Its corners are then
+// truncated to whole pixels, both of which it includes, and the mask is resized to it.
+#define ROIKIT_PASTE_TORCHVISION 0
+
+// `rule`: each pixel's center samples the mask, whose outer edges are the box's and which is
+// surrounded by zeros. An inverted box mirrors it, and an empty one gives zeros.
+#define ROIKIT_PASTE_DETECTRON2 1
+
+// `rule`: as detectron2, but along a side of length 0, pixels sample the middle of the mask.
+#define ROIKIT_PASTE_MMDETECTION 2
 
 // `mode`: a bin is the mean of its samples. In every mode, a sample off the map counts as 0.
 #define ROIKIT_AVG 0
@@ -260,6 +270,24 @@ typedef struct roikit_soft_nms_params {
   // As in `roikit_nms_params`.
   int64_t offset;
 } roikit_soft_nms_params;
+// What `roikit_paste_masks` computes.
+typedef struct roikit_paste_masks_params {
+  // Set by `roikit_paste_masks_params_init`.
+  size_t size;
+  // The height and width of the image, from 0 to 2^20. Default {1, 1}.
+  int64_t image_size[2];
+  // One of `ROIKIT_PASTE_*`. The default is torchvision's.
+  int64_t rule;
+  // With 0, the default, the output is the pasted masks. With a positive number it is uint8: 1
+  // where they are at least that, and 0 elsewhere.
+  double threshold;
+  // For torchvision's rule: the zeros on each side of a mask, from 0 to 16384. Default 1.
+  int64_t padding;
+  // For the other rules. With 1, a mask is cut off one pixel beyond its box, as detectron2 and
+  // mmdetection do on the CPU. With 0, the default, it fades out over half of one of its own
+  // pixels, as on their GPUs.
+  int64_t skip_empty;
+} roikit_paste_masks_params;
 
 // What multi-scale ROIAlign computes.
 typedef struct roikit_multi_scale_roi_align_params {
@@ -760,6 +788,32 @@ roikit_status roikit_soft_nms(const struct roikit_tensor *boxes,
                               const struct roikit_tensor *count,
                               const struct roikit_tensor *new_scores,
                               const struct roikit_options *options);
+
+// Sets the defaults: `roikit_paste_masks_params_init(&params, sizeof params)`.
+void roikit_paste_masks_params_init(struct roikit_paste_masks_params *params, size_t size);
+
+// Checks `params`, and gives the shape of `roikit_paste_masks`'s output. Both shapes have three
+// entries.
+roikit_status roikit_paste_masks_output_shape(const int64_t *masks_shape,
+                                              int64_t num_boxes,
+                                              const struct roikit_paste_masks_params *params,
+                                              int64_t *output_shape);
+
+// Resizes each mask bilinearly to its box, in an image of its own that is zero elsewhere. There is
+// no gradient.
+//
+// `masks` is (N, h, w), with sides from 1 to 16384, and `boxes` is (N, 4), with rows of (x1, y1,
+// x2, y2) in the image's pixels. Each is float32, float64, float16 or bfloat16. `output` is
+// (N, H, W). It has the dtype of `masks` or, with a threshold, is uint8 and cannot be added to.
+//
+// A coordinate that is not finite or is beyond 2^24 is an error on the CPU. On a GPU that box's
+// image is NaN, or with a threshold zeros.
+roikit_status roikit_paste_masks(const struct roikit_tensor *masks,
+                                 const struct roikit_tensor *boxes,
+                                 const struct roikit_paste_masks_params *params,
+                                 const struct roikit_tensor *output,
+                                 int32_t output_req,
+                                 const struct roikit_options *options);
 
 // Sets the defaults: `roikit_multi_scale_roi_align_params_init(&params, sizeof params)`.
 void roikit_multi_scale_roi_align_params_init(struct roikit_multi_scale_roi_align_params *params,

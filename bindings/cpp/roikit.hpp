@@ -509,6 +509,23 @@ inline void box_iou_rotated(Input<2> boxes1, Input<2> boxes2, const BoxIouRotate
   check(roikit_box_iou_rotated(boxes1.c(), boxes2.c(), &params, output.c(), output.req(), &options));
 }
 
+// Pasting masks -----------------------------------------------------------------------------------
+
+using PasteMasksParams = detail::Sized<roikit_paste_masks_params, roikit_paste_masks_params_init>;
+
+inline Shape<3> paste_masks_output_shape(const Shape<3>& masks_shape, int64_t num_boxes,
+                                         const PasteMasksParams& params) {
+  Shape<3> shape;
+  check(roikit_paste_masks_output_shape(masks_shape.data(), num_boxes, &params, shape.data()));
+  return shape;
+}
+
+// With a threshold, `output` is a view of bool or of uint8_t.
+inline void paste_masks(Input<3> masks, Input<2> boxes, const PasteMasksParams& params,
+                        Output<3> output, const Options& options = {}) {
+  check(roikit_paste_masks(masks.c(), boxes.c(), &params, output.c(), output.req(), &options));
+}
+
 // Caffe2's parameter lists, for float and double --------------------------------------------------
 //
 // They have no batch size: it is the caller's duty that the map has every image that `bottom_rois`

@@ -19,6 +19,8 @@ mod fuzz;
 mod harness;
 #[path = "../../tests/ops/oracle/mod.rs"]
 mod oracle;
+#[path = "../../tests/ops/paste/mod.rs"]
+mod paste;
 #[path = "../../tests/ops/pyramid.rs"]
 mod pyramid;
 #[path = "../../tests/ops/roi_align/mod.rs"]

@@ -12,6 +12,7 @@ mod carry;
 pub(crate) mod deform_conv;
 pub(crate) mod detection;
 mod memory;
+pub(crate) mod paste;
 pub(crate) mod pooling;
 mod runtime;
 mod simd;

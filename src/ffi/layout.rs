@@ -6,6 +6,7 @@ use super::crop::roikit_crop_and_resize_params;
 use super::deform_conv::roikit_deform_conv2d_params;
 use super::deform_pool::roikit_deform_psroi_pool_params;
 use super::nms::{roikit_nms_params, roikit_nms_rotated_params, roikit_soft_nms_params};
+use super::paste::roikit_paste_masks_params;
 use super::pyramid::roikit_multi_scale_roi_align_params;
 use super::roi_align::roikit_roi_align_params;
 use super::rotated::roikit_roi_align_rotated_params;
@@ -107,6 +108,16 @@ assert_layout! {
     parallel_context at 64,
     skip_non_finite_points at 72,
     allow_tf32 at 80,
+}
+
+assert_layout! {
+    roikit_paste_masks_params, size 56,
+    size at 0,
+    image_size at 8,
+    rule at 24,
+    threshold at 32,
+    padding at 40,
+    skip_empty at 48,
 }
 
 assert_layout! {

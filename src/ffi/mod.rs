@@ -16,6 +16,7 @@ mod event;
 #[cfg(target_pointer_width = "64")]
 mod layout;
 mod nms;
+mod paste;
 mod pyramid;
 mod roi_align;
 mod rotated;
@@ -26,5 +27,5 @@ mod tensor;
 
 // For `bindings/torch`, which calls the shared library through these declarations.
 pub use self::{attention::*, crop::*, deform_conv::*, deform_pool::*, pyramid::*};
-pub use self::{box_iou::*, nms::*};
+pub use self::{box_iou::*, nms::*, paste::*};
 pub use self::{roi_align::*, rotated::*, runtime::*, status::*, tensor::*};

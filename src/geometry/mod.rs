@@ -11,6 +11,7 @@ pub(crate) mod axis;
 pub(crate) mod convolution;
 mod mean;
 pub(crate) mod overlap;
+pub(crate) mod paste;
 pub(crate) mod patch;
 pub(crate) mod point_run;
 pub(crate) mod points;

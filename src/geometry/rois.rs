@@ -6,7 +6,7 @@ use crate::options::Options;
 use crate::tensor::Tensor;
 
 /// Past this, f32 no longer tells one pixel from the next.
-const MAX_COORDINATE: f64 = 16_777_216.0;
+pub(super) const MAX_COORDINATE: f64 = 16_777_216.0;
 
 /// Rows of boxes, with or without a leading image index.
 #[derive(Clone, Copy)]

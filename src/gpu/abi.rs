@@ -223,6 +223,10 @@ abi! {
         /// The boxes whose bins are that small, with the rows that name no image; and the rest.
         SMALL_BINS = 1;
         LARGE_BINS = 2;
+        /// The values of `PasteArgs::rule`.
+        PASTE_TORCHVISION = 0;
+        PASTE_DETECTRON2 = 1;
+        PASTE_MMDETECTION = 2;
         /// The values of `View::dtype`.
         FLOAT32 = 0;
         FLOAT64 = 1;
@@ -491,6 +495,20 @@ abi! {
         shift: i32,
     }
 
+    /// As `geometry::paste::Pasting`, with the tensors.
+    struct PasteArgs {
+        masks: View,
+        boxes: View,
+        output: View,
+        growth: Number,
+        threshold: Number,
+        rule: i32,
+        padding: i32,
+        skip_empty: i32,
+        /// The rows in a task. If there are several, each follows the one before it in memory.
+        band_rows: i32,
+    }
+
     /// Attention's locations, its weights, or their gradients.
     struct PointView {
         /// (N, Q, heads, L).
@@ -665,6 +683,13 @@ abi! {
         kernel attention_sum_fours(AttentionForward) for NARROW_FLOATS, 4 blocks;
         kernel attention_list_points(AttentionBackward) for REALS, 4 blocks;
         kernel attention_point_gradients(AttentionBackward) for REALS, 4 blocks;
+    }
+
+    module paste {
+        sources: ["detection/paste.cu"],
+        fuses: false,
+        kernel paste_probabilities(PasteArgs) for FLOATS, 4 blocks;
+        kernel paste_thresholded(PasteArgs) for FLOATS, 4 blocks;
     }
 
     module points {

@@ -11,6 +11,7 @@ mod driver;
 mod engines;
 #[cfg(feature = "cuda")]
 mod libcuda;
+pub(crate) mod paste;
 mod points;
 mod scatter;
 mod workspace;

@@ -28,7 +28,9 @@ pub(super) trait Operator: Sized {
     fn forward_cpu(&self, call: &Forward) -> Result<()>;
 
     /// Makes the [computed](Gradient::Computed) gradients, of which at least one is wanted.
-    fn backward_cpu(&self, call: &Backward) -> Result<()>;
+    fn backward_cpu(&self, _call: &Backward) -> Result<()> {
+        unreachable!("an operator that computes a gradient has this method")
+    }
 
     /// The bytes of workspace that one direction needs on a GPU. A call that lends fewer is refused
     /// before it reaches the operator.

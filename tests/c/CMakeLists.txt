@@ -5,7 +5,7 @@ add_compile_options(-g -pedantic ${sanitizers})
 add_link_options(${sanitizers})
 
 # Each C program runs against both libraries.
-foreach(source test_roi_align.c test_pyramid.c test_deformable.c test_nms.c
+foreach(source test_roi_align.c test_pyramid.c test_deformable.c test_paste.c test_nms.c
     ../../examples/roi_align.c)
   get_filename_component(program ${source} NAME_WE)
   foreach(library roikit static)

@@ -288,6 +288,17 @@ void detection() {
   pairing.aligned = 1;
   roikit::box_iou_rotated(boxes, boxes, pairing, accumulate(View<float, 1>(out.data(), {3})));
   CHECK((out == std::vector<float>{2, 1.5, 2}));
+void pasting() {
+  const float mask[] = {1, 3}, box[] = {1, 0, 5, 1};
+  std::array<bool, 6> set{};
+  roikit::PasteMasksParams params;
+  params.image_size[1] = 6;
+  params.rule = ROIKIT_PASTE_DETECTRON2;
+  params.threshold = 1.5;
+  const View<const float, 3> masks(mask, {1, 1, 2});
+  const View<bool, 3> output(set.data(), roikit::paste_masks_output_shape(masks.shape(), 1, params));
+  roikit::paste_masks(masks, View<const float, 2>(box, {1, 4}), params, output);
+  CHECK((set == std::array<bool, 6>{{false, false, true, true, true, false}}));
 }
 
 void errors_and_settings() {
@@ -327,5 +338,6 @@ int main() {
   deformable_pooling();
   deformable_attention();
   detection();
+  pasting();
   errors_and_settings();
 }

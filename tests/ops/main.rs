@@ -22,6 +22,7 @@ mod independence;
 mod long_sums;
 mod ndarray_views;
 mod oracle;
+mod paste;
 mod pyramid;
 mod roi_align;
 mod rotated;

@@ -25,6 +25,7 @@ from ._detection import (
     soft_nms,
 )
 from ._library import get_include, get_library, get_num_threads, info, set_num_threads, version
+from ._paste import paste_masks
 from ._pyramid import multi_scale_roi_align, multi_scale_roi_align_backward
 from ._roi_align import roi_align, roi_align_backward, roi_align_backward_rois
 from ._rotated import roi_align_rotated, roi_align_rotated_backward
@@ -54,6 +55,7 @@ __all__ = [
     "nms_rotated",
     "nms_rotated_workspace_size",
     "nms_workspace_size",
+    "paste_masks",
     "roi_align",
     "roi_align_backward",
     "roi_align_backward_rois",

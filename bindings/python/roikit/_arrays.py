@@ -52,10 +52,13 @@ class Call:
         if out is None and math.prod(shape) >= CHECKED_FROM:
             operator.check(outline(result_dtype(first.dtype), shape), inputs, params)
         out, output = as_output(out, self.accumulate, first, shape, self.axes)
-        options = self._options(first)
-        operator.forward(inputs, params, output, options, self.accumulate)
-        self._hold(output, inputs, options)
+        self.run_forward(inputs, params, output)
         return out
+
+    def run_forward(self, inputs: list[Any], params: Any, output: Tensor) -> None:
+        options = self._options(inputs[0][0] if self.operator.inputs[0].per_map else inputs[0])
+        self.operator.forward(inputs, params, output, options, self.accumulate)
+        self._hold(output, inputs, options)
 
     def gradients(
         self, grad_output: Any, arrays: Sequence[Any], settings: Sequence[Any], wrt: Any, out: Any

@@ -7,7 +7,8 @@ The C functions of an operator X all follow one pattern:
     roikit_X(inputs..., params, output, req, options)
     roikit_X_backward(grad_output, inputs..., params, (gradient, req)..., options)
 
-An operator without parameters has no such struct, and its functions take none.
+An operator without parameters has no such struct, and its functions take none. One without
+gradients has no backward function.
 """
 
 from __future__ import annotations
@@ -103,7 +104,8 @@ class Operator(Parameters):
         self._workspace_from = [names.index(each) for each in workspace_from]
         self._output_shape = getattr(lib, f"roikit_{name}_output_shape")
         self._forward = getattr(lib, f"roikit_{name}")
-        self._backward = getattr(lib, f"roikit_{name}_backward")
+        if self.with_gradient:
+            self._backward = getattr(lib, f"roikit_{name}_backward")
 
     def check_params(self, params: Any) -> None:
         """Raise for a parameter that would give boxes an impossible result, whatever the inputs."""

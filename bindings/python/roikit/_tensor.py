@@ -27,6 +27,7 @@ NCHW = _AXES["NCHW"]
 _CODES = {"f": lib.ROIKIT_FLOAT, "i": lib.ROIKIT_INT, "u": lib.ROIKIT_UINT}
 _KINDS = {code: kind for kind, code in _CODES.items()}
 _INTEGERS = (lib.ROIKIT_INT, lib.ROIKIT_UINT)
+_DLPACK_BOOL = 6
 _TENSOR = ffi.typeof("roikit_tensor *")
 _INT64S = ffi.typeof("int64_t[]")
 _POINTER = ffi.typeof("void *")
@@ -121,20 +122,23 @@ def _from_numpy(array: np.ndarray, name: str, axes: Sequence[int]) -> Tensor:
     return Tensor(array, address, (code, 8 * size), CPU, array.shape, strides, axes)
 
 
-def _from_dlpack(array: Any, name: str, axes: Sequence[int], written: bool = False) -> Tensor:
+def _from_dlpack(
+    array: Any, name: str, axes: Sequence[int], written: bool = False, takes_bool: bool = False
+) -> Tensor:
     capsule, t, writable = _dlpack.borrow(array, name)
+    code = lib.ROIKIT_UINT if takes_bool and t.dtype_code == _DLPACK_BOOL else t.dtype_code
     if written and not writable:
         raise ValueError(f"{name}: is read-only, expected a writable array")
     if t.dtype_lanes != 1:
         raise TypeError(f"{name}: expected scalar elements, got {t.dtype_lanes} lanes")
-    if t.dtype_code not in (*_KINDS, lib.ROIKIT_BFLOAT):
+    if code not in (*_KINDS, lib.ROIKIT_BFLOAT):
         dtype = getattr(array, "dtype", f"code {t.dtype_code}")
         raise TypeError(f"{name}: expected real numbers, got dtype {dtype}")
     on_host = t.device_type in (lib.ROIKIT_CPU, _dlpack.PINNED_CPU)
     return Tensor(
         capsule,
         int(ffi.cast("uintptr_t", t.data)) + t.byte_offset,
-        (t.dtype_code, t.dtype_bits),
+        (code, t.dtype_bits),
         CPU if on_host else (t.device_type, t.device_id),
         ffi.unpack(t.shape, t.ndim) if t.ndim else [],
         ffi.unpack(t.strides, t.ndim) if t.strides else None,
@@ -234,19 +238,28 @@ def _allocate(like: Tensor, shape: Sequence[int], axes: Sequence[int]) -> tuple[
     return array, Tensor(array, start + skipped, result, CPU, shape, strides, axes)
 
 
-def as_target(array: Any, name: str, axes: Sequence[int] = NCHW) -> Tensor:
-    """A NumPy array or a DLPack producer that the library is to write to."""
+def as_target(array: Any, name: str, axes: Sequence[int] = NCHW, takes_bool: bool = False) -> Tensor:
+    """A NumPy array or a DLPack producer that the library is to write to.
+
+    With `takes_bool`, the library sees an array of bool as uint8.
+    """
     if isinstance(array, np.ndarray):
         if not (array.flags.writeable and _addressable(array)):
             raise ValueError(f"{name}: expected a writable, aligned array in native byte order")
-        return _from_numpy(array, name, axes)
+        is_bool = takes_bool and array.dtype == bool
+        return _from_numpy(array.view(np.uint8) if is_bool else array, name, axes)
     if hasattr(array, "__dlpack__"):
-        return _from_dlpack(array, name, axes, written=True)
+        return _from_dlpack(array, name, axes, written=True, takes_bool=takes_bool)
     raise TypeError(f"{name}: expected an array, got {type(array).__name__}")
 
 
 def as_output(
-    out: Any, accumulate: bool, like: Tensor, shape: Sequence[int], axes: Sequence[int]
+    out: Any,
+    accumulate: bool,
+    like: Tensor,
+    shape: Sequence[int],
+    axes: Sequence[int],
+    takes_bool: bool = False,
 ) -> tuple[Any, Tensor]:
     """`out`, or else a new array that follows the dtype of `like`; and its tensor.
 
@@ -256,7 +269,7 @@ def as_output(
         if accumulate:
             raise ValueError("accumulate: needs an array to add to, given as out")
         return _allocate(like, shape, axes)
-    tensor = as_target(out, "out", axes)
+    tensor = as_target(out, "out", axes, takes_bool)
     if list(tensor.shape) != list(shape):
         order = "(N, C, H, W) = " if len(shape) == 4 else ""
         raise ValueError(f"out: expected {order}{tuple(shape)}, got {tuple(tensor.shape)}")

@@ -9,6 +9,7 @@ mod c;
 mod detection;
 mod draw;
 mod operators;
+mod pasting;
 mod signatures;
 
 use arbitrary::Unstructured;
@@ -33,7 +34,7 @@ pub enum Outcome {
 
 pub fn check(bytes: &[u8]) -> Outcome {
     let source = &mut Unstructured::new(bytes);
-    match source.int(0..10) {
+    match source.int(0..11) {
         0..3 => check_operator::<roi_align::Case>(source),
         3 => check_operator::<pyramid::Case>(source),
         4 => check_operator::<crop::Case>(source),
@@ -41,7 +42,8 @@ pub fn check(bytes: &[u8]) -> Outcome {
         6 => check_operator::<deform_pool::Case>(source),
         7 => check_operator::<deform_conv::Case>(source),
         8 => check_operator::<attention::Case>(source),
-        _ => detection::check(source),
+        9 => detection::check(source),
+        _ => pasting::check(source),
     }
 }
 

@@ -12,7 +12,7 @@ use super::{
 const DENSE: [Plan; 2] = [Plan::NCHW, Plan::NHWC];
 
 fn calls<'a>(cases: &'a [impl Operator], dtypes: &'a [DType]) -> impl Iterator<Item = Call<'a>> {
-    cases.iter().flat_map(move |case| dtypes.iter().flat_map(move |&dtype| Call::both(case, dtype)))
+    cases.iter().flat_map(move |case| dtypes.iter().flat_map(move |&dtype| Call::each(case, dtype)))
 }
 
 fn random_plan(rng: &mut Rng) -> Plan {
@@ -27,7 +27,7 @@ pub fn every_target_and_layout_matches_the_oracle_on_cpu_and_gpu(cases: &[impl O
     assert!(cases.len() >= layouts.len(), "too few cases to reach every layout");
     for (index, case) in cases.iter().enumerate() {
         for (shift, call) in
-            FLOATS.into_iter().flat_map(|dtype| Call::both(case, dtype)).enumerate()
+            FLOATS.into_iter().flat_map(|dtype| Call::each(case, dtype)).enumerate()
         {
             for (turn, target) in targets.iter().enumerate().filter(|(_, t)| call.suits(&***t)) {
                 let layout = |offset| layouts[(index + offset) % layouts.len()];
@@ -230,7 +230,7 @@ pub fn random_cases_match_the_oracle_on_cpu_and_gpu<O: Operator>(draw: fn(&mut R
     for seed in 0..random_case_count(256) {
         let mut rng = Rng(seed);
         let case = draw(&mut rng);
-        for call in Call::both(&case, rng.pick(&FLOATS)) {
+        for call in Call::each(&case, rng.pick(&FLOATS)) {
             for _ in 0..6 {
                 call.check(&*targets[rng.int(0..targets.len())], random_plan(&mut rng));
             }

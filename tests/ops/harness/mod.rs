@@ -47,17 +47,23 @@ pub fn last_error() -> String {
 /// one that draws a case from an [`Rng`].
 macro_rules! operator_tests {
     ($cases:path, $random:path) => {
+        $crate::harness::operator_tests!(forward only: $cases, $random);
         $crate::harness::operator_tests!(@each $cases;
-            every_target_and_layout_matches_the_oracle_on_cpu_and_gpu
             every_strategy_runs_on_every_isa_and_dtype
-            nothing_is_touched_beyond_either_end_of_a_tensor
-            broadcast_inputs_match_the_oracle_on_cpu_and_gpu
             skipping_one_gradient_leaves_the_others_right_on_cpu_and_gpu
             backward_is_the_adjoint_of_forward_on_cpu_and_gpu
+            a_non_finite_value_reaches_what_it_touches_and_no_more_on_cpu_and_gpu
+        );
+    };
+    // Those that also suit an operator with no backward call.
+    (forward only: $cases:path, $random:path) => {
+        $crate::harness::operator_tests!(@each $cases;
+            every_target_and_layout_matches_the_oracle_on_cpu_and_gpu
+            nothing_is_touched_beyond_either_end_of_a_tensor
+            broadcast_inputs_match_the_oracle_on_cpu_and_gpu
             bits_are_the_same_on_1_2_and_7_threads
             forward_bits_are_the_same_under_every_strategy
             halves_are_the_f32_result_rounded_once_on_cpu_and_gpu
-            a_non_finite_value_reaches_what_it_touches_and_no_more_on_cpu_and_gpu
         );
 
         #[test]

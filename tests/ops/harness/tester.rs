@@ -37,6 +37,11 @@ pub trait Operator: Debug + Sync {
         true
     }
 
+    /// Whether it has a backward call, and so the two methods for that.
+    fn has_backward(&self) -> bool {
+        true
+    }
+
     /// Whether a GPU rounds what it computes on the way to the dtype of the features.
     fn rounds_on_the_way(&self) -> bool {
         false
@@ -50,17 +55,21 @@ pub trait Operator: Debug + Sync {
     fn oracle(&self, inputs: &[Array]) -> Array;
 
     /// A gradient for each input that has one.
-    fn oracle_backward(&self, grad_output: &Array, inputs: &[Array]) -> Vec<Array>;
+    fn oracle_backward(&self, _grad_output: &Array, _inputs: &[Array]) -> Vec<Array> {
+        unreachable!("{self:?} has no backward call")
+    }
 
     fn forward(&self, inputs: &[Tensor], output: TensorMut, options: &Options) -> Result<()>;
 
     fn backward(
         &self,
-        grad_output: Tensor,
-        inputs: &[Tensor],
-        grads: Vec<Option<TensorMut>>,
-        options: &Options,
-    ) -> Result<()>;
+        _grad_output: Tensor,
+        _inputs: &[Tensor],
+        _grads: Vec<Option<TensorMut>>,
+        _options: &Options,
+    ) -> Result<()> {
+        unreachable!("{self:?} has no backward call")
+    }
 }
 
 /// How a call's tensors are laid out, and what is asked of its outputs.
@@ -105,18 +114,29 @@ impl Debug for Call<'_> {
 }
 
 impl<'a> Call<'a> {
+    pub fn forward(operator: &'a dyn Operator, inputs: Vec<Array>) -> Self {
+        Self { operator, is_backward: false, inputs: vec![], expected: vec![] }.with_inputs(inputs)
+    }
+
+    /// One call for each direction that the operator has.
+    pub fn each(operator: &'a dyn Operator, dtype: DType) -> Vec<Self> {
+        match operator.has_backward() {
+            true => Self::both(operator, dtype).into(),
+            false => vec![Self::forward(operator, operator.inputs(dtype))],
+        }
+    }
+
     /// Forward, and backward from a random gradient.
     pub fn both(operator: &'a dyn Operator, dtype: DType) -> [Self; 2] {
         Self::both_from(operator, operator.inputs(dtype))
     }
 
     pub fn both_from(operator: &'a dyn Operator, inputs: Vec<Array>) -> [Self; 2] {
-        let blank = Self { operator, is_backward: false, inputs: vec![], expected: vec![] };
-        let forward = blank.with_inputs(inputs.clone());
+        let forward = Self::forward(operator, inputs.clone());
         let output = &forward.expected[0];
         let mut grad_output = Array::random(output.dtype, &output.shape, 1);
         operator.undecided(&inputs).into_iter().for_each(|i| grad_output.values[i] = 0.0);
-        let backward = Self { is_backward: true, ..blank };
+        let backward = Self { operator, is_backward: true, inputs: vec![], expected: vec![] };
         [forward, backward.with_inputs([vec![grad_output], inputs].concat())]
     }
 

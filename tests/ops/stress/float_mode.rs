@@ -5,7 +5,7 @@ use std::ffi::c_void;
 
 use roikit::Result;
 
-use super::{calls, operators};
+use super::{calls, operators, with_pasting};
 use crate::harness::process::isolated;
 use crate::harness::{Array, Body, Buffer, Cpu, Plan, Target};
 
@@ -86,7 +86,7 @@ impl Target for Flushing {
 #[test]
 fn tasks_run_in_the_callers_mode_and_restore_their_threads() {
     isolated(&[&[]], |_| {
-        let operators = operators([2, 200, 9, 8], 40, [3, 3]);
+        let operators = with_pasting(operators([2, 200, 9, 8], 40, [3, 3]));
         let mut changed_by_flushing = 0;
         for call in calls(&operators) {
             let Array { dtype, shape, values } = &call.inputs[0];

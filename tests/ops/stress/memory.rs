@@ -4,7 +4,10 @@ use roikit::DType::F32;
 use roikit::{ErrorKind, Result, RoiAlignParams};
 
 use super::gate::while_a_call_is_held;
-use super::{CALLS, POOLERS, by_rows, calls, footprint, in_child, operators, with_address_space};
+use super::{
+    CALLS, POOLERS, by_rows, calls, footprint, in_child, operators, with_address_space,
+    with_pasting,
+};
 use crate::harness::process::{isolated, left_allocated, watch_allocations};
 use crate::harness::{Body, Buffer, Call, Cpu, Plan, Target};
 use crate::roi_align;
@@ -23,10 +26,10 @@ impl Target for Repeated {
 #[test]
 fn memory_is_flat_over_100_000_calls() {
     isolated(&[&[]], |_| {
-        let operators = operators([2, 3, 3, 3], 2, [2, 2]);
+        let operators = with_pasting(operators([2, 3, 3, 3], 2, [2, 2]));
         let calls = calls(&operators);
         let run = |total: usize| {
-            let target = Repeated(total / CALLS);
+            let target = Repeated(total / calls.len());
             let each = || {
                 calls.iter().for_each(|call| drop(call.check(&target, Plan::NCHW)));
                 // A worker that has joined this call has freed its queued jobs of the earlier ones.

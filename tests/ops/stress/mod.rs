@@ -14,12 +14,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use roikit::RoiAlignMode::Max;
 use roikit::testing::{Strategy, Tuning};
 use roikit::{
-    CropAndResizeParams, DType, DeformPsroiPoolParams, MultiScaleRoiAlignParams, RoiAlignParams,
-    RoiAlignRotatedParams,
+    CropAndResizeParams, DType, DeformPsroiPoolParams, MultiScaleRoiAlignParams, PasteMasksParams,
+    RoiAlignParams, RoiAlignRotatedParams,
 };
 
 use crate::harness::{Call, Cpu, Operator};
-use crate::{attention, crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
+use crate::{attention, crop, deform_conv, deform_pool, paste, pyramid, roi_align, rotated};
 
 /// A case of each operator, of a maximum and of the boxes' gradient. The first [`POOLERS`] take
 /// boxes. Attention has `boxes` queries, and the convolution, which is last, as many output channels.
@@ -43,6 +43,12 @@ fn operators(shape: [usize; 4], boxes: usize, pooled: [usize; 2]) -> Vec<Box<dyn
     ]
 }
 
+/// Adds pasting, which has no backward call.
+fn with_pasting(mut operators: Vec<Box<dyn Operator>>) -> Vec<Box<dyn Operator>> {
+    operators.push(Box::new(paste::Case::scattered(4, [3, 3], PasteMasksParams::new([7, 9]))));
+    operators
+}
+
 /// Two threads, with the strategy that keeps a table of its own. It applies only to NHWC.
 fn by_rows() -> Cpu {
     let cpu = Cpu::parallel(2);
@@ -55,7 +61,7 @@ const CALLS: usize = 18;
 const POOLERS: usize = 7;
 
 fn calls(operators: &[Box<dyn Operator>]) -> Vec<Call<'_>> {
-    operators.iter().flat_map(|operator| Call::both(&**operator, DType::F32)).collect()
+    operators.iter().flat_map(|operator| Call::each(&**operator, DType::F32)).collect()
 }
 
 /// Bytes of address space, and of memory, that this process has.

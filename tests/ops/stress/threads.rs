@@ -9,7 +9,7 @@ use roikit::testing::{Strategy, last_dispatch};
 use roikit::{DType, Result};
 
 use super::gate::while_a_call_is_held;
-use super::{calls, in_child, operators, workers};
+use super::{calls, in_child, operators, with_pasting, workers};
 use crate::harness::process::isolated;
 use crate::harness::{Array, Body, Buffer, Call, Cpu, Plan, Target};
 
@@ -29,7 +29,7 @@ fn assert_repeats(call: &Call, threads: usize, alone: &[Array]) {
 #[test]
 fn sixteen_callers_get_the_same_bits_while_the_thread_count_changes() {
     isolated(&[&[]], |_| {
-        let operators = operators(SHAPE, 12, [3, 3]);
+        let operators = with_pasting(operators(SHAPE, 12, [3, 3]));
         let calls = calls(&operators);
         let alone = results_on_one_thread(&calls);
         let start = Barrier::new(16);
@@ -54,7 +54,7 @@ fn sixteen_callers_get_the_same_bits_while_the_thread_count_changes() {
 #[test]
 fn a_short_call_returns_while_another_callers_is_held_up_on_every_worker() {
     isolated(&[&[]], |_| {
-        let operators = operators(SHAPE, 12, [3, 3]);
+        let operators = with_pasting(operators(SHAPE, 12, [3, 3]));
         let calls = calls(&operators);
         let alone = results_on_one_thread(&calls);
         while_a_call_is_held(2, || {
@@ -83,7 +83,7 @@ fn every_operator_runs_on_a_stack_of_32_kb() {
     }
 
     isolated(&[&[]], |_| {
-        let operators = operators(SHAPE, 12, [3, 3]);
+        let operators = with_pasting(operators(SHAPE, 12, [3, 3]));
         for operator in &operators {
             for call in
                 [DType::F32, DType::F64].map(|dtype| Call::both(&**operator, dtype)).concat()
@@ -101,7 +101,7 @@ fn every_operator_runs_on_a_stack_of_32_kb() {
 #[test]
 fn under_a_limit_on_threads_those_that_start_are_started_once() {
     isolated(&[&[]], |_| {
-        let operators = operators(SHAPE, 12, [3, 3]);
+        let operators = with_pasting(operators(SHAPE, 12, [3, 3]));
         let calls = calls(&operators);
         // SAFETY: these calls take only numbers and a readable struct.
         let was_root = unsafe {
@@ -123,7 +123,7 @@ fn under_a_limit_on_threads_those_that_start_are_started_once() {
 #[test]
 fn calls_work_in_a_forked_child_and_in_its_child() {
     isolated(&[&[]], |_| {
-        let operators = operators(SHAPE, 12, [3, 3]);
+        let operators = with_pasting(operators(SHAPE, 12, [3, 3]));
         let calls = calls(&operators);
         let call_each = || {
             for call in &calls {
@@ -164,7 +164,7 @@ impl Target for Busy {
 #[test]
 fn a_child_forked_during_another_threads_call_can_call() {
     isolated(&[&[][..]; 4], |variant| {
-        let operators = operators(SHAPE, 12, [3, 3]);
+        let operators = with_pasting(operators(SHAPE, 12, [3, 3]));
         let calls = calls(&operators);
         let alone = results_on_one_thread(&calls);
         for (call, alone) in calls.iter().zip(&alone).skip(variant).step_by(4) {
