@@ -62,7 +62,7 @@ bench test-bench: wheel $(foreach env,torch mxnet caffe2 tensorflow mmcv detectr
 # The sweep is left out, as it builds the library again.
 test-bench: ARGS = --smoke --json build/smoke.json --suites \
 	roi_align roi_align_max roi_align_rotated crop_and_resize deform_conv deform_pool onnxruntime search \
-	attention dcn_v3 nms
+	attention dcn_v3 nms paste
 
 # The Rust code is the same without the GPU kernels.
 lint: export ROIKIT_CUDA = 0
@@ -158,6 +158,7 @@ test-transformers: wheel $(envs)/torch/.ready
 test-torch26: wheel $(envs)/torch26/.ready
 	$(call pytest,torch26) $(addprefix tests/python/torch/,$(torch26_tests))
 torch26_tests = test_install.py test_install_nms.py test_revert.py test_roi_align.py test_gradients.py
+torch26_tests += test_paste.py
 
 # Against the C package that test-c has built.
 test-libtorch: test-c $(envs)/torch/.ready

@@ -26,6 +26,7 @@ from suites.hosts import suite as hosts
 from suites.nms import suite as nms
 from suites.nms_hosts import suite as nms_hosts
 from suites.onnxruntime import suite as onnxruntime
+from suites.paste import suite as paste
 from suites.roi_align import suite as roi_align
 from suites.roi_align import sweep
 from suites.roi_align_max import suite as roi_align_max
@@ -49,6 +50,7 @@ SUITES = {
     "attention": attention,
     "dcn_v3": dcn_v3,
     "nms": nms,
+    "paste": paste,
     "sweep": sweep,
     "search": search,
     "growth": growth,

@@ -226,3 +226,31 @@ def attention_inputs(work: Attention, seed: int = 0) -> tuple[np.ndarray, ...]:
         (centres[:, None, None, None] + offsets).astype(np.float32),
         weights / weights.sum((3, 4), keepdims=True),
     )
+
+
+class Pasting(NamedTuple):
+    masks: int
+    image: tuple[int, int]
+    side: tuple[float, float]  # range of sqrt(box area), image pixels
+    mask_side: int = 28
+
+
+PASTING = {
+    "masks": Pasting(100, (800, 1216), (32, 700)),
+    "small-masks": Pasting(100, (800, 1216), (16, 96)),
+    "large-masks": Pasting(20, (1080, 1920), (500, 1000)),
+    "few-masks": Pasting(8, (427, 640), (32, 400)),
+}
+
+
+def pasting_inputs(work: Pasting) -> tuple[np.ndarray, np.ndarray]:
+    """Probabilities that fall off from the middle, and rows of (x1, y1, x2, y2) in the image."""
+    rng = np.random.default_rng(0)
+    axis = np.linspace(-1, 1, work.mask_side)
+    logits = 4 - 6 * (axis[:, None] ** 2 + axis**2) + rng.normal(size=(work.masks, *axis.shape * 2))
+    sides = np.exp(rng.uniform(*np.log(work.side), (work.masks, 1)))
+    extent = np.array(work.image[::-1])
+    sizes = np.minimum(sides * 2 ** (rng.uniform(-0.5, 0.5, (work.masks, 1)) * [1, -1]), extent)
+    corners = rng.random((work.masks, 2)) * (extent - sizes)
+    masks, boxes = 1 / (1 + np.exp(-logits)), np.hstack([corners, corners + sizes])
+    return masks.astype(np.float32), boxes.astype(np.float32)

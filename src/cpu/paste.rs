@@ -8,13 +8,15 @@
 //!         store zeros up to the box, and then the blend of those two rows
 //! ```
 //!
-//! Most of the output is zeros, so those from one row of a box to the next are a single store.
+//! Most of the output is zeros, so those from one row of a box to the next are one run. In a large
+//! output they take non-temporal stores.
 
 use std::array::from_fn;
 use std::ops::Range;
 use std::slice::from_raw_parts_mut;
 
 use crate::checker::{Forward, Output};
+use crate::cpu::memory::non_temporal::{Store, whole_lines};
 use crate::cpu::memory::zero::zeroing_cost;
 use crate::cpu::runtime::context::Context;
 use crate::cpu::runtime::parallel;
@@ -47,7 +49,8 @@ pub(crate) fn forward(pasting: &Pasting, call: &Forward) -> Result<()> {
 fn run<R: Compute>(pasting: &Pasting, call: &Forward, context: &Context) -> Result<()> {
     let (masks, output) = (call.input(MASKS), call.output());
     let kernels = table::<R, dyn Kernels<R>>(context.isa, masks.dtype());
-    let job = Job { pasting, masks, boxes: call.input(BOXES), output, kernels };
+    let store = Store::choose(context, output, output.view().size_in_bytes());
+    let job = Job { pasting, masks, boxes: call.input(BOXES), output, store, kernels };
     let [count, height, width, _] = output.view().dims();
     let rows = if output.view().is_empty() { 0 } else { count * height };
     let cycles =
@@ -93,6 +96,7 @@ struct Job<'a, R: 'static> {
     masks: &'a Tensor<'a>,
     boxes: &'a Tensor<'a>,
     output: Output<'a>,
+    store: Store,
     kernels: &'static dyn Kernels<R>,
 }
 
@@ -140,7 +144,7 @@ impl<R: Real> Job<'_, R> {
                     self.store_zeros(mask, next..y * width + left);
                     match threshold {
                         Some(threshold) => self.kernels.compare(row, R::of(threshold)),
-                        None => self.kernels.blend(row, self.output.accumulates()),
+                        None => self.kernels.blend(row, self.store == Store::Add),
                     }
                 }
                 next = y * width + left + len;
@@ -173,7 +177,7 @@ impl<R: Real> Job<'_, R> {
     /// # Safety
     /// They are in the image, and no other thread uses them.
     unsafe fn store_zeros(&self, image: usize, pixels: Range<usize>) {
-        if self.output.accumulates() {
+        if self.store == Store::Add {
             return;
         }
         let view = self.output.view();
@@ -187,9 +191,14 @@ impl<R: Real> Job<'_, R> {
                 _ => 1,
             };
             let len = adjacent.min(pixels.end - next);
-            // SAFETY: these are adjacent elements among `pixels`. Zero has no bit set in any dtype.
+            let (to, bytes) = (self.output.address(&[image, y, x]), len * view.dtype().size());
+            // SAFETY: these are adjacent elements among `pixels`, and zero has no bit set in any
+            // dtype. `parallel::run` fences each thread after its tasks.
             unsafe {
-                self.output.address(&[image, y, x]).write_bytes(0, len * view.dtype().size());
+                match self.store {
+                    Store::Stream => self.kernels.stream_zeros(to, bytes),
+                    _ => to.write_bytes(0, bytes),
+                }
             }
             next += len;
         }
@@ -215,6 +224,7 @@ trait Kernels<R>: Sync {
     fn isa(&self) -> Isa;
     unsafe fn blend(&self, row: Row<R>, accumulates: bool);
     unsafe fn compare(&self, row: Row<R>, threshold: R);
+    unsafe fn stream_zeros(&self, to: *mut u8, bytes: usize);
 }
 
 impl<R: 'static> KernelTable<R> for dyn Kernels<R> {
@@ -233,6 +243,8 @@ impl<S: Simd, T: Element> Kernels<S::R> for Instance<S, T> {
             if T::DTYPE.is_float() => blend::<S, T>(s, row, accumulates);
         compare(row: Row<S::R>, threshold: S::R)
             if T::DTYPE.is_float() => compare(s, row, threshold);
+        stream_zeros(to: *mut u8, bytes: usize)
+            if T::DTYPE.is_float() => stream_zeros(s, to, bytes);
     }
 }
 
@@ -290,5 +302,20 @@ unsafe fn compare<S: Simd>(s: S, row: Row<S::R>, threshold: S::R) {
             *row.to.offset(x as isize * row.step) =
                 (blended(Scalar(s), row, x) >= threshold).into();
         }
+    }
+}
+
+/// # Safety
+/// The bytes are this thread's to use, and a fence comes before any other use of them.
+#[inline(always)]
+unsafe fn stream_zeros<S: Simd>(s: S, to: *mut u8, bytes: usize) {
+    let (head, body) = whole_lines(to, bytes);
+    // SAFETY: the three parts make up the run, and the body is whole, aligned cache lines.
+    unsafe {
+        to.write_bytes(0, head);
+        for at in (head..head + body).step_by(S::LANES * size_of::<S::R>()) {
+            s.stream(to.add(at).cast::<S::R>(), s.zero());
+        }
+        to.add(head + body).write_bytes(0, bytes - head - body);
     }
 }

@@ -180,6 +180,16 @@ def test_nms_compares_no_more_once_it_has_its_limit_or_one_box_suppresses_all(dr
     assert barriers(2, 10) < for_all / 6 and barriers(0, 3 * 4096) < for_all / 3
 
 
+def test_dlpack_masks_are_pasted(driver, stream):
+    inputs = (noise(2, 4, 4), np.float32([[1, 2, 9, 7], [-3, 0, 5, 11]]))
+    wanted = roikit.paste_masks(*inputs, (10, 13))
+    with pytest.raises(TypeError, match="out: required"):
+        roikit.paste_masks(*map(OnGpu, inputs), (10, 13), threshold=0.5)
+    with roikit.cuda_stream(stream.value):
+        out = roikit.paste_masks(*map(OnGpu, inputs), (10, 13), out=blank(wanted))
+    assert_arrives(driver, stream, out, wanted)
+
+
 def test_a_module_is_loaded_at_its_first_use_even_during_a_capture(driver):
     def modules():
         count = c.c_int()

@@ -119,6 +119,19 @@ def test_every_operator_runs_on_the_current_stream(as_gpu, driver, stream, name)
     check(as_gpu, driver, stream, *CASES[name])
 
 
+@pytest.mark.parametrize("threshold", [None, 0.4])
+def test_pasting_runs_on_the_current_stream(as_gpu, driver, stream, threshold):  # noqa: F811
+    from support_paste import SIZE, detections
+
+    inputs = detections(5)
+    wanted = roikit.torch.paste_masks(*inputs, SIZE, threshold=threshold)
+    with as_gpu():
+        got = roikit.torch.paste_masks(*inputs, SIZE, threshold=threshold)
+    assert got.fill_(1).all() and driver.cuStreamSynchronize(stream) == 0
+    assert got.dtype == wanted.dtype and wanted.any()
+    np.testing.assert_allclose(got.float(), wanted.float(), atol=1e-5)
+
+
 @pytest.fixture
 def vision():
     import torchvision.ops

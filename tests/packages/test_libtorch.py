@@ -171,6 +171,10 @@ CALLS |= {
     "soft_nms": ("roikit::soft_nms", (UPRIGHT, *SCORED, "gaussian", 0.5, 0.1, False)),
     "overlap": ("roikit::box_iou_rotated", (TURNED, TURNED[:9], False, True, False, False)),
 }
+CALLS["pasting"] = (
+    "roikit::paste_masks",
+    (DATA[:, 0], ROIS[:2, 1:], [14, 18], "mmdetection", 0.25, 1, True),
+)
 
 WITHOUT_SAMPLES = ("torchvision::ps_roi_align", (DATA, FLAT, 0.5, 3, 2, -1))
 # By the start of the error's message.

@@ -238,7 +238,9 @@ def _allocate(like: Tensor, shape: Sequence[int], axes: Sequence[int]) -> tuple[
     return array, Tensor(array, start + skipped, result, CPU, shape, strides, axes)
 
 
-def as_target(array: Any, name: str, axes: Sequence[int] = NCHW, takes_bool: bool = False) -> Tensor:
+def as_target(
+    array: Any, name: str, axes: Sequence[int] = NCHW, takes_bool: bool = False
+) -> Tensor:
     """A NumPy array or a DLPack producer that the library is to write to.
 
     With `takes_bool`, the library sees an array of bool as uint8.

@@ -14,7 +14,7 @@ use crate::arguments::{Call, Value};
 use crate::error::{Result, check_torch, fail};
 use crate::operators::Kernel;
 use crate::tensor::Tensor;
-use crate::{boxes, operators, torchvision};
+use crate::{boxes, operators, paste, torchvision};
 
 pub const ROIKIT: &CStr = c"roikit";
 pub const TORCHVISION: &CStr = c"torchvision";
@@ -41,7 +41,7 @@ pub struct Operator {
 }
 
 pub static OPERATORS: LazyLock<Vec<Operator>> = LazyLock::new(|| {
-    let own = operators::schemas().into_iter().chain(boxes::schemas());
+    let own = operators::schemas().into_iter().chain(boxes::schemas()).chain(paste::schemas());
     let own = own.map(|each| Operator::new(ROIKIT, each));
     own.chain(torchvision::schemas().into_iter().map(|each| Operator::new(TORCHVISION, each)))
         .collect()

@@ -12,6 +12,7 @@ mod direction;
 mod dispatch;
 mod error;
 mod operators;
+mod paste;
 mod tensor;
 mod torchvision;
 

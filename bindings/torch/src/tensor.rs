@@ -13,6 +13,9 @@ const HUGE_FROM: usize = 4 << 20;
 /// In bytes. malloc returns a block of this size to the system, and so pays for its pages anew.
 const REUSED_FROM: usize = 32 << 20;
 
+/// The name of any result.
+const OUTPUT: &str = "output";
+
 /// Owns a handle. The view is valid once `describe` has succeeded.
 pub struct Tensor {
     handle: Handle,
@@ -42,6 +45,11 @@ pub fn dtype_index(name: &str) -> usize {
     DTYPES.iter().position(|each| each.0 == name).expect("it is one of these")
 }
 
+/// The library reads no bool, but writes it as bytes.
+pub fn as_written(dtype: DType) -> DType {
+    if dtype.0 == "bool" { ("bool", ROIKIT_UINT, 8) } else { dtype }
+}
+
 impl Tensor {
     /// # Safety
     /// `handle` is a tensor's, and nothing else will delete it.
@@ -67,6 +75,7 @@ impl Tensor {
         };
         let known = torch().dtypes.iter().position(|&each| each == code);
         let dtype = known.map_or(("dtype", 0, 0), |at| DTYPES[at]);
+        let dtype = if name == OUTPUT { as_written(dtype) } else { dtype };
         (self.dtype, self.view) = (dtype.0, outline(dtype, shape));
         let view = &mut self.view;
         if view.dtype_bits == 0 {
@@ -112,7 +121,7 @@ impl Tensor {
         }
         // SAFETY: PyTorch has just given out this handle.
         let mut tensor = unsafe { Self::own(handle) };
-        tensor.describe("output", true)?;
+        tensor.describe(OUTPUT, true)?;
         if tensor.is_cpu() && tensor.bytes() >= HUGE_FROM {
             if let Some(reuse) = host().reuse_memory.filter(|_| tensor.bytes() >= REUSED_FROM) {
                 tensor = tensor.pass_through(|handle| reuse(handle))?;
@@ -128,7 +137,7 @@ impl Tensor {
         check_torch(handle.is_null().into(), "prepare a result")?;
         // SAFETY: `Host` says that these functions return a tensor, which is then ours.
         let mut tensor = unsafe { Self::own(handle) };
-        tensor.describe("output", true).map(|()| tensor)
+        tensor.describe(OUTPUT, true).map(|()| tensor)
     }
 
     /// Fills a new tensor with zeros or, if it is int32, each row with 0, 1, 2...

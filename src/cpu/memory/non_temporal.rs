@@ -42,7 +42,7 @@ impl Store {
 /// How many elements of a run come before its first whole cache line, and how many are in whole
 /// lines that are worth streaming.
 #[inline(always)]
-pub(super) fn whole_lines<T>(to: *mut T, len: usize) -> (usize, usize) {
+pub(crate) fn whole_lines<T>(to: *mut T, len: usize) -> (usize, usize) {
     let head = to.addr().wrapping_neg() % LINE / size_of::<T>();
     if head > 0 && len * size_of::<T>() < STREAM_FROM_BYTES {
         return (len, 0);

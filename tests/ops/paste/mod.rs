@@ -82,6 +82,8 @@ fn cases() -> Vec<Case> {
         Case::scattered(0, [3, 3], params([4, 4], Torchvision)),
         Case::scattered(2, [3, 3], params([4, 0], Detectron2)),
         Case { box_dtype: DType::F64, ..wide },
+        // Its runs of zeros are long enough for non-temporal stores, even as bytes.
+        Case::scattered(3, [2, 3], params([5, 701], Torchvision)),
     ]
 }
 

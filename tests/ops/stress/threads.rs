@@ -86,7 +86,7 @@ fn every_operator_runs_on_a_stack_of_32_kb() {
         let operators = with_pasting(operators(SHAPE, 12, [3, 3]));
         for operator in &operators {
             for call in
-                [DType::F32, DType::F64].map(|dtype| Call::both(&**operator, dtype)).concat()
+                [DType::F32, DType::F64].map(|dtype| Call::each(&**operator, dtype)).concat()
             {
                 for strategy in Strategy::ALL.iter().copied().map(Some).chain([None]) {
                     call.check(&SmallStack(strategy), Plan::NCHW);

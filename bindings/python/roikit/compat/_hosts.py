@@ -67,6 +67,8 @@ HOSTS = (
         "_detectron2",
         "rotated ROIAlign and IoU, NMS, deformable convolution",
     ),
+    Host("detectron2.layers.mask_ops", PATCHED, "_detectron2_masks", "pasting masks"),
+    Host("mmdet.*.fcn_mask_head", PATCHED, "_mmdet_masks", "pasting masks"),
     Host("transformers.*.modeling_*", PATCHED, "_transformers", _ATTENTION, _ATTENTION_LAYER),
     Host("MultiScaleDeformableAttention", FILLED, "_deformable_detr", _ATTENTION),
     Host("*.groundingdino._C", FILLED, "_deformable_detr", _ATTENTION),

@@ -11,6 +11,7 @@ from ._install import install, uninstall
 from ._large_results import release_memory
 from ._module import WAS_SERVED as _WAS_SERVED
 from ._onnx import onnx_custom_ops
+from ._paste import paste_masks
 from ._pyramid import MultiScaleRoIAlign, multi_scale_roi_align
 from ._roi_align import PSRoIAlign, RoIAlign, ps_roi_align, roi_align
 from ._rotated import RoIAlignRotated, roi_align_rotated
@@ -34,6 +35,7 @@ __all__ = [
     "nms",
     "nms_rotated",
     "onnx_custom_ops",
+    "paste_masks",
     "ps_roi_align",
     "release_memory",
     "revert",

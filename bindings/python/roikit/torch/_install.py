@@ -19,6 +19,7 @@ from .._library import isa
 from . import _layer
 from ._arguments import is_eager
 from ._boxes_hosts import REFUSALS, batched_nms
+from ._paste_hosts import paste_for_torchvision
 from ._pyramid import pool_for_torchvision
 from ._replacing import standing_in
 from ._roi_align import roi_align
@@ -163,6 +164,9 @@ def install(cuda: bool = True) -> None:
     # `batched_nms` ends in one of these, under whatever name a program has imported it.
     _wrap("torchvision.ops.boxes", "_batched_nms_coordinate_trick", _batched_nms)
     _wrap("torchvision.ops.boxes", "_batched_nms_vanilla", _batched_nms)
+    for module in ("roi_heads", "transform"):  # The second imports it from the first.
+        paste = functools.partial(paste_for_torchvision, _is_served)
+        _wrap(f"torchvision.models.detection.{module}", "paste_masks_in_image", paste)
     if cuda:  # In deterministic mode, torchvision would avoid its CUDA kernels or refuse them.
         _wrap("torchvision.ops.roi_align", "_roi_align", _deterministic_roi_align)
         _wrap("torch._prims_common", "alert_not_deterministic", _alert_unless_served)

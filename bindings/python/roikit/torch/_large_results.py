@@ -26,6 +26,8 @@ def release_memory() -> None:
 
 def reuse_memory(tensor: torch.Tensor) -> None:
     """Move a new tensor to a kept storage of its size, if one is free, and keep its storage."""
+    if not hasattr(torch._C, "_storage_Use_Count"):  # Older versions have it only with CUDA.
+        return
     unused = torch.UntypedStorage()
     with contextlib.suppress(IndexError):
         for _ in range(len(_kept)):

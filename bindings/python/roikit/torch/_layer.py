@@ -163,7 +163,7 @@ _CALLBACKS: Any = [
         lambda name, _: find(c.string_at(name)) or 0,
         lambda *_: _allows_tf32(),
         _on_handle(_fill),
-        _on_handle(lambda tensor, _: reuse_memory(tensor) if IS_NATIVE else None),
+        _on_handle(lambda tensor, _: reuse_memory(tensor)),
         _run_original,
         lambda *_: _must_compute(),
     ]
