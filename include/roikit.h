@@ -36,6 +36,7 @@
 
 // Soft-NMS's `method`: it is multiplied by `exp(-iou * iou / sigma)`.
 #define ROIKIT_SOFT_NMS_GAUSSIAN 2
+
 // `rule`: the mask is padded with zeros, and the box grows in proportion. Its corners are then
 // truncated to whole pixels, both of which it includes, and the mask is resized to it.
 #define ROIKIT_PASTE_TORCHVISION 0
@@ -270,6 +271,7 @@ typedef struct roikit_soft_nms_params {
   // As in `roikit_nms_params`.
   int64_t offset;
 } roikit_soft_nms_params;
+
 // What `roikit_paste_masks` computes.
 typedef struct roikit_paste_masks_params {
   // Set by `roikit_paste_masks_params_init`.
