@@ -288,6 +288,8 @@ void detection() {
   pairing.aligned = 1;
   roikit::box_iou_rotated(boxes, boxes, pairing, accumulate(View<float, 1>(out.data(), {3})));
   CHECK((out == std::vector<float>{2, 1.5, 2}));
+}
+
 void pasting() {
   const float mask[] = {1, 3}, box[] = {1, 0, 5, 1};
   std::array<bool, 6> set{};

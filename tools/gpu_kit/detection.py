@@ -15,7 +15,8 @@ from rows import has_torchvision
 from wall_times import wall_microseconds
 
 import roikit.torch
-from harness import attempt
+import workloads
+from harness import agrees, attempt
 
 IOU_THRESHOLD = 0.7
 
@@ -106,6 +107,36 @@ def overlap_rows(small: bool) -> Iterator[Comparison]:
     yield Comparison("rotated IoU of 50 x 200,000", partial(box_iou_rotated, 50, fit(200_000)))
 
 
+def pasting(work: workloads.Pasting, device: str, threshold: float | None = None) -> Calls:
+    """Probabilities by torchvision's rule, or with a threshold by detectron2's."""
+    inputs = [torch.from_numpy(each) for each in workloads.pasting_inputs(work)]
+    rule = "detectron2" if threshold else "torchvision"
+    call = partial(roikit.torch.paste_masks, image_size=work.image, rule=rule)
+    masks, boxes = (each.to(device) for each in inputs)
+    ours = partial(call, masks, boxes, threshold=threshold)
+
+    def check() -> bool:
+        got, wanted = ours().cpu(), call(*inputs)
+        if not threshold:
+            return agrees(got, wanted, 1e-4)
+        return bool(((got == (wanted >= threshold)) | ((wanted - threshold).abs() < 1e-5)).all())
+
+    def torchvision() -> object:
+        from torchvision.models.detection.roi_heads import paste_masks_in_image
+
+        return paste_masks_in_image(masks[:, None], boxes, work.image)
+
+    return Calls(ours, check, None if threshold else torchvision)
+
+
+def pasting_rows(small: bool) -> Iterator[Comparison]:
+    work = workloads.PASTING["few-masks" if small else "masks"]
+    odd = work._replace(image=tuple(side + 1 for side in work.image))
+    yield Comparison("pasting 100 masks", partial(pasting, work), 600)
+    yield Comparison("pasting, at an odd width", partial(pasting, odd))
+    yield Comparison("pasting, thresholded", partial(pasting, work, threshold=0.5))
+
+
 def compare(row: Comparison, device: str, has_peer: bool, short: list[str]) -> bool:
     """Adds the row to `short` if it is slower than its target. That is not a failure."""
     torch.manual_seed(0)
@@ -127,7 +158,7 @@ def compare(row: Comparison, device: str, has_peer: bool, short: list[str]) -> b
 def main(device: str) -> int:
     short: list[str] = []
     run = partial(compare, device=device, has_peer=has_torchvision(), short=short)
-    rows = [*overlap_rows(small=device == "cpu")]
+    rows = [row for table in (overlap_rows, pasting_rows) for row in table(device == "cpu")]
     print(f"{'wall microseconds':34}    roikit    target  torchvision  speed-up")
     passed = all([attempt(row.name, partial(run, row)) for row in rows])
     print("short of the targets, which are for an H200:", "; ".join(short) or "none")
