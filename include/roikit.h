@@ -872,6 +872,17 @@ roikit_status roikit_roi_align_output_shape(const int64_t *data_shape,
                                             const struct roikit_roi_align_params *params,
                                             int64_t *output_shape);
 
+// Gives the bytes of `options->workspace` that speed up a pooling call on the map `data`, whose output
+// has the four sizes in `output_shape`. No element is read.
+//
+// On a GPU, rotated boxes, maxima, deformable pooling and the gradients of boxes and offsets read
+// NHWC several times faster than NCHW. Given this much, they first copy the map there. They need no
+// workspace, and their results have the same bits without one. The size is 0 if a copy would not
+// pay, as on the CPU.
+roikit_status roikit_pooling_workspace_size(const struct roikit_tensor *data,
+                                            const int64_t *output_shape,
+                                            size_t *workspace_size);
+
 // ROIAlign: pools bilinear samples of `data` in a grid of bins over each box.
 //
 // `data` is (N, C, H, W) in float32, float64, float16 or bfloat16. `rois` is (R, 5) with rows of

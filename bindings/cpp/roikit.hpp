@@ -226,6 +226,12 @@ inline Shape<4> roi_align_output_shape(const Shape<4>& data_shape, int64_t num_r
   return detail::output_shape(roikit_roi_align_output_shape, data_shape, num_rois, params);
 }
 
+inline size_t pooling_workspace_size(Input<4> data, const Shape<4>& output_shape) {
+  size_t size = 0;
+  check(roikit_pooling_workspace_size(data.c(), output_shape.data(), &size));
+  return size;
+}
+
 inline void roi_align(Input<4> data, Input<2> rois, const RoiAlignParams& params, Output<4> output,
                       const Options& options = {}) {
   check(roikit_roi_align(data.c(), rois.c(), &params, output.c(), output.req(), &options));

@@ -32,7 +32,7 @@ struct Host {
       return nullptr;
     }
   };
-  void* only_in_python[3] = {};
+  void* only_in_python[2] = {};
 };
 
 // The dispatcher warns that torchvision's kernels are overridden, which is this file's purpose.

@@ -35,7 +35,15 @@ struct Operator {
   // The output's shape. Also fills in the shapes of the inputs that follow from the others.
   virtual Shape<4> infer_shape(std::vector<PartialShape>& inputs) const = 0;
   // Bytes of GPU memory to borrow from MXNet for the call.
-  virtual size_t workspace_size(const Call&) const { return 0; }
+  virtual size_t workspace_size(const Call& call) const {
+    size_t size = 0;
+    if (samples_points(call.gradients != nullptr))
+      check(roikit_pooling_workspace_size(call.inputs, call.output->shape, &size));
+    // This one is optional, and MXNet lends less than 2 GB.
+    return size <= INT32_MAX ? size : 0;
+  }
+  // Whether a direction gains from the workspace of `roikit_pooling_workspace_size`.
+  virtual bool samples_points(bool /*is_backward*/) const { return false; }
   // The second input, which holds the boxes or the offsets, in the library's terms.
   virtual Restated restate(const roikit_tensor* /*inputs*/) const { return {}; }
   virtual void forward(const Call&) const = 0;

@@ -103,6 +103,10 @@ struct RoiAlign : Adapter<RoiAlignParams, roikit_roi_align, roikit_roi_align_bac
   Restated restate(const roikit_tensor* inputs) const override {
     return restate_boxes(inputs[0], inputs[1], params);
   }
+
+  bool samples_points(bool is_backward) const override {
+    return params.mode != ROIKIT_AVG || (is_backward && params.rois_gradient);
+  }
 };
 
 struct RoiAlignRotated
@@ -121,6 +125,8 @@ struct RoiAlignRotated
   Restated restate(const roikit_tensor* inputs) const override {
     return restate_boxes(inputs[0], inputs[1], params);
   }
+
+  bool samples_points(bool is_backward) const override { return !is_backward; }
 };
 
 struct CropAndResize
@@ -137,6 +143,8 @@ struct CropAndResize
     const auto image = with_rank<4>(inputs[0], "image");
     return crop_and_resize_output_shape(image, count_boxes(inputs[1], 4, 4, "boxes"), params);
   }
+
+  bool samples_points(bool is_backward) const override { return is_backward; }
 };
 
 // Its C functions take lists of tensors, so it makes the calls itself.
@@ -225,6 +233,8 @@ struct DeformPsroiPool
     const roikit_tensor* trans = input_names.size() > 2 ? &inputs[2] : nullptr;
     return restate_boxes(inputs[0], inputs[1], trans, params);
   }
+
+  bool samples_points(bool) const override { return true; }
 
   void forward(const Call& call) const override {
     const PooledParts inputs(call.inputs, input_names.size(), params);

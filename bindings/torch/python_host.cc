@@ -66,7 +66,7 @@ class Postponed {
   }
 };
 
-enum Callback { FIND, ALLOWS_TF32, FILL, REUSE_MEMORY, RUN_ORIGINAL, IS_DETERMINISTIC };
+enum Callback { FIND, ALLOWS_TF32, FILL, REUSE_MEMORY, RUN_ORIGINAL };
 
 // Each function takes two integers and gives one. No exception can pass through the layer, and a
 // signal that came during a kernel, such as Ctrl-C, would raise one before the function's first line.
@@ -105,5 +105,4 @@ struct Host {
   int32_t (*run_original)(size_t, uint64_t*) = [](size_t index, uint64_t* stack) {
     return int32_t(call(RUN_ORIGINAL, RUNTIME_ERROR, index, stack));
   };
-  bool (*is_deterministic)() = [] { return call(IS_DETERMINISTIC, true) != 0; };
 } roikit_host;

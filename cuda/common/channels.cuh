@@ -13,26 +13,66 @@ struct LaneChannels {
   DEVICE RealFor<T> operator[](int channel) const { return widen(at[channel]); }
 };
 
-// Copies an object that is whole, aligned vectors. What is loaded must not be written by the same
-// kernel.
+// Sums, weights or widened values that move through shared memory as one vector.
+template <class Real>
+struct alignas(VECTOR_BYTES) Pack {
+  static constexpr int COUNT = VECTOR_BYTES / sizeof(Real);
+
+  Real at[COUNT];
+};
+
+template <class T, int N>
+DEVICE Pack<RealFor<T>> widened(const T (&values)[N]) {
+  Pack<RealFor<T>> pack;
+  UNROLL
+  for (int c = 0; c < N; ++c) pack.at[c] = widen(values[c]);
+  return pack;
+}
+
+// Copies an object that is whole, aligned vectors, or half of one. What is loaded must not be
+// written by the same kernel.
 template <class T>
 DEVICE void load_whole(T& to, const void* from) {
-  static_assert(sizeof(T) % VECTOR_BYTES == 0);
-  uint4 vectors[sizeof(T) / VECTOR_BYTES];
-  UNROLL
-  for (int i = 0; i < int(sizeof(T) / VECTOR_BYTES); ++i)
-    vectors[i] = load_vector(static_cast<const uint4*>(from) + i);
-  memcpy(&to, vectors, sizeof to);
+  if constexpr (sizeof(T) == VECTOR_BYTES / 2) {
+    const uint2 half = load_half_vector(from);
+    memcpy(&to, &half, sizeof to);
+  } else {
+    static_assert(sizeof(T) % VECTOR_BYTES == 0);
+    uint4 vectors[sizeof(T) / VECTOR_BYTES];
+    UNROLL
+    for (int i = 0; i < int(sizeof(T) / VECTOR_BYTES); ++i)
+      vectors[i] = load_vector(static_cast<const uint4*>(from) + i);
+    memcpy(&to, vectors, sizeof to);
+  }
 }
 
 template <class T>
 DEVICE void store_whole(void* to, const T& from) {
-  static_assert(sizeof(T) % VECTOR_BYTES == 0);
-  uint4 vectors[sizeof(T) / VECTOR_BYTES];
-  memcpy(vectors, &from, sizeof from);
+  if constexpr (sizeof(T) == VECTOR_BYTES / 2) {
+    uint2 half;
+    memcpy(&half, &from, sizeof from);
+    store_vector(to, half);
+  } else {
+    static_assert(sizeof(T) % VECTOR_BYTES == 0);
+    uint4 vectors[sizeof(T) / VECTOR_BYTES];
+    memcpy(vectors, &from, sizeof from);
+    UNROLL
+    for (int i = 0; i < int(sizeof(T) / VECTOR_BYTES); ++i)
+      store_vector(static_cast<uint4*>(to) + i, vectors[i]);
+  }
+}
+
+// As store_at, for channels that are adjacent and aligned.
+template <class T, class Real, int N>
+DEVICE void store_adjacent(const View& view, T* to, const Real (&sums)[N]) {
+  T rounded[N];
   UNROLL
-  for (int i = 0; i < int(sizeof(T) / VECTOR_BYTES); ++i)
-    store_vector(static_cast<uint4*>(to) + i, vectors[i]);
+  for (int c = 0; c < N; ++c) narrow(sums[c], &rounded[c]);
+  if (view.accumulate) {
+    UNROLL
+    for (int c = 0; c < N; ++c) narrow(widen(to[c]) + sums[c], &rounded[c]);
+  }
+  store_whole(to, rounded);
 }
 
 // Reads a lane's channels of any of some evenly spaced pixels or rows. Channels that the lane does
@@ -92,13 +132,8 @@ template <class T, class Real, int N>
 DEVICE void store_channels(const View& view, i64 offset, const Real (&sums)[N], i64 count) {
   if constexpr (N * sizeof(T) % VECTOR_BYTES == 0) {
     T* to = elements<T>(view) + offset;
-    if (!view.accumulate && count >= N && view.stride[3] == 1 &&
-        reinterpret_cast<u64>(to) % VECTOR_BYTES == 0) {
-      T rounded[N];
-      UNROLL
-      for (int c = 0; c < N; ++c) narrow(sums[c], &rounded[c]);
-      return store_whole(to, rounded);
-    }
+    if (count >= N && view.stride[3] == 1 && reinterpret_cast<u64>(to) % VECTOR_BYTES == 0)
+      return store_adjacent(view, to, sums);
   }
   UNROLL
   for (int c = 0; c < N; ++c) {

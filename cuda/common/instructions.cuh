@@ -3,8 +3,17 @@
 #pragma once
 
 #include <stdint.h>
+#include <string.h>
 
 #define DEVICE __device__ __forceinline__
+
+// threadIdx.x, read anew. nvcc moves all that follows from threadIdx.x itself out of every loop,
+// and then holds it in registers, however few are left.
+DEVICE uint32_t thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
 
 DEVICE float from_half_bits(uint16_t bits) {
   float value;
@@ -28,6 +37,8 @@ DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 // 16 aligned bytes. What is loaded must not be written by the same kernel.
 DEVICE uint4 load_vector(const void* from) { return __ldg(static_cast<const uint4*>(from)); }
 
+DEVICE uint2 load_half_vector(const void* from) { return __ldg(static_cast<const uint2*>(from)); }
+
 // To global memory. nvcc would split a plain assignment into four stores if the words were packed
 // one by one. The clobber lets the thread read them back, as it does with the slopes of a wide row.
 DEVICE void store_vector(void* to, uint4 vector) {
@@ -35,6 +46,10 @@ DEVICE void store_vector(void* to, uint4 vector) {
                :
                : "l"(to), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w)
                : "memory");
+}
+
+DEVICE void store_vector(void* to, uint2 half) {
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};" : : "l"(to), "r"(half.x), "r"(half.y) : "memory");
 }
 
 // The vector at the address first + index * step, or zeros if it is not wanted. From an `if`, nvcc
@@ -46,6 +61,26 @@ DEVICE uint4 load_vector_if(bool wanted, uint64_t first, int index, int step) {
       : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w)
       : "r"(uint32_t(wanted)), "l"(first), "r"(index), "r"(step));
   return vector;
+}
+
+// The same for one element. Its register is whole, or nvcc would shuffle halves about.
+template <class T>
+DEVICE T load_if(bool wanted, const T* from) {
+#define LOAD_IF(type, bits)                                                                     \
+  asm("{ .reg .pred wanted; setp.ne.u32 wanted, %1, 0; @wanted ld.global.nc." type " %0, [%2]; }" \
+      : bits                                                                                    \
+      : "r"(uint32_t(wanted)), "l"(from))
+  uint32_t word = 0;
+  uint64_t wide = 0;
+  if constexpr (sizeof(T) == 1) LOAD_IF("u8", "+r"(word));
+  if constexpr (sizeof(T) == 2) LOAD_IF("u16", "+r"(word));
+  if constexpr (sizeof(T) == 4) LOAD_IF("u32", "+r"(word));
+  if constexpr (sizeof(T) == 8) LOAD_IF("u64", "+l"(wide));
+#undef LOAD_IF
+  wide |= word;
+  T value;
+  memcpy(&value, &wide, sizeof value);
+  return value;
 }
 
 // Adds a * b to `sum` if that is wanted, likewise without a branch.
@@ -84,7 +119,6 @@ DEVICE bool any_in_warp(bool vote) { return __any_sync(WHOLE_WARP, vote); }
 DEVICE void sync_warp() { __syncwarp(); }
 
 // There are atomics for integers alone, whose results do not depend on the order.
-DEVICE void atomic_min(uint32_t* at, uint32_t value) { atomicMin(at, value); }
 DEVICE void atomic_max(uint32_t* at, uint32_t value) { atomicMax(at, value); }
 DEVICE void atomic_add(uint32_t* at, uint32_t value) { atomicAdd(at, value); }
 

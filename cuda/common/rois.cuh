@@ -44,19 +44,42 @@ DEVICE Index load_index(const View& view, i64 row, int column = 0) {
   return Index::of_real(load_element<float>(view, offset));
 }
 
-// Loads four numbers of a row from the column `first` on, and returns its column 0 as an index.
-// The type is tested once, so that all the loads are in flight together.
+// Loads four numbers of a row from the column `first` on, which is 0 or 1, and returns its column 0
+// as an index. The type is tested once, so that all the loads are in flight together.
 template <class Real>
 DEVICE Index load_row(const View& boxes, i64 row, int first, Real (&numbers)[4]) {
   Index index;
   with_type(boxes, [&](auto type) {
-    const auto* start = elements<decltype(type)>(boxes) + row * boxes.stride[0];
-    const auto leading = widen(*start);
+    const auto* at = elements<decltype(type)>(boxes) + row * boxes.stride[0];
+    const auto leading = widen(*at);
+    if (first != 0) at += boxes.stride[1];
     UNROLL
-    for (int i = 0; i < 4; ++i) numbers[i] = Real(widen(start[(first + i) * boxes.stride[1]]));
+    for (int i = 0; i < 4; ++i, at += boxes.stride[1]) numbers[i] = Real(widen(*at));
     index = Index::of_real(leading);
   });
   return index;
+}
+
+// A bit for each of `count` rows, from 1 to 32.
+DEVICE u32 all_rows(int count) { return ~0u >> (32 - count); }
+
+// Implements `rows_on_image` for rows that have an optional image index and then `columns` numbers.
+// In a large batch it rules out most rows, with its loads in flight together.
+DEVICE u32 rows_naming(const View& rois, int columns, i64 image, i64 first, int count) {
+  if (rois.size[1] == columns || rois.dtype == FLOAT64) return all_rows(count);
+  u32 rows = 0;
+  with_type(rois, [&](auto type) {
+    const auto* at = elements<decltype(type)>(rois) + first * rois.stride[0];
+    NO_UNROLL
+    for (int done = 0; done < count; done += 4) {
+      UNROLL
+      for (int k = done; k < done + 4; ++k) {
+        rows |= u32(trunc(float(widen(*at))) == float(image)) << k;
+        if (k + 1 < count) at += THREADS * rois.stride[0];
+      }
+    }
+  });
+  return rows & all_rows(count);
 }
 
 // Reads a row that has an optional image index and then `columns` numbers. Sets the header of

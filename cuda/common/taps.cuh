@@ -11,20 +11,24 @@
 //
 // An operator is a struct `Op` with
 //   Args                        its kernel argument, which has a member `pooling`;
-//   DEFORMABLE                  whether each bin has a place of its own, for each class of
-//                               channels. If not, the bins form a grid: the samples along an axis
-//                               depend only on the bin's index along it;
-//   ADAPTIVE                    whether the number of samples may depend on the box. If not, the
-//                               launch plan sees to it that the forward engine's table holds them;
+//   DEFORMABLE                  whether each bin has a place of its own, in each class of channels;
+//   IS_GRID                     whether the samples along an axis of the map depend only on the
+//                               bin's index along it;
 //   Box                         a BoxHeader and the box's geometry;
 //   box(args, row)              reads and checks one row. A deformable operator also takes a class;
-//   reach(args, box, y)         along one axis, an Interval that includes all the box's samples;
-//   samples(args, box, y, bin)  the Samples of a bin, along y if `y` is true and else along x;
-//   phase(args, bin)            the bin's phase;
-//   bins_near(args, box, y, pixels, phase)
-//                               along one axis, a span that includes every bin of that phase with
-//                               a tap on `pixels`. A span that is too wide only costs time.
-// Samples have a `count`, and `at(i)` gives a Point whose pixel is non-decreasing in i.
+//   samples(args, box, y, bin)  the Samples of a bin, along y if `y` is true and else along x. They
+//                               have a `count`, and `at(i)` is a Point whose pixel does not fall as
+//                               i rises;
+//   phase(args, bin)            the bin's phase.
+// For the map's gradient it also has these. An answer that includes too much only costs time.
+//   rows_on_image(args, image, first, count)
+//                               a bit for each of every THREADSth row that may name the image;
+//   reaches(args, box, region)  whether the box may have a tap on the region;
+//   bins_near(args, box, tile)  the bins of the tile's phase that may;
+//   is_near(args, box, bin, tile)
+//                               whether one of those may. A grid has no need of it;
+//   largest_move(args, region)  for a deformable operator, a bound on how far an offset moves a bin
+//                               of the image's boxes that this warp surveys: their `move`.
 #pragma once
 
 #include "common/tensor.cuh"
@@ -78,7 +82,33 @@ DEVICE i64 bin_offset(const View& pooled, i64 row, Bin bin) {
 struct Span {
   int begin;
   int end;
+
   DEVICE int size() const { return end - begin; }
+
+  DEVICE Span within(Span other) const {
+    const int last = smaller(end, other.end);
+    return {smaller(begin > other.begin ? begin : other.begin, last), last};
+  }
+};
+
+// A rectangle of one box's bins.
+struct Bins {
+  Span down;
+  Span across;
+
+  static DEVICE Bins of(const View& pooled) {
+    return {{0, int(pooled.size[2])}, {0, int(pooled.size[3])}};
+  }
+};
+
+// Pixels of one image of one map, in the channels of one phase and class.
+struct Region {
+  int level;
+  int phase;
+  i64 image;
+  i64 class_index;
+  Span rows;
+  Span columns;
 };
 
 // Sentinel pixels for points outside the map. Neither is adjacent to a pixel of the map.
@@ -109,8 +139,9 @@ template <class Test>
 DEVICE int first_that(int count, Test test) {
   int low = 0;
   int high = count;
-  // The usual answer is 0, so that is tried first.
-  for (int middle = 0; low < high; middle = (low + high) / 2) {
+  NO_UNROLL
+  while (low < high) {
+    const int middle = u32(low + high) / 2;
     if (test(middle)) {
       high = middle;
     } else {
@@ -120,74 +151,106 @@ DEVICE int first_that(int count, Test test) {
   return low;
 }
 
+// Skips samples that have no tap on `pixel` or beyond. A short list is not worth searching.
+template <class Samples>
+DEVICE int first_sample_on(const Samples& samples, int pixel) {
+  const int searched = samples.count > 4 ? samples.count : 0;
+  return first_that(searched, [&](int i) { return samples.at(i).pixel >= pixel - 1; });
+}
+
 // Merges samples into taps: calls visit(pixel, weight), in ascending order, for each of `pixels`
-// that has any weight. Samples elsewhere are skipped, so a huge box costs no more than its samples
-// in the span.
-template <class Real, class Samples, class Visit>
-DEVICE void for_each_tap(const Samples& samples, Span pixels, Visit visit) {
-  const auto at = [&](int i) {
-    return i < samples.count ? samples.at(i) : Point<Real>{AFTER_MAP, 0};
-  };
-  int next =
-      first_that(samples.count, [&](int i) { return samples.at(i).pixel >= pixels.begin - 1; });
-  Point<Real> point = at(next);
-  // The weight that the samples so far give to the pixel after their own.
-  Real carried = 0;
+// that has any weight. share(i, point, own, next) gives the weights of a sample on its two pixels.
+// Samples elsewhere are skipped, so a huge box costs no more than its samples in the span.
+// `visit` may stop the walk by lowering the span's end.
+template <class Weight, class Samples, class Share, class Visit>
+DEVICE void merge_samples(const Samples& samples, const Span& pixels, Share share, Visit visit) {
+  decltype(samples.at(0)) point = {AFTER_MAP, 0};
+  int i = first_sample_on(samples, pixels.begin);
+  // The weights so far on `pixel` and on the next.
+  int pixel = BEFORE_MAP;
+  Weight own = {};
+  Weight next = {};
   NO_UNROLL
-  for (int pixel = point.pixel; pixel < pixels.end;
-       pixel = carried != 0 ? pixel + 1 : point.pixel) {
-    Real weight = carried;
-    carried = 0;
-    NO_UNROLL
-    for (; point.pixel == pixel; point = at(++next)) {
-      weight += 1 - point.fraction;
-      carried += point.fraction;
+  for (bool is_added = true; pixel < pixels.end;) {
+    if (is_added) point = i < samples.count ? samples.at(i) : decltype(point){AFTER_MAP, 0};
+    if (point.pixel != pixel) {
+      if (pixel >= pixels.begin) visit(pixel, own);
+      pixel = pixel >= 0 && bool(next) ? pixel + 1 : point.pixel;
+      own = next;
+      next = {};
     }
-    if (pixel >= pixels.begin) visit(pixel, weight / Real(samples.count));
+    is_added = point.pixel == pixel;
+    if (is_added && pixel >= 0 && pixel < pixels.end) {
+      Weight shares[2];
+      share(i, point, shares[0], shares[1]);
+      own += shares[0];
+      next += shares[1];
+    }
+    i += is_added;
   }
+}
+
+// The taps of the samples' mean.
+template <class Real, class Samples, class Visit>
+DEVICE void for_each_tap(const Samples& samples, const Span& pixels, Visit visit) {
+  const Real each = 1 / Real(samples.count);
+  const auto share = [](int, Point<Real> point, Real& own, Real& next) {
+    own = 1 - point.fraction;
+    next = point.fraction;
+  };
+  merge_samples<Real>(samples, pixels, share,
+                      [&](int pixel, Real weight) { visit(pixel, weight * each); });
 }
 
 // Positions along an axis, both ends included.
 template <class Real>
 struct Interval {
-  // Bounds the rounding error of a position, relative to the magnitudes of its terms.
-  static constexpr Real ROUNDING = Real(1) / (1 << 20);
-
   Real low;
   Real high;
+
+  // Bounds the rounding error of a position, from the sum of the magnitudes of its terms.
+  static DEVICE Real slack_for(Real magnitudes) { return Real(1) / 64 + magnitudes / (1 << 19); }
 
   static DEVICE Interval between(Real a, Real b) { return {fmin(a, b), fmax(a, b)}; }
 
   // Includes any position that is computed to lie between `a` and `b`, however it was rounded.
   static DEVICE Interval around(Real a, Real b) {
-    const Real slack = Real(1) / 64 + 2 * ROUNDING * (fabs(a) + fabs(b));
+    const Real slack = slack_for(fabs(a) + fabs(b));
     return {fmin(a, b) - slack, fmax(a, b) + slack};
   }
 
-  // Whether a sample in the interval can have a tap on `pixels`.
-  DEVICE bool touches(Span pixels) const {
-    return high >= Real(pixels.begin - 1) && low <= Real(pixels.end);
+  // The positions at which a sample has a tap on `pixels`.
+  static DEVICE Interval touching(Span pixels) {
+    return {Real(pixels.begin - 1), Real(pixels.end)};
   }
 
-  // Which of `count` sorted items overlap the interval. Item i extends from first(i) to last(i).
-  template <class First, class Last>
-  DEVICE Span reached(int count, bool rising, First first, Last last) const {
-    const int end =
-        first_that(count, [&](int i) { return rising ? first(i) > high : first(i) < low; });
-    return {first_that(end, [&](int i) { return rising ? last(i) >= low : last(i) <= high; }), end};
+  DEVICE bool overlaps(Interval other) const { return high >= other.low && low <= other.high; }
+
+  // The values of a * factor + b * other_factor, where a is in this interval and b in the other.
+  DEVICE Interval combined(Real factor, Interval other, Real other_factor) const {
+    const Interval a = between(low * factor, high * factor);
+    const Interval b = between(other.low * other_factor, other.high * other_factor);
+    return {a.low + b.low, a.high + b.high};
+  }
+
+  // Which of `count` copies of the interval, each `step` after the last, may overlap `other`,
+  // however their positions are rounded. A step of 0 makes infinite quotients, and so gives all or
+  // none.
+  DEVICE Span copies_on(Interval other, Real step, int count) const {
+    const Real slack = slack_for(fabs(low) + fabs(high) + fabs(step) * Real(count));
+    const Real least = other.low - slack - high;
+    const Real most = other.high + slack - low;
+    const Real rate = 1 / fabs(step);
+    const auto clamped = [&](Real index) {
+      return smaller(int(fmin(fmax(index, Real(0)), Real(1 << 30))), count);
+    };
+    const int end = clamped(floor((step < 0 ? -least : most) * rate) + 1);
+    return {smaller(clamped(ceil((step < 0 ? -most : least) * rate)), end), end};
   }
 };
 
-// Implements `bins_near` for bins that are sorted along the axis, in descending order if `flipped`.
-template <class SamplesOf>
-DEVICE Span ordered_bins_near(int bins, bool flipped, Span pixels, SamplesOf samples_of) {
-  const int count = samples_of(0).count;
-  if (count == 0) return {0, 0};
-  const auto pixel = [&](int rank, int i) {
-    return samples_of(flipped ? bins - 1 - rank : rank).at(i).pixel;
-  };
-  const int end = first_that(bins, [&](int rank) { return pixel(rank, 0) >= pixels.end; });
-  const int begin =
-      first_that(end, [&](int rank) { return pixel(rank, count - 1) >= pixels.begin - 1; });
-  return flipped ? Span{bins - end, bins - begin} : Span{begin, end};
+// Whether a sample between two positions can have a tap on `pixels`.
+template <class Real>
+DEVICE bool reaches_along(Real a, Real b, Span pixels) {
+  return Interval<Real>::around(a, b).overlaps(Interval<Real>::touching(pixels));
 }

@@ -16,10 +16,46 @@ DEVICE void in_teams(i64 items, int lanes, Work work) {
 // The sum over this lane of the warp and those before it. Every lane must call this.
 template <class T>
 DEVICE T sum_up_to_lane(T value) {
+  const int lane = thread_index() % WARP;
   UNROLL
   for (int distance = 1; distance < WARP; distance *= 2) {
     const T earlier = shuffle_up(value, distance);
-    if (int(threadIdx.x % WARP) >= distance) value += earlier;
+    if (lane >= distance) value += earlier;
+  }
+  return value;
+}
+
+// How many of this lane and those before it vote. Every lane must call this.
+DEVICE int votes_up_to_lane(bool vote) {
+  return __popc(warp_ballot(vote) << (WARP - 1 - thread_index() % WARP));
+}
+
+struct BlockCount {
+  // Over this thread and those before it.
+  int through;
+  int total;
+};
+
+// Extends a running count from each warp to the block, which must pass a barrier before it uses
+// `by_warp` again.
+DEVICE BlockCount count_in_block(int up_to_lane, u32 (&by_warp)[THREADS / WARP]) {
+  const u32 thread = thread_index();
+  if (thread % WARP == WARP - 1) by_warp[thread / WARP] = up_to_lane;
+  __syncthreads();
+  BlockCount count{up_to_lane, 0};
+  UNROLL
+  for (u32 warp = 0; warp < THREADS / WARP; ++warp) {
+    count.total += by_warp[warp];
+    if (warp < thread / WARP) count.through += by_warp[warp];
+  }
+  return count;
+}
+
+DEVICE u32 largest_in_warp(u32 value) {
+  UNROLL
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    const u32 other = shuffle_xor(value, distance);
+    if (other > value) value = other;
   }
   return value;
 }

@@ -62,11 +62,22 @@ DEVICE T* elements(const View& view) {
   return reinterpret_cast<T*>(view.data);
 }
 
-// Overwrites an element or, if the view accumulates, adds to it. The result is rounded once.
+// Overwrites an element or, if its view accumulates, adds to it. The result is rounded once.
+template <class T>
+DEVICE void store_at(const View& view, T* at, RealFor<T> value) {
+  narrow(view.accumulate ? widen(*at) + value : value, at);
+}
+
 template <class T>
 DEVICE void store(const View& view, i64 offset, RealFor<T> value) {
-  T* at = elements<T>(view) + offset;
-  narrow(view.accumulate ? widen(*at) + value : value, at);
+  store_at(view, elements<T>(view) + offset, value);
+}
+
+// Calls work(write), where write(at, value) is store_at with the test taken out of the loops.
+template <class Work>
+DEVICE void with_writer(const View& view, Work work) {
+  if (view.accumulate) return work([](auto* at, auto value) { narrow(widen(*at) + value, at); });
+  work([](auto* at, auto value) { narrow(value, at); });
 }
 
 // Calls work(T()) with the type of a view's elements, where that is known only at run time.
@@ -126,6 +137,13 @@ DEVICE u32 peel(u32& index, u32 size) {
   const u32 whole = index;
   index = whole / size;
   return whole - index * size;
+}
+
+// The same, for an index below 2^31.
+DEVICE int peel(int& index, const Divisor& size) {
+  const int whole = index;
+  index = int(u64(u32(whole)) * u32(size.multiplier) >> size.shift);
+  return whole - index * size.value;
 }
 
 // The offset of channel 0 of a pixel, given its flat index in (image, row, column).

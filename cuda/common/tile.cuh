@@ -103,10 +103,6 @@ struct Tile {
 
   template <class T>
   DEVICE void store_to(const View& view, const Slab& slab) const {
-    if (view.accumulate) {
-      for_each_cell<T>(view, slab, [](T* at, RealFor<T> sum) { narrow(widen(*at) + sum, at); });
-    } else {
-      for_each_cell<T>(view, slab, [](T* at, RealFor<T> sum) { narrow(sum, at); });
-    }
+    with_writer(view, [&](auto write) { for_each_cell<T>(view, slab, write); });
   }
 };

@@ -32,11 +32,7 @@ DEVICE void largest_magnitude(const Bounding& args) {
   });
   const i64 done = groups * IN_FLIGHT * WIDTH;
   in_teams(args.count - done, 1, [&](i64 i, int) { take(from[done + i]); });
-  UNROLL
-  for (int distance = 1; distance < WARP; distance *= 2) {
-    const u32 other = shuffle_xor(largest, distance);
-    if (other > largest) largest = other;
-  }
+  largest = largest_in_warp(largest);
   if (threadIdx.x % WARP == 0) atomic_max(reinterpret_cast<u32*>(args.largest), largest);
 }
 

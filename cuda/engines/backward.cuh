@@ -1,157 +1,166 @@
-// What the backward engines share. The gradient is a scatter from bins to pixels, but it is
-// computed as a gather so that it is deterministic and needs neither floating-point atomics nor a
-// zeroing pass. A task is a run of squares of one image, in one slab of channels:
+// The backward engine. The gradient is a scatter from bins to pixels, but it is computed as a
+// gather, so that it is deterministic and needs neither floating-point atomics nor a zeroing pass.
+// A task is a column of a few tiles of one image, in one slab of channels:
 //
-//   survey the boxes (engines/box_list.cuh)
-//   for each square of the run: have the engine sum it, and write each of its elements once
+//   for each tile:
+//     sums = 0
+//     for each queue of the bins that touch it (engines/bin_list.cuh): add them
+//     store each element once
 //
-// An engine is a struct with
-//   Shared           its shared memory;
-//   CHANNELS         the size of its slabs;
-//   side(pooling)    the side of its squares;
-//   fill(list, shared, square, side, channels)
-//                    sums and writes one square.
+// A strategy owns the sums. It is a TileJob with
+//   CHANNELS          the size of its slabs;
+//   BY_ROWS           whether it takes a box's bins row by row, and not column by column;
+//   Shared            its shared memory;
+//   add(count)        adds the first `count` bins of the queue, and if any, ends with a barrier;
+//   store()           writes the tile.
 #pragma once
 
-#include "engines/by_channels.cuh"
-#include "engines/crowds.cuh"
+#include "engines/bin_list.cuh"
 
-struct Task {
-  // A rectangle around its squares.
-  Region region;
-  Channels channels;
-  // Its first square's column, and how many squares make a row of the map.
-  int column;
-  int across;
-  // 0 for a task beyond the last.
-  int squares;
+// A strategy weighs 128 bins at a time, with two threads for each. Shared memory holds half as many
+// in f64.
+constexpr int WEIGHED_BYTES = THREADS / 2 * sizeof(float);
 
-  // Task number `index` on the map that `blockIdx.y` selects.
-  static DEVICE Task numbered(const Pooling& pooling, i64 index, int side, int slab_size) {
-    const View& map = pooling.maps[blockIdx.y];
-    Task task = {};
-    task.across = ceil_div<u32>(u32(map.size[3]), side);
-    const i64 squares = i64(ceil_div<u32>(u32(map.size[2]), side)) * task.across;
-    if (squares == 0 || pooling.channels == 0) return task;
-    i64 first = peel(index, ceil_div<i64>(squares, pooling.run)) * pooling.run;
-    Region& region = task.region;
-    region.level = blockIdx.y;
-    region.phase = pooling.phases == 1 ? 0 : int(peel(index, pooling.phases));
-    const i64 slab = peel(index, ceil_div<i64>(pooling.channels, slab_size));
-    region.class_index = pooling.classes == 1 ? 0 : peel(index, pooling.classes);
-    region.image = index;
-    if (index >= (pooling.open_batch ? 1 : map.size[0])) return task;
+// A block's next task.
+struct Cursor {
+  // It counts the images of the maps, the last map's first. In a pyramid that is the coarsest,
+  // whose tiles have the most boxes and so should start early.
+  i64 sheet;
+  i64 task;
+};
 
-    task.channels = Channels::of(pooling, region.class_index, slab, slab_size);
-    task.squares = int(smaller<i64>(pooling.run, squares - first));
-    task.column = int(peel(first, task.across));
-    const int end = task.column + task.squares;
-    const int top = int(first) * side;
-    region.rows = {top, top + (end <= task.across ? 1 : ceil_div(end, task.across)) * side};
-    region.columns =
-        end <= task.across ? Span{task.column * side, end * side} : Span{0, task.across * side};
-    return task;
-  }
+// One thread works it out, and it stays in shared memory, as the sums leave no registers to spare.
+struct ColumnTask {
+  Region column;
+  // The slab's first channel in the output's gradient, and how many it has.
+  i64 channel;
+  int channels;
+  // Offsets of that channel: in the first bin of all, and in the map at the top of the column.
+  i64 source;
+  i64 target;
 
-  DEVICE Region square(const Pooling& pooling, i64 image, int index, int side) const {
-    const View& map = pooling.maps[blockIdx.y];
-    const int top = region.rows.begin + u32(column + index) / u32(across) * side;
-    const int left = u32(column + index) % u32(across) * side;
-    Region own = region;
-    own.image = image;
-    own.rows = {top, smaller(top + side, int(map.size[2]))};
-    own.columns = {left, smaller(left + side, int(map.size[3]))};
-    return own;
+  static DEVICE ColumnTask numbered(const Pooling& pooling, Cursor at, i64 image, int slab_size) {
+    i64 sheet = at.sheet;
+    i64 slab = at.task;
+    Region column = {};
+    column.image = pooling.open_batch ? image : peel(sheet, pooling.maps[0].size[0]);
+    column.level = pooling.num_maps - 1 - int(sheet);
+    const View& map = pooling.maps[column.level];
+    const Tiling& tiling = pooling.tilings[column.level];
+    if (slab >= tiling.tasks || column.image == NO_IMAGE) return {};
+    const int left = int(peel(slab, tiling.across)) * TILE_COLUMNS;
+    const int top = int(peel(slab, tiling.down)) * tiling.rows;
+    column.columns = {left, smaller(left + TILE_COLUMNS, int(map.size[3]))};
+    column.rows = {top, top + smaller(tiling.rows, int(map.size[2]) - top)};
+    if (pooling.phases != 1) column.phase = int(peel(slab, pooling.phases));
+    if (pooling.classes != 1) column.class_index = peel(slab, pooling.classes);
+    const i64 start = slab * slab_size;
+    const i64 channel = column.class_index * pooling.channels + start;
+    return {column, channel, int(smaller<i64>(slab_size, pooling.channels - start)),
+            channel * pooling.pooled.stride[1],
+            column.image * map.stride[0] +
+                (channel * pooling.phases + column.phase) * map.stride[1] + left * map.stride[3]};
   }
 };
 
-// What a block is working on. One thread works it out, and it stays in shared memory because the
-// engines have no registers to spare.
-struct Agenda {
-  Task task;
-  Region square;
+// What a strategy works on.
+template <class Op>
+struct TileJob {
+  const BinList<Op>& list;
+  const ColumnTask& task;
+  int top;
+
+  DEVICE Region tile() const {
+    Region tile = task.column;
+    tile.rows = {top, smaller(top + pooling().tile_rows, tile.rows.end)};
+    return tile;
+  }
+
+  DEVICE const Pooling& pooling() const { return list.args.pooling; }
+  DEVICE const View& map() const { return pooling().maps[task.column.level]; }
+  DEVICE i64 channel_stride() const { return pooling().phases * map().stride[1]; }
+
+  // Pixels count from the tile's first.
+  DEVICE bool has(int y, int x) const {
+    return y < tile().rows.size() && x < tile().columns.size();
+  }
+
+  // The offset in the map of the slab's first channel.
+  DEVICE i64 offset_of(int y, int x) const {
+    return task.target + (top + y) * map().stride[2] + x * map().stride[3];
+  }
 };
 
-// Calls fill(square, channels) for each square of this block's tasks, which are numbered from
-// `first_task` on. If the batch size is unknown (`open_batch`), a task covers each image that some
-// box refers to.
-template <class Engine, class Op, class Fill>
-DEVICE void for_each_square(BoxList<Op>& list, Agenda& agenda, i64 first_task, Fill fill) {
-  const Pooling& pooling = list.args.pooling;
-  const int side = Engine::side(pooling);
-  for (i64 index = first_task; index < pooling.tasks; index += gridDim.x) {
-    if (threadIdx.x == 0) agenda.task = Task::numbered(pooling, index, side, Engine::CHANNELS);
-    __syncthreads();
-    const int squares = agenda.task.squares;
-    if (squares == 0) return;
-    // An open batch has fewer than 2^31 images.
-    int named = NO_IMAGE;
-    const auto image = [&] { return pooling.open_batch ? named : agenda.task.region.image; };
-    do {
-      if (pooling.open_batch) named = int(list.next_image(named));
-      if (image() == NO_IMAGE) break;
-      Region region = agenda.task.region;
-      region.image = image();
-      list.survey(region);
-      NO_UNROLL
-      for (int done = 0; done < squares; ++done) {
-        if (threadIdx.x == 0) agenda.square = agenda.task.square(pooling, image(), done, side);
-        __syncthreads();
-        fill(agenda.square, agenda.task.channels);
-        __syncthreads();
-      }
-    } while (pooling.open_batch);
+// Returns the lowest image index above `previous` that any box has, or NO_IMAGE.
+template <class Op>
+DEVICE int next_image(const typename Op::Args& args, int previous, u32 (&by_warp)[THREADS / WARP]) {
+  // A batch of unknown size has fewer than 2^31 images. The lowest has the largest complement.
+  u32 nearness = 0;
+  NO_UNROLL
+  for (i64 row = thread_index(); row < args.pooling.pooled.size[0]; row += THREADS) {
+    const int image = int(Op::box(args, row).image);
+    if (image > previous && ~u32(image) > nearness) nearness = ~u32(image);
   }
+  nearness = largest_in_warp(nearness);
+  if (thread_index() % WARP == 0) by_warp[thread_index() / WARP] = nearness;
+  __syncthreads();
+  return int(~largest_in_warp(by_warp[thread_index() % (THREADS / WARP)]));
 }
 
-template <class Engine>
+template <class Strategy, class Op>
 struct ScatterShared {
-  Agenda agenda;
-  BoxListShared list;
-  typename Engine::Shared engine;
+  Cursor cursor;
+  ColumnTask task;
+  BinListShared<Op> list;
+  typename Strategy::Shared strategy;
 };
 
-template <template <class, class> class Strategy, class Op, class T>
-DEVICE void scatter(const typename Op::Args& args) {
-  using Engine = Strategy<Op, T>;
-  BLOCK_SHARED(ScatterShared<Engine>, shared);
-  BoxList<Op> list{args, shared.list};
-  const auto fill = [&](const Region& square, const Channels& channels) {
-    Engine::fill(list, shared.engine, square, Engine::side(args.pooling), channels);
-  };
-  for_each_square<Engine>(list, shared.agenda, blockIdx.x, fill);
+template <class Strategy, class Op>
+DEVICE void scatter_column(const typename Op::Args& args, ScatterShared<Strategy, Op>& shared) {
+  const Region& column = shared.task.column;
+  BinList<Op> list{args, shared.list};
+  if constexpr (Op::DEFORMABLE) list.move = Op::largest_move(args, column);
+  bool lists_all = false;
+  NO_UNROLL
+  for (int top = column.rows.begin; top < column.rows.end; top += args.pooling.tile_rows) {
+    Strategy sums{{list, shared.task, top}, shared.strategy};
+    NO_UNROLL
+    for (bool resumes = false, done = false; !done; resumes = true) {
+      // The first survey is of the whole column. If that fills the list, each tile has its own.
+      const bool is_first = top == column.rows.begin && !resumes;
+      Region surveyed = sums.tile();
+      if (is_first) surveyed.rows.end = column.rows.end;
+      done = lists_all || list.survey(surveyed, resumes);
+      lists_all |= is_first && done;
+      list.template for_each_queue<Strategy::BY_ROWS>([&] { return sums.tile(); },
+                                                      [&](int count) { sums.add(count); });
+    }
+    sums.store();
+  }
 }
 
-template <class Op, class T>
-using ByNarrowPixels = ByPixels<Op, T, NARROW_STRIP>;
-
-template <class Op, class T>
-struct HelpedShared {
-  Agenda agenda;
-  BoxListShared list;
-  CrowdsShared crowds;
-  union {
-    typename ByChannels<Op, T>::Shared by_channels;
-    typename Crowds<Op, T>::Helper::Shared by_pixels;
-  };
-};
-
-// ByChannels, with the first `helpers` tasks of the grid taking its crowded squares.
-template <class Op, class T>
-DEVICE void scatter_with_helpers(const typename Op::Args& args) {
-  using Engine = ByChannels<Op, T>;
-  using Shared = HelpedShared<Op, T>;
+// The grid's y runs over the images of the maps, and its x over the tasks of one image. If the
+// batch size is unknown, a task covers each image that some box refers to.
+template <template <class...> class Sums, class Op, class... Types>
+DEVICE void scatter(const typename Op::Args& args) {
+  using Strategy = Sums<Op, Types...>;
+  using Shared = ScatterShared<Strategy, Op>;
   BLOCK_SHARED(Shared, shared);
-  const int helpers = args.pooling.helpers;
-  BoxList<Op> list{args, shared.list};
-  const Crowds<Op, T> crowds{args, shared.crowds};
-  if (helpers != 0) crowds.take_sample();
-  i64 task = blockIdx.x;
-  if (task < helpers) crowds.judge();
-  for (; task < helpers; task += gridDim.x) crowds.help(int(task), list, shared.by_pixels);
-  const auto fill = [&](const Region& square, const Channels& channels) {
-    if (helpers == 0 || !crowds.is_crowded(square))
-      Engine::fill(list, shared.by_channels, square, TILE_SIDE, channels);
-  };
-  for_each_square<Engine>(list, shared.agenda, task - helpers, fill);
+  const Pooling& pooling = args.pooling;
+  Cursor& cursor = shared.cursor;
+  const i64 sheets = pooling.open_batch ? 1 : pooling.maps[0].size[0] * pooling.num_maps;
+  if (thread_index() == 0) cursor = {blockIdx.y, blockIdx.x};
+  NO_UNROLL
+  for (int image = NO_IMAGE;;) {
+    if (pooling.open_batch) image = next_image<Op>(args, image, shared.list.by_warp);
+    if (thread_index() == 0) {
+      shared.task = ColumnTask::numbered(pooling, cursor, image, Strategy::CHANNELS);
+      if (image == NO_IMAGE) cursor.task += gridDim.x;
+      if (cursor.task >= pooling.tasks) cursor = {cursor.sheet + gridDim.y, blockIdx.x};
+    }
+    __syncthreads();
+    if (shared.task.channels != 0) scatter_column(args, shared);
+    image = pooling.open_batch && shared.task.channels != 0 ? shared.task.column.image : NO_IMAGE;
+    if (__syncthreads_or(cursor.sheet >= sheets)) return;
+  }
 }

@@ -1,390 +1,195 @@
-// The forward engine, a gather. A block takes a run of up to SLOTS bins of one box:
+// The forward engine, a gather. A block takes a run of bins of one box, in a span of channels:
 //
-//   list the bins' y taps and x taps in a table in shared memory
-//   for each of the block's slabs of channels:
-//     tile[bin][channel] = the separable sum of common/taps.cuh, by one of the strategies below
-//     copy the tile to the output with coalesced stores
+//   list the run's y taps and x taps (common/taps.cuh) in a table in shared memory
+//   each team of lanes sums one bin at a time, in some of the channels (engines/bin_sums.cuh)
 //
-// An adaptive box whose taps overflow the table is summed without it. `gather_untabled` has no
-// table at all: it is for few channels under few samples, and for maps that are too large for the
-// table's 32-bit offsets.
-//
-// All strategies add in the same order, so the bits of a result depend neither on the strides nor
-// on the element type that held the values. There are PARTS partial sums, and x tap k belongs to
-// number k % PARTS. Each adds its x taps in order, and for each of those the y taps in order.
-// `join` then combines them.
+// A run whose taps overflow the table is summed without it, slowly and with the same bits.
 #pragma once
 
 #include "common/taps.cuh"
-#include "common/tile.cuh"
+#include "engines/bin_sums.cuh"
 
-// The usual two samples along a side of a bin make at most four taps, one for each partial sum.
-constexpr int PARTS = 4;
-// Adds the partial sums. Rotating the arguments gives the same bits, as `sum_without_table` needs.
-template <class Real>
-DEVICE Real join(Real a, Real b, Real c, Real d) {
-  return (a + c) + (b + d);
-}
-
-template <class Real>
-struct alignas(8) Tap {
-  // The pixel times the map's stride along the axis.
-  int offset;
-  Real weight;
-};
-
-template <class Real>
-struct TapList {
-  const Tap<Real>* tap;
-  int count;
-};
-
-template <class Real>
-struct GatherShared {
-  static constexpr int TAPS = TAP_TABLE_BYTES / sizeof(Tap<Real>);
-  static_assert(sizeof(Tap<Real>) == 2 * sizeof(Real), "as the launch plan counts on");
-
-  Tile<Real, GATHER_SLAB_BYTES> tile;
-  // Equal shares of this hold the lists along y, and then those along x.
-  Tap<Real> taps[TAPS];
-  int count[2 * SLOTS];
-  // For each bin, the offset in the map of its first channel at pixel (0, 0) of its image.
-  i64 origin[SLOTS];
-  // Each bin's list along y and along x. In a grid, a whole row or column of bins shares one.
-  uint8_t list[SLOTS][2];
-};
-static_assert(sizeof(GatherShared<float>) <= 32768 && sizeof(GatherShared<double>) <= 32768);
-
-// A strategy's job: one slab of channels for one run of bins.
+// A task: a rectangle of one box's bins, in some channels of one class.
 template <class In>
-struct Gathering {
-  using Real = RealFor<In>;
-  GatherShared<Real>& shared;
-  const View& map;
-  Slab slab;
-  int slots;
-  // How many taps the table holds for each list.
-  int capacity;
-  Real fill;
+struct Run {
+  Bin first;
+  // 0 if another launch has the box.
+  int channels;
+  RealFor<In> fill;
+  // Its first channel: at pixel (0, 0) of its image, and as an offset in the box's first bin.
+  const In* source;
+  i64 source_stride;
+  i64 target;
 
-  DEVICE TapList<Real> taps(int axis, int slot) const {
-    const int list = shared.list[slot][axis];
-    return {shared.taps + list * capacity, shared.count[list]};
-  }
-
-  DEVICE const In* plane(int slot, int channel) const {
-    return elements<In>(map) + (shared.origin[slot] + slab.start + channel * slab.stride);
-  }
-
-  DEVICE void finish(int slot, int channel, bool tapped, Real sum) const {
-    shared.tile.cell[slot][channel] = tapped ? sum : fill;
-  }
-};
-
-// The strategy for channels that are contiguous and fill whole, aligned 16-byte vectors. A thread
-// sums one vector of one bin, and keeps a vectorised load in flight for each partial sum.
-struct ByVectors {
-  template <class In>
-  static DEVICE void sum(const Gathering<In>& job) {
-    using Real = RealFor<In>;
-    constexpr int WIDTH = VECTOR_BYTES / sizeof(In);
-    constexpr int VECTORS = GATHER_SLAB_BYTES / sizeof(Real) / WIDTH;
-    const int channel = threadIdx.x % VECTORS * WIDTH;
-    if (channel >= job.slab.channels) return;
-    NO_UNROLL
-    for (int slot = threadIdx.x / VECTORS; slot < job.slots; slot += THREADS / VECTORS) {
-      const TapList<Real> ys = job.taps(0, slot);
-      const TapList<Real> xs = job.taps(1, slot);
-      const In* plane = job.plane(slot, channel);
-      Real part[PARTS][WIDTH] = {};
-      NO_UNROLL
-      for (int x = 0; x < xs.count; x += PARTS) {
-        // A missing tap adds -0, which changes no bit of any sum.
-        Tap<Real> across[PARTS];
-        UNROLL
-        for (int k = 0; k < PARTS; ++k)
-          across[k] = x + k < xs.count ? xs.tap[x + k] : Tap<Real>{0, Real(-0.0)};
-        NO_UNROLL
-        for (int y = 0; y < ys.count; ++y) {
-          const Tap<Real> down = ys.tap[y];
-          uint4 loaded[PARTS] = {};
-          UNROLL
-          for (int k = 0; k < PARTS; ++k) {
-            const In* at = plane + (down.offset + across[k].offset);
-            if (x + k < xs.count) loaded[k] = load_vector(at);
-          }
-          UNROLL
-          for (int k = 0; k < PARTS; ++k) {
-            In values[WIDTH];
-            memcpy(values, &loaded[k], VECTOR_BYTES);
-            const Real weight = down.weight * across[k].weight;
-            UNROLL
-            for (int c = 0; c < WIDTH; ++c) part[k][c] = fma(weight, widen(values[c]), part[k][c]);
-          }
-        }
-      }
-      const bool tapped = ys.count != 0 && xs.count != 0;
-      UNROLL
-      for (int c = 0; c < WIDTH; ++c) {
-        job.finish(slot, channel + c, tapped, join(part[0][c], part[1][c], part[2][c], part[3][c]));
-      }
-    }
-  }
-};
-
-// The strategy for any strides, tuned for NCHW. A quad of four consecutive lanes takes the partial
-// sums of one bin. A warp then reads the x taps of eight neighbouring bins, which lie along a row
-// of the map, so its loads coalesce.
-struct ByQuads {
-  // How many channels share each table lookup, which is also the number of loads in flight.
-  static constexpr int WIDTH = 8;
-
-  // One step of a reduce-scatter: adds the values of lanes `distance` apart. The lower lane is left
-  // with the first N sums and the higher with the next N.
-  template <int N, class Real>
-  static DEVICE void fold(Real (&values)[WIDTH], int distance) {
-    const bool higher = threadIdx.x & distance;
-    UNROLL
-    for (int c = 0; c < N; ++c) {
-      const Real kept = higher ? values[c + N] : values[c];
-      const Real sent = higher ? values[c] : values[c + N];
-      values[c] = kept + shuffle_xor(sent, distance);
-    }
-  }
-
-  // One lane's partial sums of `count` channels. With WHOLE, `count` is WIDTH.
-  template <bool WHOLE, class In, class Real>
-  static DEVICE void add_part(const In* plane, i64 stride, int count, TapList<Real> ys,
-                              TapList<Real> xs, Real (&part)[WIDTH]) {
-    NO_UNROLL
-    for (int x = threadIdx.x % PARTS; x < xs.count; x += PARTS) {
-      const Tap<Real> across = xs.tap[x];
-      NO_UNROLL
-      for (const Tap<Real>* next = ys.tap; next != ys.tap + ys.count; ++next) {
-        const Tap<Real> down = *next;
-        const In* at = plane + (down.offset + across.offset);
-        In values[WIDTH];
-        UNROLL
-        for (int c = 0; c < WIDTH; ++c) values[c] = WHOLE || c < count ? at[c * stride] : In();
-        const Real weight = down.weight * across.weight;
-        UNROLL
-        for (int c = 0; c < WIDTH; ++c) part[c] = fma(weight, widen(values[c]), part[c]);
-      }
-    }
-  }
-
-  template <class In>
-  static DEVICE void sum(const Gathering<In>& job) {
-    using Real = RealFor<In>;
-    constexpr u32 QUADS = THREADS / PARTS;
-    const u32 slots = job.slots;
-    const int k = threadIdx.x % PARTS;
-    // Quads are numbered by channel and then by bin. These follow the number without dividing.
-    int slot = threadIdx.x / PARTS % slots;
-    int channel = threadIdx.x / PARTS / slots * WIDTH;
-    const int slot_step = QUADS % slots;
-    const int channel_step = QUADS / slots * WIDTH;
-    const int quads = ceil_div(job.slab.channels, WIDTH) * job.slots;
-    // Every lane of a warp must reach the shuffles, so spare lanes go on with no taps.
-    NO_UNROLL
-    for (int first = threadIdx.x / WARP * (WARP / PARTS); first < quads; first += QUADS) {
-      const int count = job.slab.channels - channel;
-      const TapList<Real> ys = job.taps(0, slot);
-      const TapList<Real> xs = job.taps(1, slot);
-      const In* plane = job.plane(slot, channel);
-      Real part[WIDTH] = {};
-      if (count >= WIDTH) {
-        add_part<true>(plane, job.slab.stride, WIDTH, ys, xs, part);
-      } else if (count > 0) {
-        add_part<false>(plane, job.slab.stride, count, ys, xs, part);
-      }
-      fold<WIDTH / 2>(part, 2);
-      fold<WIDTH / 4>(part, 1);
-      if (count > 0) {
-        const bool tapped = ys.count != 0 && xs.count != 0;
-        job.finish(slot, channel + 2 * k, tapped, part[0]);
-        job.finish(slot, channel + 2 * k + 1, tapped, part[1]);
-      }
-      slot += slot_step;
-      channel += channel_step;
-      if (slot >= job.slots) {
-        slot -= job.slots;
-        channel += WIDTH;
-      }
-    }
-  }
-};
-
-// Consecutive bins of one box, in one class of channels.
-template <class Op>
-struct BinRun {
-  const typename Op::Args& args;
-  const typename Op::Box& box;
-  i64 row;
-  // The class's first channel in the output.
-  i64 channel;
-  u32 first;
-  int slots;
-
-  DEVICE const View& map() const { return args.pooling.maps[box.level]; }
-
-  DEVICE u32 across() const { return u32(args.pooling.pooled.size[3]); }
-
-  DEVICE Bin bin(int slot) const {
-    return {int((first + slot) / across()), int((first + slot) % across())};
-  }
-
-  // The offset in the map of the bin's first channel at pixel (0, 0) of its image.
-  DEVICE i64 origin(Bin bin) const {
-    if (box.image == NO_IMAGE) return 0;
-    const i64 in_map = channel * args.pooling.phases + Op::phase(args, bin);
-    return box.image * map().stride[0] + in_map * map().stride[1];
-  }
-
-  // The offset in the output of the bin's first channel.
-  DEVICE i64 destination(Bin bin) const {
-    return bin_offset(args.pooling.pooled, row, bin) + channel * args.pooling.pooled.stride[1];
-  }
-
-  // A row that names no image has none.
-  DEVICE typename Op::Samples samples(bool y, Bin bin) const {
-    return box.image == NO_IMAGE ? typename Op::Samples{} : Op::samples(args, box, y, bin);
-  }
-
-  DEVICE Span pixels(bool y) const { return {0, int(y ? map().size[2] : map().size[3])}; }
-};
-
-// Fills the table, with three groups of SLOTS threads for the y taps, the x taps and the offsets
-// of the bins. Returns the capacity of a list, or 0 if some list has overflowed.
-template <class Op, class Real>
-DEVICE int list_taps(const BinRun<Op>& run, GatherShared<Real>& shared) {
-  const int role = threadIdx.x / SLOTS;
-  const int slot = threadIdx.x % SLOTS;
-  const int top = run.bin(0).y;
-  const int rows = Op::DEFORMABLE ? run.slots : run.bin(run.slots - 1).y - top + 1;
-  const int columns = Op::DEFORMABLE ? run.slots : smaller<int>(run.slots, run.across());
-  // An odd capacity avoids bank conflicts between neighbouring lists.
-  const int capacity = (shared.TAPS / u32(rows + columns) - 1) | 1;
-  const bool y = role == 0;
-  int count = 0;
-  if (role < 2 && slot < (y ? rows : columns)) {
-    const int list = y ? slot : rows + slot;
-    const int stride = int(y ? run.map().stride[2] : run.map().stride[3]);
-    const Bin bin = y && !Op::DEFORMABLE ? Bin{top + slot, 0} : run.bin(slot);
-    for_each_tap<Real>(run.samples(y, bin), run.pixels(y), [&](int pixel, Real weight) {
-      if (count < capacity) shared.taps[list * capacity + count] = {pixel * stride, weight};
-      ++count;
-    });
-    shared.count[list] = count;
-  } else if (role == 2) {
-    const Bin bin = run.bin(slot);
-    shared.tile.offset[slot] = slot < run.slots ? run.destination(bin) : NOWHERE;
-    shared.origin[slot] = run.origin(bin);
-    shared.list[slot][0] = uint8_t(Op::DEFORMABLE ? slot : bin.y - top);
-    shared.list[slot][1] = uint8_t(rows + (Op::DEFORMABLE ? slot : slot % run.across()));
-  }
-  return __syncthreads_or(count > capacity) ? 0 : capacity;
-}
-
-// A thread takes WIDTH channels of one bin, computes its taps as it goes, and stores its sums.
-template <int WIDTH, class In, class Out, class Op>
-DEVICE void sum_without_table(const BinRun<Op>& run, const Slab& source, const Slab& target) {
-  using Real = RealFor<In>;
-  const View& map = run.map();
-  const View& pooled = run.args.pooling.pooled;
-  const u32 groups = ceil_div(source.channels, WIDTH);
-  // For coalescing, neighbouring threads take channels if those are contiguous, or else bins.
-  const bool adjacent = source.stride == 1;
-  const u32 inner = adjacent ? groups : run.slots;
-  NO_UNROLL
-  for (u32 item = threadIdx.x; item < groups * run.slots; item += THREADS) {
-    const Bin bin = run.bin(adjacent ? item / inner : item % inner);
-    const int first = (adjacent ? item % inner : item / inner) * WIDTH;
-    const int count = source.channels - first;
-    const In* plane = elements<In>(map) + (run.origin(bin) + source.start + first * source.stride);
-    // The partial sums rotate, so that the next x tap always adds to the first.
-    Real part[PARTS][WIDTH] = {};
-    bool tapped = false;
-    const auto ys = run.samples(true, bin);
-    for_each_tap<Real>(run.samples(false, bin), run.pixels(false), [&](int x, Real x_weight) {
-      const In* column = plane + x * map.stride[3];
-      for_each_tap<Real>(ys, run.pixels(true), [&](int y, Real y_weight) {
-        const In* at = column + y * map.stride[2];
-        UNROLL
-        for (int c = 0; c < WIDTH; ++c) {
-          const In value = c < count ? at[c * source.stride] : In();
-          part[0][c] = fma(y_weight * x_weight, widen(value), part[0][c]);
-        }
-        tapped = true;
-      });
-      UNROLL
-      for (int c = 0; c < WIDTH; ++c) {
-        const Real done = part[0][c];
-        UNROLL
-        for (int k = 1; k < PARTS; ++k) part[k - 1][c] = part[k][c];
-        part[PARTS - 1][c] = done;
-      }
-    });
-    const i64 offset = run.destination(bin) + target.start + first * target.stride;
-    UNROLL
-    for (int c = 0; c < WIDTH; ++c) {
-      const Real sum = join(part[0][c], part[1][c], part[2][c], part[3][c]);
-      if (c < count) store<Out>(pooled, offset + c * target.stride, tapped ? sum : run.box.fill);
-    }
-  }
-}
-
-// Calls work(run, each_slab) for this block's tasks. each_slab(visit) calls visit(source, target)
-// for the task's slabs, in the map and in the output.
-template <class Op, class Real, class Work>
-DEVICE void for_each_run(const typename Op::Args& args, Work work) {
-  using Slabs = Tile<Real, GATHER_SLAB_BYTES>;
-  const Pooling& pooling = args.pooling;
-  const int bins = int(pooling.pooled.size[2]) * int(pooling.pooled.size[3]);
-  for (i64 task = blockIdx.x; task < pooling.tasks; task += gridDim.x) {
-    i64 row = task;
-    const int split = int(peel(row, pooling.splits));
-    const int first_bin = int(peel(row, ceil_div<u32>(bins, pooling.run))) * pooling.run;
+  template <class Op>
+  static DEVICE Run numbered(const typename Op::Args& args, i64 row, typename Op::Box& box) {
+    const Pooling& pooling = args.pooling;
+    const Runs& runs = pooling.runs;
+    const i64 start = peel(row, runs.spans) * runs.span;
+    int down = int(peel(row, runs.count));
+    const int across = peel(down, runs.across);
     const i64 class_index = Op::DEFORMABLE ? peel(row, pooling.classes) : 0;
-    const auto box = box_in_class<Op>(args, row, class_index);
-    if (box.image == OTHER_LAUNCH) continue;
-    const int slots = smaller(pooling.run, bins - first_bin);
-    const BinRun<Op> run{args, box, row, class_index * pooling.channels, u32(first_bin), slots};
-    work(run, [&](auto visit) {
-      NO_UNROLL
-      for (i64 index = split; index * Slabs::CHANNELS < pooling.channels; index += pooling.splits) {
-        visit(Slabs::slab(index, pooling.channels, run.map().stride[1] * pooling.phases),
-              Slabs::slab(index, pooling.channels, pooling.pooled.stride[1]));
-      }
-    });
+    const i64 channel = class_index * pooling.channels + start;
+    box = box_in_class<Op>(args, row, class_index);
+    const View& map = pooling.maps[box.level];
+    const View& pooled = pooling.pooled;
+    const i64 stride = map.stride[1] * pooling.phases;
+    return {{down * runs.height, across * runs.width.value},
+            box.image == OTHER_LAUNCH ? 0 : int(smaller<i64>(runs.span, pooling.channels - start)),
+            box.fill,
+            elements<In>(map) + (box.image * map.stride[0] + channel * stride),
+            stride,
+            row * pooled.stride[0] + channel * pooled.stride[1]};
   }
-}
 
-template <class Op, class Strategy, class In, class Out>
-DEVICE void gather(const typename Op::Args& args) {
-  BLOCK_SHARED(GatherShared<RealFor<In>>, shared);
-  for_each_run<Op, RealFor<In>>(args, [&](const BinRun<Op>& run, auto each_slab) {
-    const int capacity = list_taps(run, shared);
-    if (Op::ADAPTIVE && capacity == 0) {
-      // More channels at once would take more registers than the strategies do.
-      return each_slab([&](const Slab& source, const Slab& target) {
-        sum_without_table<1, In, Out>(run, source, target);
+  // Its bins are numbered row by row. The last run along a side may reach beyond the box.
+  DEVICE Bin bin(const Pooling& pooling, int slot) const {
+    const int x = peel(slot, pooling.runs.width);
+    return {first.y + slot, first.x + x};
+  }
+};
+
+template <class Op, class In>
+struct Gather {
+  using Real = RealFor<In>;
+
+  // A bin's offset in the output and its phase are the sums of those of its two lists.
+  struct alignas(VECTOR_BYTES) ListHeader {
+    i64 target;
+    int phase;
+    // Its taps, or -1 if it is beyond the box.
+    int count;
+  };
+
+  // The lists themselves are in dynamic shared memory.
+  struct Shared {
+    Run<In> run;
+    ListHeader headers[THREADS];
+  };
+
+  const typename Op::Args& args;
+  const Runs& runs;
+  Shared& shared;
+
+  // The lists along y come first. In a grid, a whole row or column of bins shares one.
+  DEVICE int lists(bool y) const {
+    return Op::IS_GRID ? (y ? +runs.height : +runs.width.value) : runs.bins.value;
+  }
+
+  DEVICE Tap<Real>* taps(int list) const {
+    return dynamic_shared<Tap<Real>>() + list * runs.capacity;
+  }
+
+  // Has a thread for each list. Returns whether this one's has overflowed.
+  DEVICE bool list_taps(i64 task) const {
+    const Pooling& pooling = args.pooling;
+    const int list = thread_index();
+    if (list >= lists(true) + lists(false)) return false;
+    typename Op::Box box;
+    const auto run = Run<In>::template numbered<Op>(args, task, box);
+    if (list == 0) shared.run = run;
+    const bool y = list < lists(true);
+    const int slot = !y ? list - lists(true) : Op::IS_GRID ? list * runs.width.value : list;
+    const Bin bin = run.bin(pooling, slot);
+    const int stride = int(pooling.maps[box.level].stride[y ? 2 : 3]);
+    int count = bin.y < pooling.pooled.size[2] && bin.x < pooling.pooled.size[3] ? 0 : -1;
+    if (count == 0 && box.image >= 0) {
+      const Span pixels{0, int(pooling.maps[box.level].size[y ? 2 : 3])};
+      for_each_tap<Real>(Op::samples(args, box, y, bin), pixels, [&](int pixel, Real weight) {
+        if (count < runs.capacity) taps(list)[count] = {pixel * stride, weight};
+        ++count;
       });
     }
-    each_slab([&](const Slab& source, const Slab& target) {
-      Strategy::sum(Gathering<In>{shared, run.map(), source, run.slots, capacity, run.box.fill});
-      __syncthreads();
-      shared.tile.template store_to<Out>(args.pooling.pooled, target);
-      __syncthreads();
-    });
-  });
-}
+    for (int i = count; i > 0 && i < runs.capacity && i % GROUP_TAPS != 0; ++i)
+      taps(list)[i] = {0, Real(-0.0)};
+    const Bin part = y ? Bin{bin.y, 0} : Bin{0, bin.x};
+    shared.headers[list] = {bin_offset(pooling.pooled, 0, part), Op::phase(args, part), count};
+    return count > runs.capacity;
+  }
 
-template <class Op, class In, class Out>
-DEVICE void gather_untabled(const typename Op::Args& args) {
-  for_each_run<Op, RealFor<In>>(args, [&](const BinRun<Op>& run, auto each_slab) {
-    each_slab([&](const Slab& source, const Slab& target) {
-      sum_without_table<NARROW_STRIP, In, Out>(run, source, target);
-    });
-  });
+  // A bin of the run, in the channels from `skipped` on.
+  DEVICE BinJob<In> job(int slot, int skipped) const {
+    const Pooling& pooling = args.pooling;
+    const Run<In>& run = shared.run;
+    int y = slot;
+    const int x = lists(true) + (Op::IS_GRID ? peel(y, runs.width) : slot);
+    const ListHeader down = shared.headers[y];
+    const ListHeader across = shared.headers[x];
+    const int channels = (down.count | across.count) < 0 ? 0 : run.channels - skipped;
+    const bool tapped = channels > 0 && down.count != 0 && across.count != 0;
+    const i64 phase = (down.phase + across.phase) * pooling.maps[0].stride[1];
+    const i64 target =
+        run.target + down.target + across.target + skipped * pooling.pooled.stride[1];
+    return {{taps(y), tapped ? down.count : 0},
+            {taps(x), tapped ? across.count : 0},
+            tapped ? 0 : run.fill,
+            run.source + (skipped * run.source_stride + phase),
+            run.source_stride,
+            elements<ResultFor<In>>(pooling.pooled) + target,
+            channels};
+  }
+
+  // Neighbouring teams take neighbouring bins, so that they share pixels in L1.
+  template <class Strategy>
+  DEVICE void sum_from_table() const {
+    const int shift = __ffs(args.pooling.lanes) - 1;
+    const int lane = thread_index() % WARP;
+    NO_UNROLL
+    for (int item = (thread_index() - lane) >> shift; item < runs.items; item += THREADS >> shift) {
+      int part = item + (lane >> shift);
+      const int slot = peel(part, runs.bins);
+      Strategy::sum(args.pooling, job(slot, part * runs.item_channels),
+                    lane & (args.pooling.lanes - 1));
+    }
+  }
+
+  // A thread takes one channel of one bin, and computes its taps as it goes.
+  DEVICE void sum_without_table(i64 task) const {
+    typename Op::Box box;
+    const u32 channels = Run<In>::template numbered<Op>(args, task, box).channels;
+    const View& map = args.pooling.maps[box.level];
+    NO_UNROLL
+    for (u32 item = thread_index(); item < channels * runs.bins.value; item += THREADS) {
+      const BinJob<In> job = this->job(item / channels, item % channels);
+      if (job.channels <= 0) continue;
+      const Bin bin = shared.run.bin(args.pooling, item / channels);
+      const auto samples = [&](bool y) { return Op::samples(args, box, y, bin); };
+      Real sum = job.start;
+      Span rows = {};
+      NO_UNROLL
+      for (int left = job.ys.count; left > 0; left -= GROUP_TAPS) {
+        // Cuts the next group of y taps from the rest of the rows.
+        rows = {rows.end, int(map.size[2])};
+        int taken = 0;
+        for_each_tap<Real>(samples(true), rows, [&](int y, Real) {
+          if (++taken == GROUP_TAPS) rows.end = y + 1;
+        });
+        for_each_tap<Real>(samples(false), {0, int(map.size[3])}, [&](int x, Real x_weight) {
+          const In* source = job.source + x * map.stride[3];
+          Real column = 0;
+          for_each_tap<Real>(samples(true), rows, [&](int y, Real y_weight) {
+            column = fma(y_weight, widen(source[y * map.stride[2]]), column);
+          });
+          sum = fma(x_weight, column, sum);
+        });
+      }
+      store_at(args.pooling.pooled, job.target, sum);
+    }
+  }
+};
+
+template <class Op, class Strategy, class In>
+DEVICE void gather(const typename Op::Args& args) {
+  using Engine = Gather<Op, In>;
+  BLOCK_SHARED(typename Engine::Shared, shared);
+  const Engine engine{args, args.pooling.runs, shared};
+  NO_UNROLL
+  for (i64 task = blockIdx.x; task < args.pooling.tasks; task += gridDim.x) {
+    if (__syncthreads_or(engine.list_taps(task))) {
+      engine.sum_without_table(task);
+    } else {
+      engine.template sum_from_table<Strategy>();
+    }
+    __syncthreads();
+  }
 }

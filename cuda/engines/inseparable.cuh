@@ -5,13 +5,11 @@
 //   Samples            have `position(i)` on the box's own axis, and a `bin_size`;
 //   rotation(box)      maps the box's own axes onto the map;
 //   TAKES_MAX          whether a bin is the maximum of its points, and not their mean. If so, the
-//                      arguments have `by_corners` and, for backward, the forward call's `data`;
-//   of_phase(args, y, bins, phase)
-//                      the part of a span of bins that has the phase. It replaces `bins_near`.
+//                      arguments have `by_corners` and, for backward, the forward call's `data`.
 #pragma once
 
 #include "common/strip.cuh"
-#include "engines/backward.cuh"
+#include "engines/by_channels.cuh"
 
 template <class Real>
 struct Rotation {
@@ -64,7 +62,7 @@ struct Walk {
       : args(args), box(box), rotation(Op::rotation(box)) {
     const Real magnitudes = fabs(rotation.center_y) + fabs(box.y.start) + fabs(box.y.length) +
                             fabs(rotation.center_x) + fabs(box.x.start) + fabs(box.x.length);
-    const Real slack = Real(1) / 64 + 2 * Interval<Real>::ROUNDING * magnitudes;
+    const Real slack = Interval<Real>::slack_for(magnitudes);
     ys = {Real(rows.begin - 1) - rotation.center_y - slack,
           Real(rows.end) - rotation.center_y + slack};
     xs = {Real(columns.begin - 1) - rotation.center_x - slack,
@@ -76,11 +74,8 @@ struct Walk {
 
   // The projection of the rectangle onto one of the box's axes.
   DEVICE Interval<Real> projection(bool y) const {
-    const Real by_y = y ? rotation.cos : -rotation.sin;
-    const Real by_x = y ? rotation.sin : rotation.cos;
-    const auto a = Interval<Real>::between(ys.low * by_y, ys.high * by_y);
-    const auto b = Interval<Real>::between(xs.low * by_x, xs.high * by_x);
-    return {a.low + b.low, a.high + b.high};
+    return y ? ys.combined(rotation.cos, xs, rotation.sin)
+             : ys.combined(-rotation.sin, xs, rotation.cos);
   }
 
   // The interval of the box's x axis in which the row of samples at `y` crosses the rectangle.
@@ -94,23 +89,13 @@ struct Walk {
     return {fmax(a.low, b.low), fmin(a.high, b.high)};
   }
 
-  // The bins along one axis of the box that may touch the rectangle.
-  DEVICE Span bins(bool y) const {
-    const auto samples = [&](int i) { return Op::samples(args, box, y, {i, i}); };
-    const int count = samples(0).count;
-    if (count == 0) return {0, 0};
-    return projection(y).reached(
-        int(args.pooling.pooled.size[y ? 2 : 3]), samples(0).bin_size >= 0,
-        [&](int i) { return samples(i).position(0); },
-        [&](int i) { return samples(i).position(count - 1); });
-  }
-
   // The samples in the interval `within()`, or all of them if they are too few to repay a search.
   template <class Within>
   static DEVICE Span near(const typename Op::Samples& samples, Within within) {
     if (samples.count <= FEW_SAMPLES) return {0, samples.count};
-    const auto position = [&](int i) { return samples.position(i); };
-    return within().reached(samples.count, samples.bin_size >= 0, position, position);
+    const Real first = samples.position(0);
+    return Interval<Real>{first, first}.copies_on(within(), samples.bin_size / Real(samples.count),
+                                                  samples.count);
   }
 
   // Calls visit(corners) for a bin's samples on the map, row by row. Returns true if any sample
@@ -198,14 +183,14 @@ DEVICE void gather_points(const typename Op::Args& args) {
   const i64 strips = ceil_div<i64>(pooled.size[1], STRIP);
   const bool adjacent = map.stride[1] == 1;
 
-  for (i64 task = blockIdx.x; task < pooled.size[0] * pooling.splits; task += gridDim.x) {
+  for (i64 task = blockIdx.x; task < pooled.size[0] * pooling.runs.spans; task += gridDim.x) {
     i64 row = task;
-    const i64 split = peel(row, pooling.splits);
+    const i64 split = peel(row, pooling.runs.spans);
     const auto box = Op::box(args, row);
     const Walk<Op, Real> walk(args, box, map);
     NO_UNROLL
     for (i64 item = split * THREADS + threadIdx.x; item < strips * bins;
-         item += i64(pooling.splits) * THREADS) {
+         item += i64(pooling.runs.spans) * THREADS) {
       i64 slow = item;
       const i64 fast = peel(slow, adjacent ? strips : bins);
       const i64 channel = (adjacent ? fast : slow) * STRIP;
@@ -233,84 +218,43 @@ DEVICE void gather_points(const typename Op::Args& args) {
   }
 }
 
-// Along one axis of a box, the bins of the square's phase that may touch the square.
-template <class Op>
-DEVICE Span points_near(const typename Op::Args& args, const typename Op::Box& box,
-                        const Region& square, bool y) {
-  const Span near = Walk<Op, decltype(box.fill)>(args, box, square.rows, square.columns).bins(y);
-  return Op::of_phase(args, y, near, square.phase);
-}
+// For engines/by_channels.cuh, the weights of a mean that is not separable. Each warp finds those
+// on its own segment, with a lane for each bin of the batch.
+template <class Op, class Real>
+struct PointWeights {
+  static constexpr bool IS_SEPARABLE = false;
+  static constexpr int COUNT = Pack<Real>::COUNT;
+  static constexpr int PITCH = SEGMENT / COUNT;
 
-// The backward engine for a mean whose weights are not separable. Each warp finds the weights on
-// its own row of the square, with a lane for each bin.
-template <class Op, class T>
-struct ByPoints : ByChannels<Op, T> {
-  using Base = ByChannels<Op, T>;
-  using Real = RealFor<T>;
-  using Base::list;
-  using Base::shared;
-  using Base::square;
+  Pack<Real> across[THREADS][PITCH];
 
-  // A point's weights on one row of the map: on the pixel `x`, and on the next.
-  struct Pair {
-    int x;
-    Real left;
-    Real right;
-
-    static DEVICE Pair of(const Corners<Real>& at, int y) {
-      if (y == at.y) return {at.x, at.weight[0], at.weight[1]};
-      if (y == at.y + 1) return {at.x, at.weight[2], at.weight[3]};
-      return {0, 0, 0};
-    }
-
-    DEVICE Real on(int column) const { return column == x ? left : column == x + 1 ? right : 0; }
-  };
-
-  DEVICE Span bins_near(const typename Op::Box& box, bool y) const {
-    return points_near<Op>(list.args, box, square, y);
-  }
-
-  DEVICE void weigh_batch(const Batch& batch) const {
-    if (threadIdx.x >= SLOTS) return;
-    i64 offset = NOWHERE;
-    if (int(threadIdx.x) < batch.count) {
-      const Piece piece = list.template piece<1>(batch, threadIdx.x);
-      offset = bin_offset(list.args.pooling.pooled, piece.row, piece.first_bin());
-    }
-    shared.tile.offset[threadIdx.x] = offset;
-  }
-
-  DEVICE void add_batch(const Batch& batch, typename Base::Sums& sums) const {
-    const int lane = threadIdx.x % WARP;
-    const int y = square.rows.begin + threadIdx.x / WARP;
-    if (y >= square.rows.end) return;
-    NO_UNROLL
-    for (int first = 0; first < batch.count; first += WARP) {
-      Real weights[TILE_SIDE] = {};
-      if (first + lane < batch.count) {
-        const Piece piece = list.template piece<1>(batch, first + lane);
-        const auto box = list.box(piece.row, square);
-        const Walk<Op, Real> walk(list.args, box, {y, y + 1}, square.columns);
-        walk.each_sample(piece.first_bin(), [&](const Corners<Real>& at) {
-          const Pair pair = Pair::of(at, y);
+  DEVICE void weigh(const TileJob<Op>& job, int first, int count) {
+    const int slot = first + thread_index() % WARP;
+    if (slot >= count) return;
+    const int y = job.tile().rows.begin + segment_row();
+    const int left = job.tile().columns.begin + segment_start();
+    Real weights[SEGMENT] = {};
+    Walk<Op, Real>(job.list.args, job.list.box_of(slot), {y, y + 1}, {left, left + SEGMENT})
+        .each_sample(job.list.shared.queue[slot].bin(), [&](const Corners<Real>& at) {
+          if (u32(y - at.y) > 1) return;
+          const Real own = y == at.y ? at.weight[0] : at.weight[2];
+          const Real next = y == at.y ? at.weight[1] : at.weight[3];
           UNROLL
-          for (int x = 0; x < TILE_SIDE; ++x) weights[x] += pair.on(square.columns.begin + x);
+          for (int x = 0; x < SEGMENT; ++x) {
+            fma_if(at.x - left == x, own, Real(1), weights[x]);
+            fma_if(at.x - left == x - 1, next, Real(1), weights[x]);
+          }
         });
-      }
-      bool touches = false;
-      UNROLL
-      for (int x = 0; x < TILE_SIDE; ++x) touches |= weights[x] != 0;
-      for (u32 left = warp_ballot(touches); left != 0; left &= left - 1) {
-        const int from = __ffs(left) - 1;
-        this->add_bin(first + from, 1, sums,
-                      [&](int x) { return shuffle_xor(weights[x], lane ^ from); });
-      }
-    }
+    Pack<Real>* packs = across[thread_index()];
+    UNROLL
+    for (int x = 0; x < SEGMENT; ++x) packs[x / COUNT].at[x % COUNT] = weights[x];
   }
 
-  static DEVICE void fill(const BoxList<Op>& list, typename Base::Shared& shared,
-                          const Region& square, int, const Channels& channels) {
-    const ByPoints engine{{list, shared, square}};
-    engine.fill_as(engine, channels);
+  DEVICE SegmentWeights<Real> of_batch(u32, bool exists) const {
+    const u32 thread = thread_index();
+    bool touches = false;
+    UNROLL
+    for (int x = 0; x < SEGMENT; ++x) touches |= across[thread][x / COUNT].at[x % COUNT] != 0;
+    return {Real(exists && touches), false, across[thread / WARP * WARP]};
   }
 };

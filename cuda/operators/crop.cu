@@ -1,14 +1,16 @@
 // crop_and_resize's geometry, in TensorFlow's order of operations. A bin has one sample.
 #include "common/rois.cuh"
-#include "engines/backward.cuh"
+#include "engines/by_channels.cuh"
+#include "engines/by_pixels.cuh"
 #include "engines/coordinate_gradient.cuh"
 #include "engines/forward.cuh"
 
 template <class Real>
 struct Crop {
   using Args = CropArgs;
-  static constexpr bool ADAPTIVE = false;
   static constexpr bool DEFORMABLE = false;
+  static constexpr bool IS_GRID = true;
+  static constexpr int EDGES = 2;
 
   struct Side {
     Real start;
@@ -25,11 +27,6 @@ struct Crop {
     Point<Real> point;
 
     DEVICE Point<Real> at(int) const { return point; }
-  };
-
-  struct Variable : VariableHeader {
-    Box box;
-    bool second_edge;
   };
 
   static DEVICE int map_size(const Args& args, bool y) {
@@ -71,12 +68,6 @@ struct Crop {
     return box;
   }
 
-  static DEVICE Interval<Real> reach(const Args& args, const Box& box, bool y) {
-    const Side side = y ? box.y : box.x;
-    return Interval<Real>::around(side.start,
-                                  side.start + Real(crop_size(args, y) - 1) * side.step);
-  }
-
   static DEVICE Samples samples(const Args& args, const Box& box, bool y, Bin bin) {
     const Side side = y ? box.y : box.x;
     const Real position = side.start + Real(y ? bin.y : bin.x) * side.step;
@@ -89,49 +80,66 @@ struct Crop {
 
   static DEVICE int phase(const Args&, Bin) { return 0; }
 
-  static DEVICE Span bins_near(const Args& args, const Box& box, bool y, Span pixels, int) {
-    return ordered_bins_near(crop_size(args, y), (y ? box.y : box.x).step < 0, pixels,
-                             [&](int i) { return samples(args, box, y, {i, i}); });
+  static DEVICE u32 rows_on_image(const Args&, i64, i64, int count) { return all_rows(count); }
+
+  static DEVICE bool reaches(const Args& args, const Box& box, const Region& region) {
+    const auto along = [&](bool y, Side side, Span pixels) {
+      return reaches_along(side.start, side.start + Real(crop_size(args, y) - 1) * side.step,
+                           pixels);
+    };
+    return along(true, box.y, region.rows) && along(false, box.x, region.columns);
   }
 
-  // The columns are y1, x1, y2, x2.
-  static DEVICE Variable variable(const Args& args, const i64 (&index)[4]) {
-    return {VariableHeader::of_all(args.pooling.pooled, index[1] % 2 == 0), box(args, index[0]),
-            index[1] >= 2};
+  static DEVICE Bins bins_near(const Args& args, const Box& box, const Region& tile) {
+    const auto along = [&](bool y, Side side, Span pixels) {
+      return Interval<Real>{side.start, side.start}.copies_on(Interval<Real>::touching(pixels),
+                                                              side.step, crop_size(args, y));
+    };
+    return {along(true, box.y, tile.rows), along(false, box.x, tile.columns)};
+  }
+
+  static DEVICE Dependents<Box> dependents(const Args& args, i64 row) {
+    return {box(args, row), row, Bins::of(args.pooling.pooled), 0};
   }
 
   // As in TensorFlow, a sample that is on a pixel has no derivative.
-  static DEVICE Real rate(const Args& args, const Variable& by, Bin bin, int, Point<Real> point) {
-    if (point.fraction == 0) return 0;
-    const int size = crop_size(args, by.y);
-    const Real along = size == 1 ? Real(0.5) : Real(by.y ? bin.y : bin.x) / Real(size - 1);
-    return (by.second_edge ? along : 1 - along) * last_pixel(args, by.y);
+  static DEVICE Real rate(const Args& args, const Box&, bool y, Bin bin, const Samples&, int,
+                          Point<Real> point, int edge) {
+    const int size = crop_size(args, y);
+    const Real along = size == 1 ? Real(0.5) : Real(y ? bin.y : bin.x) / Real(size - 1);
+    return point.fraction == 0 ? 0 : (edge ? along : 1 - along) * last_pixel(args, y);
+  }
+
+  // The columns are y1, x1, y2, x2.
+  static DEVICE void store_gradient(const Args& args, i64 row, bool y, int edge, double value) {
+    const View& grad = args.pooling.grad_coordinates;
+    store_element(grad, row * grad.stride[0] + (2 * edge + !y) * grad.stride[1], value);
   }
 };
 
 template <class T>
 DEVICE void crop_gather_vectors(const CropArgs& args) {
-  gather<Crop<RealFor<T>>, ByVectors, T, T>(args);
+  gather<Crop<RealFor<T>>, ByLanes<true>, T>(args);
+}
+
+template <class T>
+DEVICE void crop_gather_elements(const CropArgs& args) {
+  gather<Crop<RealFor<T>>, ByLanes<false>, T>(args);
 }
 
 template <class T>
 DEVICE void crop_gather_quads(const CropArgs& args) {
-  gather<Crop<RealFor<T>>, ByQuads, T, ResultFor<T>>(args);
-}
-
-template <class T>
-DEVICE void crop_gather_untabled(const CropArgs& args) {
-  gather_untabled<Crop<RealFor<T>>, T, ResultFor<T>>(args);
+  gather<Crop<RealFor<T>>, ByQuads, T>(args);
 }
 
 template <class T>
 DEVICE void crop_scatter(const CropArgs& args) {
-  scatter_with_helpers<Crop<RealFor<T>>, T>(args);
+  scatter<ByChannels, Crop<RealFor<T>>, T>(args);
 }
 
 template <class T>
 DEVICE void crop_scatter_pixels(const CropArgs& args) {
-  scatter<ByNarrowPixels, Crop<RealFor<T>>, T>(args);
+  scatter<ByPixels, Crop<RealFor<T>>, T>(args);
 }
 
 template <class T>

@@ -11,13 +11,6 @@
 // contiguous, however few its channels are.
 #include "common/points.cuh"
 
-// Returns n % by, and leaves n / by in `n`, which is below 2^31.
-DEVICE int peel(int& n, const Divisor& by) {
-  const int whole = n;
-  n = int(u64(u32(whole)) * u32(by.multiplier) >> by.shift);
-  return whole - n * by.value;
-}
-
 // One tap of one output pixel, in one offset group.
 struct ConvTap {
   int offset_group;

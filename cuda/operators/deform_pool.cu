@@ -1,7 +1,8 @@
 // Deformable position-sensitive pooling, with MXNet's bins or, if `aligned`, with ROIAlign's as in
 // mmcv. Positions are computed exactly as on the CPU.
 #include "common/rois.cuh"
-#include "engines/backward.cuh"
+#include "engines/by_channels.cuh"
+#include "engines/by_pixels.cuh"
 #include "engines/coordinate_gradient.cuh"
 #include "engines/forward.cuh"
 #include "operators/roi_align.cuh"
@@ -9,10 +10,9 @@
 template <class Real>
 struct DeformPool {
   using Args = DeformPoolArgs;
-  // Adaptive boxes whose taps might overflow the forward table are left to another launch, as the
-  // engine's own way with them takes more registers than these kernels have.
-  static constexpr bool ADAPTIVE = false;
   static constexpr bool DEFORMABLE = true;
+  static constexpr bool IS_GRID = false;
+  static constexpr int EDGES = 1;
 
   // The least side of a rounded box, in map pixels.
   static constexpr Real MIN_LENGTH = 0.1;
@@ -27,6 +27,8 @@ struct DeformPool {
     Side x;
     // Where the first element for the box and the class lies in the `offset` tensor.
     i64 offsets;
+    // Backward, no offset moves a bin by more than this share of a side.
+    float move;
   };
 
   // In MXNet's bins only the samples on the map count in the average: `count` of them, after the
@@ -55,19 +57,12 @@ struct DeformPool {
     }
   };
 
-  struct Variable : VariableHeader {
-    Box box;
-  };
-
   // Unless they are aligned, boxes are rounded and include their last pixel.
   static DEVICE Box box(const Args& args, i64 row, i64 class_index = 0) {
     Box box = {};
     const Real scale = value_of<Real>(args.spatial_scale);
     Real corner[4];
-    if (!read_row(args.pooling, args.rois, row, scale, box, corner)) {
-      if (args.boxes == LARGE_BINS) box.image = OTHER_LAUNCH;
-      return box;
-    }
+    if (!read_row(args.pooling, args.rois, row, scale, box, corner)) return box;
     const auto side = [&](Real low, Real high) {
       if (args.aligned) {
         const Real start = low * scale - Real(0.5);
@@ -78,17 +73,8 @@ struct DeformPool {
     };
     box.x = side(corner[0], corner[2]);
     box.y = side(corner[1], corner[3]);
-    const Real bin_size =
-        fmax(box.y.length / Real(bins(args, true)), box.x.length / Real(bins(args, false)));
-    if (args.boxes == (bin_size > TABLED_BIN_SIZE ? SMALL_BINS : LARGE_BINS))
-      box.image = OTHER_LAUNCH;
     box.offsets = row * args.offset.stride[0] + 2 * class_index * args.offset.stride[1];
     return box;
-  }
-
-  // Offsets can move a bin anywhere.
-  static DEVICE Interval<Real> reach(const Args&, const Box&, bool) {
-    return {Real(INT32_MIN), Real(INT32_MAX)};
   }
 
   static DEVICE int bins(const Args& args, bool y) {
@@ -149,79 +135,146 @@ struct DeformPool {
 
   static DEVICE int phase(const Args& args, Bin bin) {
     const int side = args.group_size;
+    if (side == 1) return 0;
     return bin.y * side / bins(args, true) * side + bin.x * side / bins(args, false);
   }
 
-  // Offsets leave the bins unsorted, so this tests every bin of the phase in place of a search.
-  static DEVICE Span bins_near(const Args& args, const Box& box, bool y, Span pixels, int phase) {
-    const auto group = [&](bool down) {
-      const int side = args.group_size;
-      const int index = down ? phase / side : phase % side;
-      return Span{ceil_div(index * bins(args, down), side),
-                  ceil_div((index + 1) * bins(args, down), side)};
-    };
-    const Span along = group(y);
-    const Span beside = group(!y);
-    Span near{0, 0};
-    NO_UNROLL
-    for (int i = along.begin; i < along.end; ++i) {
-      NO_UNROLL
-      for (int k = beside.begin; k < beside.end; ++k) {
-        const Samples all = all_samples(args, box, y, y ? Bin{i, k} : Bin{k, i});
-        if (Interval<Real>::between(all.position(0), all.position(all.count - 1)).touches(pixels)) {
-          near = {near.size() == 0 ? i : near.begin, i + 1};
-          break;
-        }
-      }
-    }
-    return near;
+  static DEVICE u32 rows_on_image(const Args& args, i64 image, i64 first, int count) {
+    return rows_naming(args.rois, 4, image, first, count);
   }
 
-  // An offset affects the channels of its class, in the bins of its part.
-  static DEVICE Variable variable(const Args& args, const i64 (&index)[4]) {
-    const auto bins_of = [&](bool y, i64 which) {
-      const auto from = [&](i64 least) {
+  // A warp takes 32 rows at a time if any is on the image, and its lanes share out their offsets.
+  // One that is not finite leaves its bin no samples.
+  static DEVICE float largest_move(const Args& args, const Region& region) {
+    const View& offset = args.offset;
+    const i64 rows = offset.data ? args.pooling.pooled.size[0] : 0;
+    const u32 width = u32(offset.size[3]);
+    const u32 parts = u32(offset.size[2]) * width;
+    const int lane = threadIdx.x % WARP;
+    Real largest = 0;
+    NO_UNROLL
+    for (i64 first = threadIdx.x - lane; first < rows; first += THREADS) {
+      const bool own = first + lane < rows && rows_on_image(args, region.image, first + lane, 1);
+      const u32 count = any_in_warp(own) ? 2 * parts : 0;
+      const int height = int(smaller<i64>(WARP, rows - first));
+      NO_UNROLL
+      for (u32 i = lane; i < count; i += WARP) {
+        const i64 at = first * offset.stride[0] +
+                       (2 * region.class_index + i / parts) * offset.stride[1] +
+                       i % parts / width * offset.stride[2] + i % width * offset.stride[3];
+        with_type(offset, [&](auto type) {
+          const auto* from = elements<decltype(type)>(offset) + at;
+          UNROLL_BY_8
+          for (int row = 0; row < height; ++row, from += offset.stride[0]) {
+            // This is NaN if the offset is infinite, and fmax passes over NaN.
+            const Real size = fabs(Real(widen(*from)));
+            largest = fmax(largest, fma(size, Real(0), size));
+          }
+        });
+      }
+    }
+    // The bits of magnitudes are ordered as the magnitudes are.
+    const float move = float(largest * value_of<Real>(args.trans_std));
+    return __uint_as_float(largest_in_warp(__float_as_uint(fabs(move))));
+  }
+
+  // Where the samples can lie that are within `length` of the side's start before they are moved.
+  static DEVICE Interval<Real> reach(const Box& box, Side side, Real length) {
+    const Real move = fmin(Real(box.move) * fabs(side.length), Real(1e12));
+    const auto unmoved = Interval<Real>::between(side.start, side.start + length);
+    return {unmoved.low - move, unmoved.high + move};
+  }
+
+  static DEVICE bool reaches(const Args&, const Box& box, const Region& region) {
+    const auto along = [&](Side side, Span pixels) {
+      const Interval<Real> all = reach(box, side, side.length);
+      return reaches_along(all.low, all.high, pixels);
+    };
+    return along(box.y, region.rows) && along(box.x, region.columns);
+  }
+
+  static DEVICE Bins bins_near(const Args& args, const Box& box, const Region& tile) {
+    const auto along = [&](bool y, Side side, Span pixels) {
+      const int count = bins(args, y);
+      const Real size = side.length / Real(count);
+      const Span near =
+          reach(box, side, size).copies_on(Interval<Real>::touching(pixels), size, count);
+      const u32 groups = args.group_size;
+      if (groups == 1) return near;
+      const u32 group = y ? tile.phase / groups : tile.phase % groups;
+      return near.within({int(ceil_div(group * count, groups)),
+                          int(ceil_div((group + 1) * count, groups))});
+    };
+    return {along(true, box.y, tile.rows), along(false, box.x, tile.columns)};
+  }
+
+  static DEVICE bool is_near(const Args& args, const Box& box, Bin bin, const Region& tile) {
+    const auto along = [&](bool y, Span pixels) {
+      const Samples all = all_samples(args, box, y, bin);
+      return reaches_along(all.position(0), all.position(all.count - 1), pixels);
+    };
+    return along(true, tile.rows) & along(false, tile.columns);
+  }
+
+  // A pair of offsets moves the channels of its class, in the bins of its part.
+  static DEVICE Dependents<Box> dependents(const Args& args, i64 pair) {
+    const auto bins_of = [&](bool y) {
+      const int which = int(peel(pair, args.offset.size[y ? 2 : 3]));
+      const auto from = [&](int least) {
         return first_that(bins(args, y), [&](int bin) { return part(args, y, bin) >= least; });
       };
       return Span{from(which), from(which + 1)};
     };
-    const View& pooled = args.pooling.pooled;
-    const i64 moved = index[1] / 2;
-    const i64 channels = args.pooling.channels;
-    Variable by{{index[1] % 2 == 1, bins_of(true, index[2]), bins_of(false, index[3]),
-                 moved * channels, channels},
-                {}};
-    by.box.image = NO_IMAGE;
+    Dependents<Box> moved = {};
+    moved.bins.across = bins_of(false);
+    moved.bins.down = bins_of(true);
+    moved.class_index = peel(pair, args.pooling.classes);
+    moved.row = pair;
+    moved.box.image = NO_IMAGE;
     // There may be more rows of offsets than boxes.
-    if (index[0] < pooled.size[0]) by.box = box(args, index[0], moved);
-    return by;
+    if (pair < args.pooling.pooled.size[0]) moved.box = box(args, pair, moved.class_index);
+    return moved;
   }
 
   // In MXNet's bins, a sample on a pixel has no derivative.
-  static DEVICE Real rate(const Args& args, const Variable& by, Bin, int, Point<Real> point) {
+  static DEVICE Real rate(const Args& args, const Box& box, bool y, Bin, const Samples&, int,
+                          Point<Real> point, int) {
     if (point.fraction == 0 && !args.aligned) return 0;
-    return (by.y ? by.box.y.length : by.box.x.length) * value_of<Real>(args.trans_std);
+    return (y ? box.y.length : box.x.length) * value_of<Real>(args.trans_std);
+  }
+
+  static DEVICE void store_gradient(const Args& args, i64 pair, bool y, int, double value) {
+    const View& grad = args.pooling.grad_coordinates;
+    i64 at = peel(pair, grad.size[3]) * grad.stride[3];
+    at += peel(pair, grad.size[2]) * grad.stride[2];
+    at += (2 * peel(pair, args.pooling.classes) + y) * grad.stride[1];
+    store_element(grad, at + pair * grad.stride[0], value);
   }
 };
 
 template <class T>
 DEVICE void deform_pool_gather_vectors(const DeformPoolArgs& args) {
-  gather<DeformPool<RealFor<T>>, ByVectors, T, T>(args);
+  gather<DeformPool<RealFor<T>>, ByLanes<true>, T>(args);
+}
+
+template <class T>
+DEVICE void deform_pool_gather_elements(const DeformPoolArgs& args) {
+  gather<DeformPool<RealFor<T>>, ByLanes<false>, T>(args);
 }
 
 template <class T>
 DEVICE void deform_pool_gather_quads(const DeformPoolArgs& args) {
-  gather<DeformPool<RealFor<T>>, ByQuads, T, T>(args);
-}
-
-template <class T>
-DEVICE void deform_pool_gather_untabled(const DeformPoolArgs& args) {
-  gather_untabled<DeformPool<RealFor<T>>, T, T>(args);
+  gather<DeformPool<RealFor<T>>, ByQuads, T>(args);
 }
 
 template <class T>
 DEVICE void deform_pool_scatter(const DeformPoolArgs& args) {
   scatter<ByChannels, DeformPool<RealFor<T>>, T>(args);
+}
+
+template <class T>
+DEVICE void deform_pool_scatter_pixels(const DeformPoolArgs& args) {
+  scatter<ByPixels, DeformPool<RealFor<T>>, T>(args);
 }
 
 template <class T>

@@ -1,4 +1,6 @@
 // ROIAlign's kernels. Average pooling treats a single map as a pyramid with one level.
+#include "engines/by_channels.cuh"
+#include "engines/by_pixels.cuh"
 #include "engines/forward.cuh"
 #include "engines/maximum.cuh"
 #include "operators/roi_align.cuh"
@@ -66,27 +68,27 @@ struct Maximum : RoiAlign<Real> {
 
 template <class T>
 DEVICE void roi_align_gather_vectors(const RoiAlignArgs& args) {
-  gather<Pyramid<RealFor<T>>, ByVectors, T, T>(args);
+  gather<Pyramid<RealFor<T>>, ByLanes<true>, T>(args);
+}
+
+template <class T>
+DEVICE void roi_align_gather_elements(const RoiAlignArgs& args) {
+  gather<Pyramid<RealFor<T>>, ByLanes<false>, T>(args);
 }
 
 template <class T>
 DEVICE void roi_align_gather_quads(const RoiAlignArgs& args) {
-  gather<Pyramid<RealFor<T>>, ByQuads, T, T>(args);
-}
-
-template <class T>
-DEVICE void roi_align_gather_untabled(const RoiAlignArgs& args) {
-  gather_untabled<Pyramid<RealFor<T>>, T, T>(args);
+  gather<Pyramid<RealFor<T>>, ByQuads, T>(args);
 }
 
 template <class T>
 DEVICE void roi_align_scatter(const RoiAlignArgs& args) {
-  scatter_with_helpers<Pyramid<RealFor<T>>, T>(args);
+  scatter<ByChannels, Pyramid<RealFor<T>>, T>(args);
 }
 
 template <class T>
 DEVICE void roi_align_scatter_pixels(const RoiAlignArgs& args) {
-  scatter<ByNarrowPixels, Pyramid<RealFor<T>>, T>(args);
+  scatter<ByPixels, Pyramid<RealFor<T>>, T>(args);
 }
 
 template <class T>

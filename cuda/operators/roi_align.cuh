@@ -8,8 +8,9 @@
 template <class Real>
 struct RoiAlign {
   using Args = RoiAlignArgs;
-  static constexpr bool ADAPTIVE = true;
   static constexpr bool DEFORMABLE = false;
+  static constexpr bool IS_GRID = true;
+  static constexpr int EDGES = 2;
 
   struct Side {
     Real start;
@@ -43,13 +44,12 @@ struct RoiAlign {
     DEVICE int ranked(int i) const { return bin_size < 0 ? count - 1 - i : i; }
 
     DEVICE Point<Real> at(int i) const { return locate(position(ranked(i))); }
-  };
 
-  struct Variable : VariableHeader {
-    Box box;
-    // The derivatives of the box's two edges with respect to the variable.
-    Real start_rate;
-    Real end_rate;
+    // From the first sample to the last, up to rounding.
+    DEVICE Interval<Real> extent() const {
+      const Real margin = bin_size / Real(2 * count);
+      return Interval<Real>::between(start + margin, start + bin_size - margin);
+    }
   };
 
   // Calls `read_row`, and scales the numbers to the box's map.
@@ -81,11 +81,6 @@ struct RoiAlign {
     return box;
   }
 
-  static DEVICE Interval<Real> reach(const Args&, const Box& box, bool y) {
-    const Side side = y ? box.y : box.x;
-    return Interval<Real>::around(side.start, side.start + side.length);
-  }
-
   static DEVICE Samples samples(const Args& args, const Box& box, bool y, Bin bin) {
     const View& map = args.pooling.maps[box.level];
     const View& pooled = args.pooling.pooled;
@@ -103,39 +98,53 @@ struct RoiAlign {
     return args.pooling.phases == 1 ? 0 : bin.y * int(args.pooling.pooled.size[3]) + bin.x;
   }
 
-  static DEVICE Span of_phase(const Args& args, bool y, Span bins, int phase) {
-    if (args.pooling.phases == 1) return bins;
-    const int across = int(args.pooling.pooled.size[3]);
-    const int only = y ? phase / across : phase % across;
-    return bins.begin <= only && only < bins.end ? Span{only, only + 1} : Span{0, 0};
+  static DEVICE u32 rows_on_image(const Args& args, i64 image, i64 first, int count) {
+    return rows_naming(args.rois, 4, image, first, count);
   }
 
-  static DEVICE Span bins_near(const Args& args, const Box& box, bool y, Span pixels, int phase) {
-    const int bins = int(args.pooling.pooled.size[y ? 2 : 3]);
-    const Span near = ordered_bins_near(bins, (y ? box.y.length : box.x.length) < 0, pixels,
-                                        [&](int i) { return samples(args, box, y, {i, i}); });
-    return of_phase(args, y, near, phase);
+  static DEVICE bool reaches(const Args&, const Box& box, const Region& region) {
+    return reaches_along(box.y.start, box.y.start + box.y.length, region.rows) &&
+           reaches_along(box.x.start, box.x.start + box.x.length, region.columns);
   }
 
-  // After the optional image index, the columns are x1, y1, x2, y2. Both edges of a widened box
-  // depend on its first coordinate alone.
-  static DEVICE Variable variable(const Args& args, const i64 (&index)[4]) {
-    const int column = int(index[1] + 4 - args.rois.size[1]);
-    const bool y = column % 2 == 1;
-    const bool first = column < 2;
-    Variable by{VariableHeader::of_all(args.pooling.pooled, y), box(args, index[0]), 0, 0};
-    if (column < 0) by.channels = 0;
-    if (first) by.start_rate = value_of<Real>(args.spatial_scales[0]);
-    if (first == (y ? by.box.y.widened : by.box.x.widened))
-      by.end_rate = value_of<Real>(args.spatial_scales[0]);
-    return by;
+  // Those of a phase that may have a sample in these intervals of the box's axes.
+  static DEVICE Bins bins_in(const Args& args, const Box& box, Interval<Real> ys, Interval<Real> xs,
+                             int phase) {
+    const auto along = [&](bool y) {
+      const Samples first = samples(args, box, y, {0, 0});
+      const int bins = first.count ? int(args.pooling.pooled.size[y ? 2 : 3]) : 0;
+      return first.extent().copies_on(y ? ys : xs, first.bin_size, bins);
+    };
+    const Bins near{along(true), along(false)};
+    if (args.pooling.phases == 1) return near;
+    u32 y = phase;
+    const int x = peel(y, u32(args.pooling.pooled.size[3]));
+    return {near.down.within({int(y), int(y) + 1}), near.across.within({x, x + 1})};
   }
 
-  static DEVICE Real rate(const Args& args, const Variable& by, Bin bin, int i, Point<Real>) {
-    const Samples all = samples(args, by.box, by.y, bin);
-    const Real within = (Real(all.ranked(i)) + Real(0.5)) / Real(all.count);
-    const Real bins = Real(int(args.pooling.pooled.size[by.y ? 2 : 3]));
-    const Real along = (Real(by.y ? bin.y : bin.x) + within) / bins;
-    return by.start_rate + along * (by.end_rate - by.start_rate);
+  static DEVICE Bins bins_near(const Args& args, const Box& box, const Region& tile) {
+    return bins_in(args, box, Interval<Real>::touching(tile.rows),
+                   Interval<Real>::touching(tile.columns), tile.phase);
+  }
+
+  static DEVICE Dependents<Box> dependents(const Args& args, i64 row) {
+    return {box(args, row), row, Bins::of(args.pooling.pooled), 0};
+  }
+
+  // Both edges of a widened box depend on its first coordinate alone.
+  static DEVICE Real rate(const Args& args, const Box& box, bool y, Bin bin, const Samples& samples,
+                          int i, Point<Real>, int edge) {
+    const Real each = 1 / (Real(samples.count) * Real(int(args.pooling.pooled.size[y ? 2 : 3])));
+    const Real before = Real(y ? bin.y : bin.x) * Real(samples.count) + Real(samples.ranked(i));
+    const Real along = (y ? box.y : box.x).widened ? 0 : (before + Real(0.5)) * each;
+    return (edge ? along : 1 - along) * value_of<Real>(args.spatial_scales[0]);
+  }
+
+  // After the optional image index, whose gradient is zero, the columns are x1, y1, x2, y2.
+  static DEVICE void store_gradient(const Args& args, i64 row, bool y, int edge, double value) {
+    const View& grad = args.pooling.grad_coordinates;
+    const int column = int(grad.size[1]) - 4 + 2 * edge + y;
+    store_element(grad, row * grad.stride[0] + column * grad.stride[1], value);
+    if (column == 1 && !y) store_element(grad, row * grad.stride[0], 0.0);
   }
 };

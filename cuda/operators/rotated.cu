@@ -21,6 +21,7 @@ DEVICE void sine_and_cosine(double angle, double& sine, double& cosine) {
 template <class Real>
 struct Rotated : RoiAlign<Real> {
   using Base = RoiAlign<Real>;
+  static constexpr bool IS_GRID = false;
   static constexpr bool TAKES_MAX = false;
 
   struct Box : Base::Box {
@@ -52,11 +53,34 @@ struct Rotated : RoiAlign<Real> {
     return box;
   }
 
-  // At any angle, no sample is further from the center than half the sum of the sides.
-  static DEVICE Interval<Real> reach(const RoiAlignArgs&, const Box& box, bool y) {
-    const Real center = y ? box.rotation.center_y : box.rotation.center_x;
-    const Real radius = fabs(box.y.start) + fabs(box.x.start);
-    return Interval<Real>::around(center - radius, center + radius);
+  static DEVICE u32 rows_on_image(const RoiAlignArgs& args, i64 image, i64 first, int count) {
+    return rows_naming(args.rois, 5, image, first, count);
+  }
+
+  // At any angle, no sample is further from the center than the corners are.
+  static DEVICE bool reaches(const RoiAlignArgs&, const Box& box, const Region& region) {
+    const Real radius = sqrt(box.y.start * box.y.start + box.x.start * box.x.start);
+    const auto along = [&](Real center, Span pixels) {
+      return reaches_along(center - radius, center + radius, pixels);
+    };
+    return along(box.rotation.center_y, region.rows) &&
+           along(box.rotation.center_x, region.columns);
+  }
+
+  static DEVICE Bins bins_near(const RoiAlignArgs& args, const Box& box, const Region& tile) {
+    const Walk<Rotated, Real> walk(args, box, tile.rows, tile.columns);
+    return Base::bins_in(args, box, walk.projection(true), walk.projection(false), tile.phase);
+  }
+
+  // `bins_near` has compared the bin with the tile along the box's axes, and this along the map's.
+  static DEVICE bool is_near(const RoiAlignArgs& args, const Box& box, Bin bin,
+                             const Region& tile) {
+    const Walk<Rotated, Real> walk(args, box, tile.rows, tile.columns);
+    const auto ys = Base::samples(args, box, true, bin).extent();
+    const auto xs = Base::samples(args, box, false, bin).extent();
+    const Rotation<Real>& by = box.rotation;
+    return ys.combined(by.cos, xs, -by.sin).overlaps(walk.ys) &&
+           ys.combined(by.sin, xs, by.cos).overlaps(walk.xs);
   }
 
   static DEVICE Rotation<Real> rotation(const Box& box) { return box.rotation; }
@@ -69,5 +93,6 @@ DEVICE void rotated_gather(const RoiAlignArgs& args) {
 
 template <class T>
 DEVICE void rotated_scatter(const RoiAlignArgs& args) {
-  scatter<ByPoints, Rotated<RealFor<T>>, T>(args);
+  using Op = Rotated<RealFor<T>>;
+  scatter<ByChannels, Op, T, PointWeights<Op, RealFor<T>>>(args);
 }

@@ -4,9 +4,12 @@ use super::entry::{self, CParams, read_params, sampling_ratio};
 use super::runtime::{read_options, roikit_options};
 use super::sized::{self, Growable, counts, flag};
 use super::status::{guard, roikit_status};
-use super::tensor::{input, optional_input, optional_output, roikit_tensor};
+use super::tensor::{input, optional_input, optional_output, read_shape, roikit_tensor};
 use crate::error::{Result, fail};
-use crate::{RoiAlignMode, RoiAlignParams, roi_align, roi_align_backward, roi_align_output_shape};
+use crate::{
+    RoiAlignMode, RoiAlignParams, pooling_workspace_size, roi_align, roi_align_backward,
+    roi_align_output_shape,
+};
 
 /// `mode`: a bin is the mean of its samples. In every mode, a sample off the map counts as 0.
 pub const ROIKIT_AVG: i32 = 0;
@@ -103,6 +106,29 @@ pub unsafe extern "C" fn roikit_roi_align_output_shape(
             roi_align_output_shape(data_shape, num_rois, &read_params(params)?)
         })
     }
+}
+
+/// Gives the bytes of `options->workspace` that speed up a pooling call on the map `data`, whose output
+/// has the four sizes in `output_shape`. No element is read.
+///
+/// On a GPU, rotated boxes, maxima, deformable pooling and the gradients of boxes and offsets read
+/// NHWC several times faster than NCHW. Given this much, they first copy the map there. They need no
+/// workspace, and their results have the same bits without one. The size is 0 if a copy would not
+/// pay, as on the CPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn roikit_pooling_workspace_size(
+    data: *const roikit_tensor,
+    output_shape: *const i64,
+    workspace_size: *mut usize,
+) -> roikit_status {
+    // SAFETY: the header requires that each pointer is null or valid until the call returns, and
+    // that the tensor describes live memory. No view outlives the call.
+    guard(|| unsafe {
+        sized::check_pointer("workspace_size", workspace_size)?;
+        let shape = read_shape("output_shape", output_shape)?;
+        workspace_size.write(pooling_workspace_size(&input("data", data)?, shape)?);
+        Ok(())
+    })
 }
 
 /// ROIAlign: pools bilinear samples of `data` in a grid of bins over each box.

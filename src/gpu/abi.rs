@@ -164,25 +164,21 @@ const IMAGES: &[&str] = &[
 
 abi! {
     constants {
-        /// Threads in a block, unless its kernel says otherwise: a warp for each row of a tile.
-        THREADS = 32 * TILE_SIDE;
-        /// The side of a backward tile: 8 floats fill a 32-byte sector.
-        TILE_SIDE = 8;
-        /// The side of the largest backward tile for few channels: a thread for each pixel.
-        MAX_TILE_SIDE = 16;
-        /// Bins or pixels that a block holds in shared memory at once.
-        SLOTS = TILE_SIDE * TILE_SIDE;
-        /// Bytes of channels in a forward slab.
-        GATHER_SLAB_BYTES = 256;
-        /// What a forward block has left of 32 KB of shared memory. With no more than that, two
-        /// blocks fit a multiprocessor that has 64 KB, and three fit one that has 100 KB.
-        TAP_TABLE_BYTES = 14080;
+        /// Threads in a block, unless its kernel says otherwise.
+        THREADS = 256;
+        /// The usual size of a backward tile. A row of 16 halves fills a 32-byte sector of an NCHW map.
+        TILE_ROWS = 4;
+        TILE_COLUMNS = 16;
+        /// Pixels that a block stages in shared memory at once.
+        SLOTS = TILE_ROWS * TILE_COLUMNS;
+        /// The taps whose loads a forward thread has in flight together.
+        GROUP_TAPS = 4;
+        /// Threads in a block that computes the gradient of boxes or offsets.
+        CREW_THREADS = 512;
         /// Bytes of channels in a backward slab, whose sums take 32 registers in each thread.
         SCATTER_SLAB_BYTES = 512;
         /// Bytes of channels in a backward slab for maxima, which also keeps each bin's argmax.
         MAXIMUM_SLAB_BYTES = 128;
-        /// Boxes that each backward block looks at to find crowded tiles.
-        CROWD_SAMPLE = 32;
         /// The size of a vectorised load, which is the widest that a thread can issue.
         VECTOR_BYTES = 16;
         /// Channels that a thread takes together: 8 floats fill a 32-byte sector.
@@ -217,12 +213,6 @@ abi! {
         IOU_TILE = 64;
         /// Levels that one launch passes from the CPU: one for each thread of a warp.
         LEVEL_BATCH = 32;
-        /// The longest side of an adaptive deformable bin whose taps are listed in a table. With no
-        /// more, a block's table holds 7x7 such bins.
-        TABLED_BIN_SIZE = 8;
-        /// The boxes whose bins are that small, with the rows that name no image; and the rest.
-        SMALL_BINS = 1;
-        LARGE_BINS = 2;
         /// The values of `PasteArgs::rule`.
         PASTE_TORCHVISION = 0;
         PASTE_DETECTRON2 = 1;
@@ -259,6 +249,43 @@ abi! {
         narrow: f32,
     }
 
+    /// Divides a number below 2^31 by `value`, as `number * multiplier >> shift`.
+    struct Divisor {
+        multiplier: u64,
+        value: i32,
+        shift: i32,
+    }
+
+    /// How the forward engine shares out a box. A task is a run of bins, in a span of channels.
+    struct Runs {
+        /// In each class. Bins that are sampled point by point have only this: the blocks of a box.
+        spans: i64,
+        /// The channels in a span.
+        span: i32,
+        /// The runs of a box, and those side by side.
+        count: i32,
+        across: Divisor,
+        /// A run's size in bins.
+        width: Divisor,
+        bins: Divisor,
+        height: i32,
+        /// The taps that each list has room for, in whole groups.
+        capacity: i32,
+        /// A team takes an item at a time: one bin, in `item_channels` of the span.
+        items: i32,
+        item_channels: i32,
+    }
+
+    /// How the backward engine shares out one image of a map. A task is a column of tiles.
+    struct Tiling {
+        /// Over all slabs, classes and phases.
+        tasks: i64,
+        /// The rows of pixels in a task.
+        rows: i32,
+        down: i32,
+        across: i32,
+    }
+
     /// The arguments of the pooling engines that are common to all operators.
     struct Pooling {
         /// (N, C, H, W): features, or their gradients. Each box names its map.
@@ -271,23 +298,23 @@ abi! {
         classes: i64,
         /// The channels of `pooled` in each class.
         channels: i64,
-        /// How many tasks there are. Backward, it is the most that any map has.
+        /// Forward, all the tasks. Backward, the most that an image of any map has, or the sets of
+        /// coordinates in `grad_coordinates`.
         tasks: i64,
+        runs: Runs,
+        tilings: [Tiling; MAX_MAPS],
+        num_maps: i32,
         /// Channel `c` of a bin is channel `c * phases + phase` of the map, for that bin's phase.
         phases: i32,
-        /// Forward: how many blocks share the channels of one box.
-        splits: i32,
-        /// How many bins a forward task takes, or how many tiles a backward one.
-        run: i32,
-        /// Backward, with a thread for each pixel: the side of a tile, which is 4, 8 or 16.
-        tile_side: i32,
-        /// Backward: how many tasks at the front of the grid take the crowded tiles. It is a
-        /// multiple of 4, and 0 if there are phases.
-        helpers: i32,
-        /// Backward: a tile is crowded if it has this many of the [`CROWD_SAMPLE`] boxes.
-        crowd: f32,
-        /// How many threads share an element of `grad_coordinates`.
+        /// Backward: the height of a tile.
+        tile_rows: i32,
+        /// Threads in a team, which shares out the channels of a bin or the bins of a pixel.
         lanes: i32,
+        /// The threads that share a set of coordinates: a power of two, and at least a team.
+        crew: i32,
+        /// Whether a lane's channels are adjacent and aligned in `pooled`, and backward in `maps`.
+        pooled_is_vectors: i32,
+        maps_are_vectors: i32,
         /// Backward: the batch size is unknown, so only images that a box names may be touched.
         open_batch: i32,
         /// A fractional image index is truncated toward zero, and does not invalidate its row.
@@ -337,13 +364,6 @@ abi! {
         beta: f32,
     }
 
-    /// Divides a number below 2^31 by `value`, as `number * multiplier >> shift`.
-    struct Divisor {
-        multiplier: u64,
-        value: i32,
-        shift: i32,
-    }
-
     /// `count` pixels of a tensor from `first` on, and their copy as `[pixel][channel]`.
     struct Packing {
         tensor: View,
@@ -365,8 +385,6 @@ abi! {
         aligned: i32,
         /// Whether a NaN offset makes its bin NaN. Otherwise, as always backward, it has no samples.
         nan_bins: i32,
-        /// The boxes that a forward launch takes: [`SMALL_BINS`], [`LARGE_BINS`], or with 0 all.
-        boxes: i32,
     }
 
     /// Which of a pyramid's maps each box reads. The default gives all boxes the only map.
@@ -742,26 +760,27 @@ abi! {
         ],
         fuses: false,
         kernel deform_pool_gather_vectors(DeformPoolArgs) for FLOATS, 3 blocks;
+        kernel deform_pool_gather_elements(DeformPoolArgs) for FLOATS, 3 blocks;
         kernel deform_pool_gather_quads(DeformPoolArgs) for FLOATS, 3 blocks;
-        kernel deform_pool_gather_untabled(DeformPoolArgs) for FLOATS, 2 blocks;
-        kernel deform_pool_scatter(DeformPoolArgs) for FLOATS, 2 blocks;
-        kernel deform_pool_coordinate_gradient(DeformPoolArgs) for FLOATS, 2 blocks;
+        kernel deform_pool_scatter(DeformPoolArgs) for FLOATS, 3 blocks;
+        kernel deform_pool_scatter_pixels(DeformPoolArgs) for FLOATS, 4 blocks;
+        kernel deform_pool_coordinate_gradient(DeformPoolArgs) for FLOATS, 1 blocks of CREW_THREADS;
         kernel store_zeros(View) for FLOATS, 3 blocks;
-        kernel roi_align_gather_vectors(RoiAlignArgs) for FLOATS, 3 blocks;
-        kernel roi_align_gather_quads(RoiAlignArgs) for FLOATS, 3 blocks;
-        kernel roi_align_gather_untabled(RoiAlignArgs) for FLOATS, 2 blocks;
-        kernel roi_align_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
-        kernel roi_align_scatter_pixels(RoiAlignArgs) for FLOATS, 3 blocks;
-        kernel roi_align_coordinate_gradient(RoiAlignArgs) for FLOATS, 2 blocks;
+        kernel roi_align_gather_vectors(RoiAlignArgs) for FLOATS, 4 blocks;
+        kernel roi_align_gather_elements(RoiAlignArgs) for FLOATS, 3 blocks;
+        kernel roi_align_gather_quads(RoiAlignArgs) for FLOATS, 4 blocks;
+        kernel roi_align_scatter(RoiAlignArgs) for FLOATS, 3 blocks;
+        kernel roi_align_scatter_pixels(RoiAlignArgs) for FLOATS, 4 blocks;
+        kernel roi_align_coordinate_gradient(RoiAlignArgs) for FLOATS, 1 blocks of CREW_THREADS;
         kernel maximum_gather(RoiAlignArgs) for FLOATS, 2 blocks;
         kernel maximum_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
         kernel rotated_gather(RoiAlignArgs) for FLOATS, 2 blocks;
         kernel rotated_scatter(RoiAlignArgs) for FLOATS, 2 blocks;
-        kernel crop_gather_vectors(CropArgs) for FLOATS, 3 blocks;
-        kernel crop_gather_quads(CropArgs) for IMAGES, 3 blocks;
-        kernel crop_gather_untabled(CropArgs) for IMAGES, 2 blocks;
-        kernel crop_scatter(CropArgs) for FLOATS, 2 blocks;
-        kernel crop_scatter_pixels(CropArgs) for FLOATS, 3 blocks;
-        kernel crop_coordinate_gradient(CropArgs) for IMAGES, 2 blocks;
+        kernel crop_gather_vectors(CropArgs) for FLOATS, 4 blocks;
+        kernel crop_gather_elements(CropArgs) for IMAGES, 3 blocks;
+        kernel crop_gather_quads(CropArgs) for FLOATS, 4 blocks;
+        kernel crop_scatter(CropArgs) for FLOATS, 3 blocks;
+        kernel crop_scatter_pixels(CropArgs) for FLOATS, 4 blocks;
+        kernel crop_coordinate_gradient(CropArgs) for IMAGES, 1 blocks of CREW_THREADS;
     }
 }

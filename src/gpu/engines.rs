@@ -1,11 +1,11 @@
-//! Launch plans for the pooling engines, whatever the operator. Those for the map's gradient are in
-//! `scatter.rs`. Every kernel loops over its own tasks, so a plan here decides speed and never a
-//! result.
+//! What the launch plans of the pooling engines share, whatever the operator. Those for the output
+//! are in `gather.rs`, and those for the map's gradient in `scatter.rs`.
 
 use std::array::from_fn;
 
-use super::abi::{self, Field, Kernel, Number, Pooling, View, kernels};
+use super::abi::{self, Divisor, Field, Kernel, Number, Pooling, View, kernels};
 use super::driver::Queue;
+use super::packing;
 use crate::checker::{Backward, Checked, FEATURES, Forward, Output};
 use crate::dtype::DType;
 use crate::error::{Result, fail};
@@ -13,14 +13,21 @@ use crate::tensor::Tensor;
 
 /// Kernels count pixels in 32 bits, with room to add a tile.
 const MAX_MAP_SIDE: usize = 1 << 30;
-/// Blocks wanted for each multiprocessor. Three run at once, so the last wave is a small part.
+/// Blocks wanted for each multiprocessor. Three or four run at once, so the last wave is a small part.
 pub(super) const BLOCKS_PER_MULTIPROCESSOR: usize = 16;
-/// With no more samples than this along a bin's side, a few channels do not repay a tap table.
-const FEW_SAMPLES: usize = 4;
 
 impl From<f64> for Number {
     fn from(wide: f64) -> Self {
         Self { wide, narrow: wide as f32 }
+    }
+}
+
+impl Divisor {
+    /// `value` is from 1 to 2^30.
+    pub(super) fn new(value: usize) -> Self {
+        let shift = 31 + value.next_power_of_two().ilog2();
+        let multiplier = (1u64 << shift).div_ceil(value as u64);
+        Self { multiplier, value: value as i32, shift: shift as i32 }
     }
 }
 
@@ -64,19 +71,18 @@ impl View {
     }
 
     /// Whether the offset of each pixel from the first of its plane fits 32 bits.
-    fn has_small_planes(&self) -> bool {
+    pub(super) fn has_small_planes(&self) -> bool {
         let span =
             |dim: usize| i128::from(self.size[dim] - 1).max(0) * i128::from(self.stride[dim]).abs();
         span(2) + span(3) <= i32::MAX.into()
     }
 
-    /// Whether every pixel's channels are whole, aligned vectors, in runs of `channels`.
-    fn is_vectors(&self, dtype: DType, channels: i64) -> bool {
-        let width = (abi::VECTOR_BYTES / dtype.size()) as i64;
+    /// Whether every pixel's channels are whole, aligned vectors of `width`, in runs of `channels`.
+    pub(super) fn is_vectors(&self, dtype: DType, channels: usize, width: usize) -> bool {
         let [image, channel, row, column] = self.stride;
         channel == 1
-            && self.data.is_multiple_of(abi::VECTOR_BYTES as u64)
-            && [channels, image, row, column].iter().all(|count| count % width == 0)
+            && self.data.is_multiple_of((width * dtype.size()) as u64)
+            && [channels as i64, image, row, column].iter().all(|count| count % width as i64 == 0)
     }
 }
 
@@ -90,22 +96,11 @@ pub(super) fn team_blocks(items: usize, lanes: i32) -> usize {
     items.div_ceil(abi::THREADS / lanes as usize)
 }
 
-/// An operator's forward kernels.
-pub(crate) struct GatherKernels<Args> {
-    /// For channels that are contiguous and aligned.
-    pub by_vectors: Kernel<Args>,
-    /// For any strides.
-    pub by_quads: Kernel<Args>,
-    /// For any strides, without a table of taps.
-    pub untabled: Kernel<Args>,
-}
-
 /// One call of an engine.
 #[derive(Clone, Copy)]
 pub(crate) struct Plan {
     pub(super) pooling: Pooling,
-    num_maps: usize,
-    deformable: bool,
+    pub(super) deformable: bool,
     pub(super) dtype: DType,
 }
 
@@ -122,6 +117,7 @@ impl Plan {
             pooled,
             classes: 1,
             channels: pooled.size[1],
+            num_maps: maps.len() as i32,
             phases: phases as i32,
             ..Pooling::default()
         };
@@ -141,7 +137,7 @@ impl Plan {
             map.size[0] = i32::MAX.into();
             pooling.open_batch = 1;
         }
-        Ok(Self { pooling, num_maps: maps.len(), deformable: false, dtype })
+        Ok(Self { pooling, deformable: false, dtype })
     }
 
     pub fn forward(call: &Forward, phases: usize) -> Result<Self> {
@@ -161,6 +157,15 @@ impl Plan {
         Self::new(call, &[View::input(map)], View::input(call.grad_output()), phases, map.dtype())
     }
 
+    /// Reads the map from a copy with adjacent channels, if the call has a workspace for one.
+    pub fn packed(mut self, queue: &Queue, call: &Checked) -> Result<Self> {
+        // The channels of a narrow class would be no vectors in the copy either.
+        if (self.pooling.channels as usize * self.dtype.size()).is_multiple_of(abi::VECTOR_BYTES) {
+            self.pooling.maps[0] = packing::sampled_map(queue, call, self.pooling.pooled.dims())?;
+        }
+        Ok(self)
+    }
+
     /// For an operator that moves each bin, with offsets for `classes` equal runs of channels.
     pub fn deformable(mut self, classes: usize) -> Self {
         self.deformable = true;
@@ -170,92 +175,15 @@ impl Plan {
     }
 
     pub(super) fn maps(&self) -> &[View] {
-        &self.pooling.maps[..self.num_maps]
+        &self.pooling.maps[..self.pooling.num_maps as usize]
     }
 
-    /// How many slabs of this many bytes of sums the channels of a class make.
-    pub(super) fn slabs(&self, bytes: usize) -> usize {
-        (self.pooling.channels as usize).div_ceil(bytes / self.dtype.accumulator().size())
-    }
-
-    /// How many bins a forward block can take. Those of a deformable operator each have two lists
-    /// of taps, and its kernels rely on the table holding them all.
-    fn tabled_bins(&self, samples: usize) -> usize {
-        if !self.deformable {
-            return abi::SLOTS;
-        }
-        let taps = abi::TAP_TABLE_BYTES / (2 * self.dtype.accumulator().size());
-        // A sample makes at most two taps, and a list's capacity is rounded down to an odd number.
-        (taps / (2 * (2 * samples + 1))).min(abi::SLOTS)
-    }
-
-    /// Runs the forward engine, by whichever of an operator's kernels suits the tensors. A bin
-    /// has `samples` along each side, or 0 if that depends on its box.
-    ///
-    /// # Safety
-    /// As for [`Queue::launch`].
-    pub unsafe fn gather<Args: Field>(
-        self,
-        queue: &Queue,
-        kernels: GatherKernels<Args>,
-        samples: usize,
-        args: impl FnOnce(Pooling) -> Args,
-    ) -> Result<()> {
-        let Pooling { classes, channels, phases, pooled, .. } = self.pooling;
-        let slabs = self.slabs(abi::GATHER_SLAB_BYTES);
-        let [rois, _, down, across] = pooled.dims();
-        if rois == 0 || slabs == 0 {
-            return Ok(());
-        }
-        let few_sums =
-            channels as usize <= abi::NARROW_STRIP && (1..=FEW_SAMPLES).contains(&samples);
-        let tabled_bins = self.tabled_bins(samples);
-        // The table holds offsets in 32 bits.
-        let untabled =
-            few_sums || tabled_bins == 0 || !self.maps().iter().all(View::has_small_planes);
-        let bins = down * across;
-        let run = bins.div_ceil(bins.div_ceil(if untabled { abi::THREADS } else { tabled_bins }));
-        let runs = rois * classes as usize * bins.div_ceil(run);
-        // A block lists its taps once for all of its slabs, so split only to fill the GPU.
-        let wanted = (queue.multiprocessors() * BLOCKS_PER_MULTIPROCESSOR).div_ceil(runs);
-        let splits = slabs.div_ceil(slabs.div_ceil(wanted));
-        let vectors =
-            phases == 1 && self.maps().iter().all(|map| map.is_vectors(self.dtype, channels));
-        let kernel = match (untabled, vectors) {
-            (true, _) => kernels.untabled,
-            (false, true) => kernels.by_vectors,
-            (false, false) => kernels.by_quads,
-        };
-        let args = args(Pooling {
-            splits: splits as i32,
-            run: run as i32,
-            tasks: (runs * splits) as i64,
-            ..self.pooling
-        });
-        // SAFETY: `args` describes live tensors, as this function requires. The kernel that loads
-        // vectors is chosen only where they are aligned.
-        unsafe { queue.launch(kernel, self.dtype, [runs * splits, 1], args) }
-    }
-
-    /// Runs the forward engine for bins that are sampled point by point.
-    ///
-    /// # Safety
-    /// As for [`Queue::launch`].
-    pub unsafe fn gather_points<Args: Field>(
-        self,
-        queue: &Queue,
-        kernel: Kernel<Args>,
-        args: impl FnOnce(Pooling) -> Args,
-    ) -> Result<()> {
-        let [rois, channels, down, across] = self.pooling.pooled.dims();
-        let most = (channels.div_ceil(abi::STRIP) * down * across).div_ceil(abi::THREADS);
-        // A thread reads its box once for all of its strips, so split only to fill the GPU.
-        let wanted = (queue.multiprocessors() * BLOCKS_PER_MULTIPROCESSOR).div_ceil(rois.max(1));
-        let splits = most.min(wanted);
-        let args = args(Pooling { splits: splits as i32, ..self.pooling });
-        // SAFETY: `args` describes live tensors, as this function requires. The kernel loops over
-        // its own tasks, so no grid takes it outside them.
-        unsafe { queue.launch(kernel, self.dtype, [rois * splits, 1], args) }
+    /// Whether the channels of a bin are whole, aligned vectors of `width` in every map that has any.
+    pub(super) fn maps_are_vectors(&self, width: usize) -> bool {
+        let channels = self.pooling.channels as usize;
+        let suits =
+            |map: &View| map.size.contains(&0) || map.is_vectors(self.dtype, channels, width);
+        self.pooling.phases == 1 && channels.is_multiple_of(width) && self.maps().iter().all(suits)
     }
 
     /// Makes `grad`, the gradient by boxes or offsets. The plan is of the forward call's map and
@@ -270,15 +198,24 @@ impl Plan {
         grad: Output,
         args: impl FnOnce(Pooling) -> Args,
     ) -> Result<()> {
-        let [_, channels, down, across] = self.pooling.pooled.dims();
-        // Offsets have a pair for each class and part, and those share out the channels and bins.
-        let shares = match *grad.view().shape() {
-            [_, pairs, height, width] => (pairs / 2 * height * width).max(1),
-            _ => 1,
+        let [_, _, down, across] = self.pooling.pooled.dims();
+        // A box's coordinates move all its bins. A pair of offsets moves those of its part.
+        let (sets, bins) = match *grad.view().shape() {
+            [_, _, height, width] => {
+                (grad.view().len() / 2, down * across / (height * width).max(1))
+            }
+            _ => (grad.view().dims()[0], down * across),
         };
-        let lanes = team_lanes(channels * down * across / shares, abi::STRIP);
-        let tasks = team_blocks(grad.view().len(), lanes);
-        let args = args(Pooling { grad_coordinates: View::output(grad), lanes, ..self.pooling });
+        let lanes = team_lanes(self.pooling.channels as usize, abi::STRIP);
+        let crew = (lanes as usize * bins.next_power_of_two()).min(abi::CREW_THREADS);
+        let tasks = sets.div_ceil(abi::CREW_THREADS / crew);
+        let args = args(Pooling {
+            grad_coordinates: View::output(grad),
+            tasks: sets as i64,
+            lanes,
+            crew: crew as i32,
+            ..self.pooling
+        });
         // SAFETY: `args` describes live tensors, as this function requires. The kernel loops over
         // its own tasks, so no grid takes it outside them.
         unsafe { queue.launch(kernel, self.dtype, [tasks, 1], args) }

@@ -9,8 +9,10 @@ pub(crate) mod detection;
 #[cfg_attr(not(feature = "cuda"), path = "no_driver.rs")]
 mod driver;
 mod engines;
+mod gather;
 #[cfg(feature = "cuda")]
 mod libcuda;
+pub(crate) mod packing;
 pub(crate) mod paste;
 mod points;
 mod scatter;
@@ -19,5 +21,6 @@ mod workspace;
 #[cfg(feature = "capi")]
 pub(crate) use driver::Event;
 pub(crate) use driver::{Queue, device_of, state};
-pub(crate) use engines::{GatherKernels, Plan, store_zeros};
+pub(crate) use engines::{Plan, store_zeros};
+pub(crate) use gather::GatherKernels;
 pub(crate) use scatter::ScatterKernels;

@@ -153,15 +153,10 @@ impl Operator for CropAndResizeParams {
 
     fn forward_gpu(&self, call: &Forward, ordinal: u32) -> Result<()> {
         let queue = &Queue::open(ordinal, call.options())?;
-        let by_vectors = match call.input(FEATURES).dtype().is_float() {
-            true => kernels::crop_gather_vectors,
-            // The sums of a vector of 16 bytes would not fit a thread's registers.
-            false => kernels::crop_gather_quads,
-        };
         let kernels = GatherKernels {
-            by_vectors,
+            by_vectors: kernels::crop_gather_vectors,
+            by_elements: kernels::crop_gather_elements,
             by_quads: kernels::crop_gather_quads,
-            untabled: kernels::crop_gather_untabled,
         };
         let args = |pooling| self.kernel_args(call, pooling);
         // SAFETY: the plan and the boxes are those of a checked call, and kernels check each box.
@@ -178,10 +173,10 @@ impl Operator for CropAndResizeParams {
                 by_pixels: kernels::crop_scatter_pixels,
             };
             // SAFETY: the plan and the boxes are those of a checked call, and kernels check each box.
-            unsafe { plan.scatter_grids(queue, kernels, args) }?;
+            unsafe { plan.scatter_separable(queue, kernels, args) }?;
         }
         if let Some(grad_boxes) = call.gradient(BOXES) {
-            let plan = Plan::coordinates(call, 1)?;
+            let plan = Plan::coordinates(call, 1)?.packed(queue, call)?;
             let args = |pooling| CropArgs { nearest: 0, by_boxes: 1, ..args(pooling) };
             // SAFETY: the call was checked, so the gradient has the shape of the boxes.
             unsafe {

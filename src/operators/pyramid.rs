@@ -234,7 +234,7 @@ impl Operator for MultiScaleRoiAlignParams<'_> {
         {
             let args = |pooling| self.kernel_args(call, &rule, first, pooling);
             // SAFETY: the views are those of a checked call, or have no pixels to write.
-            unsafe { plan.scatter_grids(queue, MEAN_BACKWARD, args) }?;
+            unsafe { plan.scatter_separable(queue, MEAN_BACKWARD, args) }?;
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ use crate::geometry::rois::{Place, Rois};
 use crate::geometry::table::Table;
 use crate::geometry::{Derivatives, Extent, Group, Pooling, Rect};
 use crate::gpu::abi::{MAX_MAPS, RoiAlignArgs, View, kernels};
-use crate::gpu::{self, GatherKernels, Plan, Queue, ScatterKernels};
+use crate::gpu::{self, GatherKernels, Plan, Queue, ScatterKernels, packing};
 use crate::options::Options;
 use crate::tensor::{Tensor, TensorMut};
 
@@ -221,7 +221,7 @@ impl Operator for RoiAlignParams {
         unsafe {
             match self.mode {
                 RoiAlignMode::Avg => plan.gather(queue, MEAN_FORWARD, self.sampling_ratio, args),
-                _ => plan.gather_points(queue, kernels::maximum_gather, args),
+                _ => plan.packed(queue, call)?.gather_points(queue, kernels::maximum_gather, args),
             }
         }
     }
@@ -229,20 +229,23 @@ impl Operator for RoiAlignParams {
     fn backward_gpu(&self, call: &Backward, ordinal: u32) -> Result<()> {
         refuse_bytes(call)?;
         let queue = &Queue::open(ordinal, call.options())?;
-        let data = call.optional(FEATURES).map(View::input).unwrap_or_default();
-        let args = |pooling| RoiAlignArgs { data, ..self.kernel_args(call.input(ROIS), pooling) };
+        let args = |pooling| self.kernel_args(call.input(ROIS), pooling);
         if let Some(grad_data) = call.gradient(FEATURES) {
             let plan = Plan::backward(call, grad_data, self.groups())?;
             // SAFETY: the call was checked, so a maximum has its map. Kernels check each box.
             unsafe {
                 match self.mode {
-                    RoiAlignMode::Avg => plan.scatter_grids(queue, MEAN_BACKWARD, args),
-                    _ => plan.scatter_to_maxima(queue, kernels::maximum_scatter, args),
+                    RoiAlignMode::Avg => plan.scatter_separable(queue, MEAN_BACKWARD, args),
+                    _ => {
+                        let data = packing::sampled_map(queue, call, call.grad_output().dims())?;
+                        let args = |pooling| RoiAlignArgs { data, ..args(pooling) };
+                        plan.scatter_to_maxima(queue, kernels::maximum_scatter, args)
+                    }
                 }
             }?;
         }
         if let Some(grad_rois) = call.gradient(ROIS) {
-            let plan = Plan::coordinates(call, self.groups())?;
+            let plan = Plan::coordinates(call, self.groups())?.packed(queue, call)?;
             // SAFETY: the call was checked, so the gradient has the shape of the boxes.
             unsafe {
                 plan.coordinate_gradient(
@@ -268,8 +271,8 @@ fn refuse_bytes(call: &Checked) -> Result<()> {
 
 pub(super) const MEAN_FORWARD: GatherKernels<RoiAlignArgs> = GatherKernels {
     by_vectors: kernels::roi_align_gather_vectors,
+    by_elements: kernels::roi_align_gather_elements,
     by_quads: kernels::roi_align_gather_quads,
-    untabled: kernels::roi_align_gather_untabled,
 };
 pub(super) const MEAN_BACKWARD: ScatterKernels<RoiAlignArgs> = ScatterKernels {
     by_channels: kernels::roi_align_scatter,

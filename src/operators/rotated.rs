@@ -124,8 +124,9 @@ impl Operator for RoiAlignRotatedParams {
     fn forward_gpu(&self, call: &Forward, ordinal: u32) -> Result<()> {
         let queue = &Queue::open(ordinal, call.options())?;
         let args = |pooling| self.upright().kernel_args(call.input(ROIS), pooling);
+        let plan = Plan::forward(call, 1)?.packed(queue, call)?;
         // SAFETY: the plan and the boxes are those of a checked call, and kernels check each box.
-        unsafe { Plan::forward(call, 1)?.gather_points(queue, kernels::rotated_gather, args) }
+        unsafe { plan.gather_points(queue, kernels::rotated_gather, args) }
     }
 
     fn backward_gpu(&self, call: &Backward, ordinal: u32) -> Result<()> {

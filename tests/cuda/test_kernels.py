@@ -144,17 +144,10 @@ def test_only_double_kernels_may_spill(generated):
     assert [row for row in report if row[2:] != ("0", "0") and "float64" not in row[0]] == []
 
 
-def test_forward_kernels_fit_32_kb_of_shared_memory(generated):
-    pattern = r"entry function '(\w+_gather_(?:quads|vectors)_\w+)'.*?(\d+) bytes smem"
-    report = re.findall(pattern, (generated / "ptxas.txt").read_text(), re.DOTALL)
-    assert report and [row for row in report if int(row[1]) > 32768] == []
-
-
 def test_the_ptx_loads_vectors_and_has_no_float_atomics(generated):
     ptx = of_all_modules(generated, "ptx")
     assert "ld.global.nc.v4.u32" in ptx
     assert set(re.findall(r"(?<=\s)(?:atom|red)\.\S+", ptx)) == {
-        "atom.shared.min.u32",
         "atom.shared.add.u32",
         "atom.global.max.u32",
     }

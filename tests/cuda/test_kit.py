@@ -27,7 +27,8 @@ def test_it_rehearses_on_the_cpu_with_its_own_wheel_and_cffi(tmp_path):
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True).stdout
     assert output.endswith("all results are right\n") and " nan" not in output, output
     assert log.read_text() == output
-    assert len(re.findall(r"^(?:pyramid-8|decoder) +\w+ward .*\dx(?:  SHORT)?$", output, re.M)) == 4
+    for row in ("pyramid-8", "decoder", "crop rgb", "rotated", "pool box"):
+        assert re.search(rf"^{row} +backward \w+ float\d+ .*\dx", output, re.M), row
     targets = re.findall(r"^NMS of \d\d?,000 +\d+ +(\d+) .*\dx", output, re.M)
     assert targets == ["250", "300", "1000"]
     assert re.search(r"^Mask R-CNN, inference .* 2\.50x", output, re.M)

@@ -36,8 +36,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:CUDA initialization")
 
 
 @pytest.fixture
-def as_gpu(cublas, driver, stream, monkeypatch):  # noqa: F811
-    """A context manager, within which every tensor is on the GPU for the layer."""
+def replaced():
+    """The functions of PyTorch's C interface that the layer is given others for."""
+    return {}
+
+
+@pytest.fixture
+def as_gpu(cublas, driver, stream, replaced, monkeypatch):  # noqa: F811
+    """A context manager, within which every tensor is on the GPU. It gives those freed."""
     from roikit.torch import _layer
 
     real, freed = _layer.find, []
@@ -48,7 +54,7 @@ def as_gpu(cublas, driver, stream, monkeypatch):  # noqa: F811
 
     item_type = c.CFUNCTYPE(c.c_int32, c.c_void_p, c.c_void_p)
     item = item_type(real(b"aoti_torch_item_int64"))
-    replaced = {
+    replaced |= {
         b"aoti_torch_device_type_cuda": c.CFUNCTYPE(c.c_int32)(lambda: 0),
         b"aoti_torch_get_device_index": c.CFUNCTYPE(c.c_int32, c.c_void_p, c.POINTER(c.c_int32))(
             lambda _, at: store(at, DEVICE)
@@ -65,15 +71,15 @@ def as_gpu(cublas, driver, stream, monkeypatch):  # noqa: F811
             lambda handle: freed.append(_layer._tensor(handle)) or 0
         ),
     }
-    addresses = {name: c.cast(function, c.c_void_p).value for name, function in replaced.items()}
 
     @contextlib.contextmanager
     def block():
+        addresses = {name: c.cast(each, c.c_void_p).value for name, each in replaced.items()}
         try:
             with monkeypatch.context() as patch:
                 patch.setattr(_layer, "find", lambda name: addresses.get(name) or real(name))
                 _layer.load()
-            yield replaced
+            yield freed
         finally:
             _layer.load()
 
@@ -171,27 +177,47 @@ def test_the_channel_mapping_is_filled_on_the_device(as_gpu, driver, stream, vis
     assert torch.equal(got[1], wanted)
 
 
-@pytest.mark.parametrize("is_deterministic", [False, True])
-def test_a_slower_shape_is_left_to_torchvision_unless_it_must_be_deterministic(
-    as_gpu,
-    driver,
-    stream,  # noqa: F811
-    vision,
-    is_deterministic,
-):
+def test_a_small_call_is_roikits_too(as_gpu, driver, stream, vision):  # noqa: F811
     import torch
 
     from support_layer import library_calls
 
-    torch.use_deterministic_algorithms(is_deterministic)
-    try:
-        with as_gpu(), library_calls() as calls:
-            result = vision.roi_align(torch.from_numpy(LARGE), torch.from_numpy(ROIS), 3)
-    finally:
-        torch.use_deterministic_algorithms(False)
+    with as_gpu(), library_calls() as calls:
+        result = vision.roi_align(torch.from_numpy(LARGE), torch.from_numpy(ROIS), 3)
     assert driver.cuStreamSynchronize(stream) == 0
-    assert calls == ({"roi_align": 1} if is_deterministic else {})
+    assert calls == {"roi_align": 1}
     np.testing.assert_allclose(result, roikit.roi_align(LARGE, ROIS, 3), atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_a_call_that_samples_points_is_lent_a_copy_of_its_map(as_gpu, driver, stream, mode):  # noqa: F811
+    import torch
+
+    with as_gpu() as freed:
+        result = roikit.torch.roi_align(*map(torch.from_numpy, (LARGE, MANY)), 7, mode=mode)
+    assert driver.cuStreamSynchronize(stream) == 0
+    lent = [each.numel() for each in freed if each.dtype == torch.uint8]
+    assert lent == ([LARGE.nbytes + 255] if mode == "max" else [])
+    np.testing.assert_allclose(result, roikit.roi_align(LARGE, MANY, 7, mode=mode), atol=1e-5)
+
+
+def test_that_copy_is_done_without_if_memory_is_short(as_gpu, driver, stream, replaced):  # noqa: F811
+    import torch
+
+    from roikit.torch import _layer
+
+    sizes, number = c.POINTER(c.c_int64), c.c_int32
+    kind = c.CFUNCTYPE(number, c.c_int64, sizes, sizes, number, number, number, c.c_void_p)
+    allocate, refused = kind(_layer.find(b"aoti_torch_empty_strided")), []
+    replaced[b"aoti_torch_empty_strided"] = kind(
+        lambda rank, *rest: allocate(rank, *rest) if rank > 1 else refused.append(rank) or 1
+    )
+    with as_gpu():
+        result = roikit.torch.roi_align(*map(torch.from_numpy, (LARGE, MANY)), 7, mode="max")
+        with pytest.raises((MemoryError, RuntimeError), match="allocate"):
+            convolve(*map(torch.from_numpy, CONV.values()))
+    assert driver.cuStreamSynchronize(stream) == 0 and len(refused) == 2
+    np.testing.assert_allclose(result, roikit.roi_align(LARGE, MANY, 7, mode="max"), atol=1e-5)
 
 
 PROGRAM = """

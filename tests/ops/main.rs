@@ -23,6 +23,7 @@ mod long_sums;
 mod ndarray_views;
 mod oracle;
 mod paste;
+mod pooling_workspace;
 mod pyramid;
 mod roi_align;
 mod rotated;

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import workloads
-from harness import BACKWARD, Row, Target, Tensors, call, sized, view, written
+from harness import BACKWARD, Row, Tensors, call, in_halves, sized, view, written
 
 NAME = "multi_scale_deformable_attention"
 
@@ -59,9 +59,9 @@ def rows(small: bool) -> Iterator[Row]:
     encoder = workloads.ATTENTION["encoder"]._replace(batch=2)
     pixel_decoder = workloads.ATTENTION["pixel_decoder"]
     decoder = workloads.ATTENTION["decoder"]._replace(batch=16)
-    yield row("encoder", encoder, target=Target(160, 800))
-    yield row("pixel_decoder", pixel_decoder, target=Target(42, 180))
-    yield row("decoder", decoder, target=Target(38, 200))
+    yield row("encoder", encoder, targets=in_halves(160, 800, "dense"))
+    yield row("pixel_decoder", pixel_decoder, targets=in_halves(42, 180, "dense"))
+    yield row("decoder", decoder, targets=in_halves(38, 200, "dense"))
 
     halves = (torch.float16,)
     for channels in (16, 64):

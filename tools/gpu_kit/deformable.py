@@ -11,13 +11,24 @@ from typing import Any
 import torch
 
 import workloads
-from harness import DTYPES, Row, Target, Tensors, call, sized, view, written
+from harness import (
+    DTYPES,
+    Row,
+    Tensors,
+    call,
+    in_halves,
+    lend_map_copy,
+    sampling_targets,
+    sized,
+    view,
+    written,
+)
 
 TARGETS = {
-    "centernet-16": (workloads.Conv((16, 64, 128, 128), 64, 1), Target(220, 820)),
-    "res3-8": (workloads.Conv((8, 128, 100, 152), 128, 1), Target(200, 720)),
-    "res4-8": (workloads.Conv((8, 256, 50, 76), 256, 1), Target(125, 430)),
-    "video": (workloads.Conv((1, 128, 180, 320), 64, 16), Target(300, 1200)),
+    "centernet-16": (workloads.Conv((16, 64, 128, 128), 64, 1), in_halves(220, 820)),
+    "res3-8": (workloads.Conv((8, 128, 100, 152), 128, 1), in_halves(200, 720)),
+    "res4-8": (workloads.Conv((8, 256, 50, 76), 256, 1), in_halves(125, 430)),
+    "video": (workloads.Conv((1, 128, 180, 320), 64, 16), in_halves(300, 1200)),
 }
 
 
@@ -71,27 +82,28 @@ class Pooling:
 
     def ours(self, inputs: Tensors, grad: torch.Tensor | None, results: Tensors) -> Any:
         rois = self.rois.to(inputs[0].device)
+        options, workspace = lend_map_copy(inputs[0], self.grad)
 
-        def run() -> None:
+        def run(alive: Any = workspace) -> None:
             arguments = (view(inputs[0]), view(rois), view(inputs[1]), self.params)
             if grad is None:
-                call("deform_psroi_pool", *arguments, *written(results), None)
+                call("deform_psroi_pool", *arguments, *written(results), options)
             else:
                 grads = (*written(results[:1]), None, 0, *written(results[1:]))
-                call("deform_psroi_pool_backward", view(grad), *arguments, *grads, None)
+                call("deform_psroi_pool_backward", view(grad), *arguments, *grads, options)
 
         return run
 
 
 def rows(small: bool) -> Iterator[Row]:
-    plain = {name: (conv, None) for name, conv in workloads.DEFORM_CONV.items()}
-    for name, (conv, target) in {**plain, **TARGETS}.items():
+    plain = {name: (conv, ()) for name, conv in workloads.DEFORM_CONV.items()}
+    for name, (conv, targets) in {**plain, **TARGETS}.items():
         if small:
             conv = conv._replace(shape=(conv.shape[0], 16, 9, 11), out_channels=6)
-        dtypes = (torch.float16,) if target else DTYPES
-        yield Row(f"conv {name}", partial(Convolution, conv), dtypes=dtypes, target=target)
+        dtypes = (torch.float16,) if targets else DTYPES
+        yield Row(f"conv {name}", partial(Convolution, conv), dtypes=dtypes, targets=targets)
     for name in workloads.DEFORM_POOL:
         pool = workloads.ROI_ALIGN[name]
         if small:
             pool = pool._replace(shape=(1, 8, *pool.shape[2:]), num_rois=8)
-        yield Row(f"pool {name}", partial(Pooling, pool))
+        yield Row(f"pool {name}", partial(Pooling, pool), targets=sampling_targets())

@@ -55,9 +55,9 @@ def stages(device: str, sanitizer: str | None) -> list[Stage]:
     tests = "roi_align::values" if device == "cpu" else GPU_TESTS
     tables = ("roi_align", "pooling", "deformable", "attention")
     listed = [
-        Stage("targets", 40, script("rows.py", "targets", *tables)),
-        Stage("roi-align-times", 60, script("rows.py", "time", "roi_align")),
-        Stage("other-times", 60, script("rows.py", "time", *tables[1:])),
+        Stage("targets", 60, script("rows.py", "targets", *tables)),
+        Stage("roi-align-times", 50, script("rows.py", "time", "roi_align")),
+        Stage("other-times", 50, script("rows.py", "time", *tables[1:])),
         Stage("wall-times", 70, script("wall_times.py")),
         Stage("detection", 20, script("detection.py")),
         Stage("package", 70, script("package.py")),

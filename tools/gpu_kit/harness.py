@@ -8,6 +8,8 @@ import os
 import statistics
 import time
 import traceback
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable, NamedTuple, Protocol
 
@@ -114,11 +116,45 @@ class Problem(Protocol):
         """A function that makes the call: backward if there is a `grad`."""
 
 
-class Target(NamedTuple):
-    """Microseconds on an H200, in float16 and in the last of a row's layouts."""
+class Timing(NamedTuple):
+    direction: str
+    layout: str = "NHWC"
+    dtype: torch.dtype = torch.float16
+    # An earlier row that has a target for this timing, or None for the row itself.
+    row: str | None = None
 
-    forward: float
-    backward: float
+
+class Target(NamedTuple):
+    """On an H200, a timing takes at most so many microseconds, or so many times another."""
+
+    timing: Timing
+    most: float
+    times: Timing | None = None
+
+
+def in_halves(forward: float, backward: float, layout: str = "NHWC") -> list[Target]:
+    return [
+        Target(Timing("forward", layout), forward),
+        Target(Timing("backward", layout), backward),
+    ]
+
+
+def sampling_targets(directions: tuple[str, ...] = FORWARD + BACKWARD) -> list[Target]:
+    """For operators that sample point by point: NCHW is near NHWC, and backward near forward."""
+    timing = partial(Timing, dtype=torch.float32)
+    layouts = [Target(timing(way, "NCHW"), 1.5, timing(way)) for way in directions]
+    ways = [
+        Target(timing("backward", each), 3, timing("forward", each)) for each in ("NCHW", "NHWC")
+    ]
+    return layouts + ways
+
+
+def lend_map_copy(data: torch.Tensor, pooled: torch.Tensor) -> tuple[bytes, torch.Tensor]:
+    """Options with the optional workspace of the pooling operators, and that workspace."""
+    size, shape = c.c_size_t(), (c.c_int64 * 4)(*pooled.shape)
+    call("pooling_workspace_size", view(data), shape, c.byref(size))
+    workspace = torch.empty(size.value, dtype=torch.uint8, device=data.device)
+    return sized(0, workspace.data_ptr(), size.value), workspace
 
 
 class Row(NamedTuple):
@@ -128,7 +164,7 @@ class Row(NamedTuple):
     # Those in which it is checked.
     dtypes: tuple[torch.dtype, ...] = DTYPES
     layouts: tuple[str, ...] = ("NCHW", "NHWC")
-    target: Target | None = None
+    targets: Sequence[Target] = ()
 
 
 def place(

@@ -10,16 +10,52 @@ from typing import Any
 import torch
 
 import workloads
-from harness import BACKWARD, FORWARD, Row, Target, Tensors, call, sized, view, written
+from harness import (
+    BACKWARD,
+    FORWARD,
+    Row,
+    Target,
+    Tensors,
+    Timing,
+    call,
+    lend_map_copy,
+    sampling_targets,
+    sized,
+    view,
+    written,
+)
 
 SKIPPED = (None, 0)
-TARGETS = {
-    "box": Target(52, 110),
-    "mask": Target(31, 35),
-    "c4": Target(100, 200),
-    "train": Target(56, 100),
-    "pyramid-8": Target(190, 400),
+# Microseconds forward and backward: for halves in NHWC, and for any type up to float32 in NCHW.
+HEADS = {
+    "box": ((52, 110), (129, 150)),
+    "mask": ((31, 35), (54, 50)),
+    "c4": ((100, 200), (205, 239)),
+    "train": ((56, 100), (180, 165)),
+    "pyramid-8": ((190, 400), (689, 650)),
 }
+# torchvision's microseconds, in float32 and NCHW, where it has been close.
+BEATS_TORCHVISION = {
+    name: [Target(Timing(way, "NCHW", torch.float32), most) for way, most in limits.items()]
+    for name, limits in {
+        "few": {"forward": 12, "backward": 31},
+        "rgb": {"forward": 64, "backward": 124},
+        "deep": {"forward": 38},
+        "small-map": {"backward": 77},
+        "crowded": {"backward": 619},
+    }.items()
+}
+
+
+def head_targets(name: str) -> Iterator[Target]:
+    for direction, in_nhwc, in_nchw in zip(FORWARD + BACKWARD, *HEADS.get(name, [()])):
+        floats = Timing(direction, dtype=torch.float32)
+        yield Target(floats, 1.5 * in_nhwc)
+        for dtype in (torch.float16, torch.bfloat16):
+            yield Target(Timing(direction, dtype=dtype), in_nhwc)
+            yield Target(Timing(direction, dtype=dtype), 1, floats)
+        for dtype in (torch.float32, torch.float16, torch.bfloat16):
+            yield Target(Timing(direction, "NCHW", dtype), in_nchw)
 
 
 class Pooling:
@@ -46,12 +82,13 @@ class Pooling:
     def ours(self, inputs: Tensors, grad: torch.Tensor | None, results: Tensors) -> Any:
         tensors = [*inputs, *(rows.to(inputs[0].device) for rows in self.rows)]
         arguments = (*self.sources(tensors), self.params)
+        options, workspace = lend_map_copy(inputs[0], self.grad)
         if grad is None:
-            run = partial(call, self.name, *arguments, *written(results), None)
+            run = partial(call, self.name, *arguments, *written(results), options)
         else:
             name = f"{self.name}_backward"
-            run = partial(call, name, view(grad), *arguments, *self.gradients(results), None)
-        return lambda alive=tensors: run()
+            run = partial(call, name, view(grad), *arguments, *self.gradients(results), options)
+        return lambda alive=(tensors, workspace): run()
 
 
 class RoiAlign(Pooling):
@@ -131,6 +168,14 @@ class Crop(Pooling):
         self.params = sized(*self.bins, 0.0, 0)
 
 
+class CropImage(Crop):
+    """The boxes are constants, as ROIAlign's are."""
+
+    def __init__(self, work: workloads.Pooling) -> None:
+        super().__init__(work)
+        self.rows.insert(0, self.inputs.pop())
+
+
 def listed(tensors: Tensors) -> Any:
     views = list(map(view, tensors))
     return (type(views[0]) * len(views))(*views)
@@ -164,7 +209,8 @@ def fitted(work: workloads.Pooling, small: bool) -> workloads.Pooling:
 
 def roi_align_rows(small: bool) -> Iterator[Row]:
     for name, work in workloads.ROI_ALIGN.items():
-        yield Row(name, partial(RoiAlign, fitted(work, small)), target=TARGETS.get(name))
+        targets = [*head_targets(name), *BEATS_TORCHVISION.get(name, [])]
+        yield Row(name, partial(RoiAlign, fitted(work, small)), targets=targets)
 
     # Shapes that are hard for one direction of the GPU's kernels.
     box, train = workloads.ROI_ALIGN["box"], workloads.ROI_ALIGN["train"]
@@ -179,7 +225,8 @@ def roi_align_rows(small: bool) -> Iterator[Row]:
         ("mask-targets", RoiAlign, masks, FORWARD),
         ("batch-16", RoiAlign, batch, BACKWARD),
     ]:
-        yield Row(name, partial(kind, fitted(work, small)), directions, (torch.float32,))
+        make, targets = partial(kind, fitted(work, small)), BEATS_TORCHVISION.get(name, [])
+        yield Row(name, make, directions, (torch.float32,), targets=targets)
 
 
 def other_rows(small: bool) -> Iterator[Row]:
@@ -187,10 +234,16 @@ def other_rows(small: bool) -> Iterator[Row]:
     yield Row("pyramid", partial(Pyramid, fitted(workloads.PYRAMID, small)))
     batch = workloads.Pooling((8, 256, 200, 304), 4096, 7, 1 / 4, 2, (24, 700))
     make = partial(Pyramid, fitted(batch, small))
-    yield Row("pyramid-8", make, dtypes=(torch.float16,), target=TARGETS["pyramid-8"])
+    yield Row("pyramid-8", make, dtypes=(torch.float16,), targets=[*head_targets("pyramid-8")])
     for name in workloads.CROP_AND_RESIZE:
-        yield Row(f"crop {name}", partial(Crop, fitted(workloads.ROI_ALIGN[name], small)))
-    yield Row("max", partial(Maximum, box, 1))
-    yield Row("onnx_max", partial(Maximum, box, 2))
-    yield Row("rotated", partial(Rotated, box))
-    yield Row("box-gradient", partial(BoxGradient, box), BACKWARD)
+        work = fitted(workloads.ROI_ALIGN[name], small)
+        backward = Timing("backward", "NCHW", torch.float32)
+        targets = [Target(backward, 1.3, backward._replace(row=name))]
+        yield Row(f"crop {name}", partial(Crop, work), targets=targets)
+        yield Row(f"crop {name} image", partial(CropImage, work), BACKWARD, targets=targets)
+    yield Row("max", partial(Maximum, box, 1), targets=sampling_targets())
+    yield Row("onnx_max", partial(Maximum, box, 2), targets=sampling_targets())
+    yield Row("rotated", partial(Rotated, box), targets=sampling_targets())
+    yield Row(
+        "box-gradient", partial(BoxGradient, box), BACKWARD, targets=sampling_targets(BACKWARD)
+    )

@@ -10,7 +10,7 @@ import deformable
 import pooling
 import torch
 
-from harness import Problem, Row, agrees, attempt, library, microseconds, place
+from harness import Problem, Row, Timing, agrees, attempt, library, microseconds, place
 
 TABLES = {
     "roi_align": pooling.roi_align_rows,
@@ -44,7 +44,7 @@ def time(row: Row, problem: Problem, direction: str, device: str, has_peer: bool
             if has_peer and hasattr(problem, "torchvision"):
                 theirs = problem.torchvision(inputs, grad)
                 peer = microseconds(theirs, device)
-                line += f"{peer:13.1f}{peer / ours:9.2f}x"
+                line += f"{peer:13.1f}{peer / ours:9.2f}x" + ("  SHORT" if peer < ours else "")
                 # Only to know that both did the same work: its GPU kernel fuses the positions.
                 if not all(agrees(a, b, 1e-2) for a, b in zip(results, theirs())):
                     line += "  WRONG: not torchvision's result"
@@ -54,18 +54,38 @@ def time(row: Row, problem: Problem, direction: str, device: str, has_peer: bool
     return same
 
 
-def time_against_target(
-    row: Row, problem: Problem, direction: str, device: str, short: list[str]
+def time_targets(
+    row: Row,
+    problem: Problem,
+    direction: str,
+    device: str,
+    times: dict[Timing, float],
+    short: list[str],
 ) -> bool:
-    """Adds the row to `short` if it is slower than its target. That is not a failure."""
-    layout, target = row.layouts[-1], getattr(row.target, direction)
-    tensors = place(problem, direction, device, layout, torch.float16)
-    ours = microseconds(problem.ours(*tensors), device)
-    line = f"{row.name:17}{direction:10}{layout:7}{ours:10.1f}{target:10.1f}{ours / target:9.2f}x"
-    if ours > target:
-        short.append(f"{row.name} {direction}")
-    print(f"{line}  SHORT" if ours > target else line)
+    """Adds to `short` what is slower than its target. That is not a failure."""
+
+    def measure(timing: Timing) -> float:
+        key = timing._replace(row=timing.row or row.name)
+        if key not in times:
+            assert key.row == row.name, f"{key} has not been timed"
+            tensors = place(problem, key.direction, device, key.layout, key.dtype)
+            times[key] = microseconds(problem.ours(*tensors), device)
+        return times[key]
+
+    for timing, most, other in row.targets:
+        if timing.direction != direction:
+            continue
+        ours, limit = measure(timing), most * (measure(other) if other else 1)
+        line = f"{row.name:17}{name_of(timing):26}{ours:10.1f}{limit:10.1f}{ours / limit:9.2f}x"
+        line += f"  {most}x {other.row or 'its'} {name_of(other)}" if other else ""
+        if ours > limit:
+            short.append(f"{row.name} {name_of(timing)}")
+        print(f"{line}  SHORT" if ours > limit else line)
     return True
+
+
+def name_of(timing: Timing) -> str:
+    return f"{timing.direction} {timing.layout} {str(timing.dtype).split('.')[1]}"
 
 
 def check(row: Row, problem: Problem, direction: str, device: str) -> bool:
@@ -98,9 +118,9 @@ def main(device: str, action: str, *tables: str) -> int:
     rows = [row for table in tables for row in TABLES[table](small=device == "cpu")]
     short: list[str] = []
     if action == "targets":
-        rows = [row for row in rows if row.target]
-        act = partial(time_against_target, device=device, short=short)
-        print(f"{'microseconds, float16':34}    roikit    target     ratio")
+        rows = [row for row in rows if row.targets]
+        act = partial(time_targets, device=device, times={}, short=short)
+        print(f"{'microseconds':43}    roikit    target     ratio")
     if action == "time":
         act = partial(time, device=device, has_peer=has_torchvision())
         print(f"{'microseconds, float32':34}    roikit      copy  torchvision  speed-up")

@@ -33,8 +33,6 @@ pub struct Host {
     /// Runs torchvision's own kernel on a stack, by the operator's index. It gives a status for
     /// `throw`, and leaves the message with `roikit_torch_message`.
     pub run_original: Option<extern "C" fn(usize, *mut u64) -> i32>,
-    /// Whether results must be the same on every run, which those of `run_original` are not.
-    pub is_deterministic: Option<extern "C" fn() -> bool>,
 }
 
 pub static TORCH: RwLock<Option<&'static Torch>> = RwLock::new(None);

@@ -157,7 +157,12 @@ pub fn launch(
     }
     // Once freed, PyTorch's allocator reuses this memory only for later work on this stream.
     let bytes = [options.workspace_size as i64];
-    let workspace = (bytes[0] > 0).then(|| like.allocate("uint8", &bytes, false)).transpose()?;
+    let workspace = match (bytes[0] > 0).then(|| like.allocate("uint8", &bytes, false)).transpose()
+    {
+        Ok(workspace) => workspace,
+        // The pooling operators run without theirs. The others refuse, and write nothing.
+        Err(error) => return check(function(&options)).map_err(|_| error),
+    };
     options.workspace = workspace.as_ref().map_or(options.workspace, |each| each.view.data);
     check(function(&options))
 }

@@ -8,7 +8,7 @@ use std::ptr::{null, null_mut};
 use roikit::ffi::*;
 
 use crate::arguments::{Call, Value};
-use crate::direction::{Functions, defaults};
+use crate::direction::{Functions, View, defaults};
 use crate::error::{Result, fail};
 use crate::tensor::Tensor;
 
@@ -82,6 +82,25 @@ unsafe fn pooled<'a, P>(
     }
 }
 
+/// Binds the query for the optional workspace of a call that samples `map` point by point.
+///
+/// # Safety
+/// `map` is a view of `call`, and the result is only called with a writable size.
+unsafe fn map_copy(
+    map: View,
+    output_shape: &dyn Fn(*mut i64) -> Result<roikit_status>,
+) -> impl Fn(i32, *mut usize) -> roikit_status {
+    move |_, size| {
+        let mut shape = [0; 4];
+        match output_shape(shape.as_mut_ptr()) {
+            // SAFETY: the view is live, the shape has four sizes, and `size` is writable.
+            Ok(ROIKIT_OK) => unsafe { roikit_pooling_workspace_size(map, shape.as_ptr(), size) },
+            // The call itself says what is wrong.
+            _ => ROIKIT_OK,
+        }
+    }
+}
+
 pub fn roi_align(call: &mut Call) -> Result<Vec<Tensor>> {
     let modes = [("avg", ROIKIT_AVG), ("max", ROIKIT_MAX), ("onnx_max", ROIKIT_ONNX_MAX)];
     let names = ["input", "rois"];
@@ -97,14 +116,17 @@ pub fn roi_align(call: &mut Call) -> Result<Vec<Tensor>> {
         params.mode = call.choice("mode", &modes)?;
         params.rois_gradient = call.int("rois_gradient") as i32;
         let (p, backward) = (&params, roikit_roi_align_backward);
+        let output_shape = &pooled(call, names, roikit_roi_align_output_shape, p);
+        let query = map_copy(input, output_shape);
+        let samples_points = params.mode != ROIKIT_AVG || call.int("by_rois") != 0;
         let functions = Functions {
             learned: &names,
-            output_shape: &pooled(call, names, roikit_roi_align_output_shape, p),
+            output_shape,
             forward: &|output, options| roikit_roi_align(input, rois, p, output, WRITE, options),
             backward: &|grad, by, options| {
                 backward(grad, input, rois, p, by[0], WRITE, by[1], WRITE, options)
             },
-            workspace_size: None,
+            workspace_size: samples_points.then_some(&query),
         };
         functions.run(call)
     }
@@ -122,14 +144,16 @@ fn rotated(call: &mut Call) -> Result<Vec<Tensor>> {
         params.sampling_ratio = call.int("sampling_ratio");
         params.aligned = call.int("aligned");
         let p = &params;
+        let output_shape = &pooled(call, names, roikit_roi_align_rotated_output_shape, p);
+        let query = map_copy(input, output_shape);
         let functions = Functions {
             learned: &names,
-            output_shape: &pooled(call, names, roikit_roi_align_rotated_output_shape, p),
+            output_shape,
             forward: &|output, options| forward(input, rois, p, output, WRITE, options),
             backward: &|grad, by, options| {
                 backward(grad, input, rois, p, by[0], WRITE, by[1], WRITE, options)
             },
-            workspace_size: None,
+            workspace_size: call.has("input").then_some(&query),
         };
         functions.run(call)
     }
@@ -195,14 +219,16 @@ fn crop(call: &mut Call) -> Result<Vec<Tensor>> {
         params.method = call.choice("method", &methods)?;
         params.extrapolation_value = call.float("extrapolation_value");
         let (p, names) = (&params, ["image", "boxes"]);
+        let output_shape = &pooled(call, names, roikit_crop_and_resize_output_shape, p);
+        let query = map_copy(image, output_shape);
         let functions = Functions {
             learned: &names,
-            output_shape: &pooled(call, names, roikit_crop_and_resize_output_shape, p),
+            output_shape,
             forward: &|output, options| forward(image, boxes, indices, p, output, WRITE, options),
             backward: &|grad, by, options| {
                 backward(grad, image, boxes, indices, p, by[0], WRITE, by[1], WRITE, options)
             },
-            workspace_size: None,
+            workspace_size: (call.has("grad_output") && call.has("image")).then_some(&query),
         };
         functions.run(call)
     }
@@ -224,15 +250,18 @@ fn deform_pool(call: &mut Call) -> Result<Vec<Tensor>> {
         params.trans_std = call.float("trans_std");
         params.aligned = call.int("aligned");
         let (p, shape) = (&params, roikit_deform_psroi_pool_output_shape);
+        let output_shape = &pooled(call, ["input", "rois"], shape, p);
+        let query = map_copy(input, output_shape);
+        let samples_points = call.list("wanted").get(2).is_none_or(|offset| offset.int() != 0);
         let functions = Functions {
             learned: &names,
-            output_shape: &pooled(call, ["input", "rois"], shape, p),
+            output_shape,
             forward: &|output, options| forward(input, rois, offset, p, output, WRITE, options),
             backward: &|grad, by, options| {
                 let (w, [a, b, c]) = (WRITE, by.try_into().expect("one for each learned input"));
                 backward(grad, input, rois, offset, p, a, w, b, w, c, w, options)
             },
-            workspace_size: None,
+            workspace_size: samples_points.then_some(&query),
         };
         functions.run(call)
     }

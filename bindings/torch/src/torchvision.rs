@@ -62,17 +62,6 @@ fn check_dtypes(first: &str, call: &Call, others: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// The shapes on which torchvision's kernel was the faster on an H200: float32 NCHW maps with few
-/// boxes or channels, forward with few bins, and backward with many bins on a small map.
-fn is_slower_on_a_gpu(call: &Call, first: &Tensor, map: &[i64], bins: i64) -> bool {
-    let is_backward = call.has("grad_output");
-    let is_small =
-        if is_backward { bins > 4 && map[2].saturating_mul(map[3]) <= 1000 } else { bins <= 4 };
-    let loses = is_small || map[1] <= 4 || call.tensor("rois").shape()[0] <= 16;
-    let is_measured = !first.is_cpu() && first.dtype == "float32" && !first.is_channels_last();
-    is_measured && loses && host().is_deterministic.is_some_and(|is_on| !is_on())
-}
-
 /// A row of `rois` as torchvision reads it.
 struct Row {
     image: f64,
@@ -145,8 +134,6 @@ fn pool(call: &mut Call) -> Result<Vec<Tensor>> {
             return fatal(format!("output_size: is {size:?}, expected positive sizes"));
         }
         call.values.extend([("aligned", Value::Int(1)), ("position_sensitive", Value::Int(1))]);
-    } else if is_slower_on_a_gpu(call, call.tensor(first), &map, size[0].saturating_mul(size[1])) {
-        fail!(ROIKIT_UNSUPPORTED, "{first}: has a shape that is left to torchvision");
     }
     let result = operators::roi_align(call);
     // roikit takes a negative image for padding. With no elements to make, no box is looked at.

@@ -20,6 +20,7 @@ use crate::geometry::convolution::input::{BIAS, DATA, MASK, OFFSET, WEIGHT};
 use crate::gpu::abi::{self, Bounding, ConvBias, ConvScaling, DeformConvArgs, Rows, View, kernels};
 use crate::gpu::blas::Update;
 use crate::gpu::engines::team_blocks;
+use crate::gpu::packing;
 use crate::gpu::points::{self, Tensors};
 
 pub(crate) fn backward(conv: &DeformConv, call: &Backward, ordinal: u32) -> Result<()> {
@@ -106,7 +107,14 @@ impl Gradients<'_> {
         let tensor = View::input(self.call.grad_output());
         // SAFETY: the gradient has the chunk's pixels, and the layout has room for as many.
         unsafe {
-            launcher.copy(kernels::pack_pixels, *dtype, tensor, chunk.output_pixels(), at.products)
+            packing::copy(
+                &launcher.queue,
+                kernels::pack_pixels,
+                *dtype,
+                tensor,
+                chunk.output_pixels(),
+                at.products,
+            )
         }
     }
 
@@ -208,7 +216,14 @@ impl Gradients<'_> {
         match grad_data {
             // SAFETY: the checked gradient has the chunk's images, as have the layout's sums.
             Some(grad) if in_place.is_none() && part.end == conv.output_pixels() => unsafe {
-                launcher.copy(kernels::unpack_pixels, real, grad, map_pixels, sums.data)
+                packing::copy(
+                    &launcher.queue,
+                    kernels::unpack_pixels,
+                    real,
+                    grad,
+                    map_pixels,
+                    sums.data,
+                )
             },
             _ => Ok(()),
         }

@@ -10,6 +10,7 @@ use crate::geometry::convolution::input::{DATA, MASK, OFFSET};
 use crate::gpu::abi::{self, ConvBias, DeformConvArgs, Divisor, Kernel, View, kernels};
 use crate::gpu::blas::Matrices;
 use crate::gpu::engines::{team_blocks, team_lanes};
+use crate::gpu::packing;
 use crate::tensor::Tensor;
 
 /// Some whole images, or a part of one. Only [`Launcher::chunks`] makes one, so it lies within the
@@ -72,7 +73,16 @@ impl Chunk<'_> {
         }
         let data = View::input(call.input(DATA));
         // SAFETY: the map has the chunk's images, and the layout has room for as many.
-        unsafe { launcher.copy(kernels::pack_pixels, *dtype, data, self.map_pixels(), at.map) }
+        unsafe {
+            packing::copy(
+                &launcher.queue,
+                kernels::pack_pixels,
+                *dtype,
+                data,
+                self.map_pixels(),
+                at.map,
+            )
+        }
     }
 
     /// The sampled values or their gradients, with a column for each pixel.
@@ -176,14 +186,5 @@ impl Chunk<'_> {
         let blocks = team_blocks(args.slices as usize * conv.outputs, 1);
         // SAFETY: the kernel touches only what this function requires to exist.
         unsafe { queue.launch(kernel, *dtype, [blocks, 1], args) }
-    }
-}
-
-impl Divisor {
-    /// `value` is from 1 to 2^30.
-    fn new(value: usize) -> Self {
-        let shift = 31 + value.next_power_of_two().ilog2();
-        let multiplier = (1u64 << shift).div_ceil(value as u64);
-        Self { multiplier, value: value as i32, shift: shift as i32 }
     }
 }

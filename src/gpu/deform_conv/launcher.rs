@@ -8,7 +8,7 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::geometry::convolution::DeformConv;
 use crate::geometry::convolution::input::{DATA, WEIGHT};
-use crate::gpu::abi::{self, Clearing, ConvWeights, Kernel, Packing, View, kernels};
+use crate::gpu::abi::{self, Clearing, ConvWeights, Kernel, View, kernels};
 use crate::gpu::blas::{Blas, Matrices, Update};
 use crate::gpu::driver::Queue;
 use crate::gpu::engines::team_blocks;
@@ -94,27 +94,6 @@ impl<'a> Launcher<'a> {
         let blocks = team_blocks(self.call.input(WEIGHT).len(), 1);
         let args = ConvWeights { tensor, packed, run: self.at.run as i64 };
         // SAFETY: the kernel touches each weight and its place in `packed`, which both exist.
-        unsafe { self.queue.launch(kernel, dtype, [blocks, 1], args) }
-    }
-
-    /// Copies some pixels of a tensor, in the kernel's direction.
-    ///
-    /// # Safety
-    /// `tensor` has these pixels, `packed` has room for all their channels in `dtype`, and whichever
-    /// the kernel writes is writable. A tensor that is packed has that dtype too.
-    pub unsafe fn copy(
-        &self,
-        kernel: Kernel<Packing>,
-        dtype: DType,
-        tensor: View,
-        pixels: Range<usize>,
-        packed: u64,
-    ) -> Result<()> {
-        let slabs = tensor.dims()[1].div_ceil(abi::PACK_SLAB_BYTES / dtype.accumulator().size());
-        let blocks = pixels.len().div_ceil(abi::SLOTS) * slabs;
-        let args =
-            Packing { tensor, packed, first: pixels.start as i64, count: pixels.len() as i64 };
-        // SAFETY: the kernel touches these pixels and their places in `packed`, which both exist.
         unsafe { self.queue.launch(kernel, dtype, [blocks, 1], args) }
     }
 

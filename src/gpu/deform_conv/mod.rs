@@ -15,6 +15,7 @@ use self::launcher::Launcher;
 use self::layout::Layout;
 use super::abi::{View, kernels};
 use super::blas::Update;
+use super::packing;
 use crate::checker::Forward;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -55,7 +56,14 @@ pub(crate) fn forward(conv: &DeformConv, call: &Forward, ordinal: u32) -> Result
             }
             launcher.multiply([weights, chunk.columns(), chunk.products(products)], update)?;
             if in_place.is_none() {
-                launcher.copy(kernels::unpack_pixels, launcher.dtype, output, pixels, products)?;
+                packing::copy(
+                    &launcher.queue,
+                    kernels::unpack_pixels,
+                    launcher.dtype,
+                    output,
+                    pixels,
+                    products,
+                )?;
             }
         }
     }

@@ -11,16 +11,14 @@ use crate::cpu;
 use crate::dtype::DType;
 use crate::error::{Result, fail};
 use crate::geometry::rois::Rois;
-use crate::gpu::abi::{DeformPoolArgs, LARGE_BINS, SMALL_BINS, TABLED_BIN_SIZE, View, kernels};
-use crate::gpu::{self, GatherKernels, Plan, Queue};
+use crate::gpu::abi::{DeformPoolArgs, View, kernels};
+use crate::gpu::{self, GatherKernels, Plan, Queue, ScatterKernels};
 use crate::options::Options;
 use crate::tensor::{Tensor, TensorMut};
 
 /// Places among the inputs.
 const ROIS: usize = 1;
 const OFFSET: usize = 2;
-/// A box spans at most this many pixels, as its coordinates are within 2^24.
-const MAX_ADAPTIVE_SAMPLES: usize = 1 << 25;
 
 /// No default suits every model, and with 0 the offsets would do nothing and never learn.
 pub(crate) const UNSET_TRANS_STD: f64 = -1.0;
@@ -201,25 +199,16 @@ impl Operator for DeformPsroiPoolParams {
         let queue = &Queue::open(ordinal, call.options())?;
         let classes = count_classes(call.optional(OFFSET));
         let plan = Plan::forward(call, self.group_size.pow(2))?.deformable(classes);
-        // Each launch's boxes, and the most samples along a side of their bins.
-        let launches: &[_] = match self.sample_per_part {
-            0 => &[(SMALL_BINS, TABLED_BIN_SIZE), (LARGE_BINS, MAX_ADAPTIVE_SAMPLES)],
-            fixed => &[(0, fixed)],
+        let plan = plan.packed(queue, call)?;
+        let kernels = GatherKernels {
+            by_vectors: kernels::deform_pool_gather_vectors,
+            by_elements: kernels::deform_pool_gather_elements,
+            by_quads: kernels::deform_pool_gather_quads,
         };
-        for &(boxes, samples) in launches {
-            let kernels = GatherKernels {
-                by_vectors: kernels::deform_pool_gather_vectors,
-                by_quads: kernels::deform_pool_gather_quads,
-                untabled: kernels::deform_pool_gather_untabled,
-            };
-            let (nan_bins, boxes) = (self.aligned.into(), boxes as i32);
-            let args =
-                |pooling| DeformPoolArgs { nan_bins, boxes, ..self.kernel_args(call, pooling) };
-            // SAFETY: the call was checked, so the classes divide the channels and the offsets. No
-            // bin that the launch takes has more than `samples` a side.
-            unsafe { plan.gather(queue, kernels, samples, args) }?;
-        }
-        Ok(())
+        let nan_bins = self.aligned.into();
+        let args = |pooling| DeformPoolArgs { nan_bins, ..self.kernel_args(call, pooling) };
+        // SAFETY: the call was checked, so the classes divide the channels and the offsets.
+        unsafe { plan.gather(queue, kernels, self.sample_per_part, args) }
     }
 
     fn backward_gpu(&self, call: &Backward, ordinal: u32) -> Result<()> {
@@ -229,11 +218,15 @@ impl Operator for DeformPsroiPoolParams {
         let args = |pooling| self.kernel_args(call, pooling);
         if let Some(grad_data) = call.gradient(FEATURES) {
             let plan = Plan::backward(call, grad_data, phases)?.deformable(classes);
+            let kernels = ScatterKernels {
+                by_channels: kernels::deform_pool_scatter,
+                by_pixels: kernels::deform_pool_scatter_pixels,
+            };
             // SAFETY: the call was checked, so the classes divide the channels and the offsets.
-            unsafe { plan.scatter(queue, kernels::deform_pool_scatter, args) }?;
+            unsafe { plan.scatter_separable(queue, kernels, args) }?;
         }
         if let Some(grad_offset) = call.gradient(OFFSET) {
-            let plan = Plan::coordinates(call, phases)?.deformable(classes);
+            let plan = Plan::coordinates(call, phases)?.deformable(classes).packed(queue, call)?;
             // SAFETY: the call was checked, so the gradient has the shape of the offsets.
             unsafe {
                 plan.coordinate_gradient(

@@ -11,6 +11,7 @@
 #define DEVICE inline
 #define UNROLL
 #define UNROLL_BY_4
+#define UNROLL_BY_8
 #define NO_UNROLL
 #define BLOCK_SHARED(Type, name) Type& name = *static_cast<Type*>(stand_in::shared(sizeof(Type)))
 
@@ -23,23 +24,38 @@ using stand_in::blockIdx;
 using stand_in::gridDim;
 using stand_in::threadIdx;
 
+inline uint32_t thread_index() { return threadIdx.x; }
+
 struct uint4 {
   uint32_t x, y, z, w;
 };
 
-inline uint4 load_vector(const void* from) {
-  if (reinterpret_cast<uintptr_t>(from) % sizeof(uint4) != 0) stand_in::misaligned();
-  uint4 vector;
+struct uint2 {
+  uint32_t x, y;
+};
+
+template <class Vector = uint4>
+inline Vector load_vector(const void* from) {
+  if (reinterpret_cast<uintptr_t>(from) % sizeof(Vector) != 0) stand_in::misaligned();
+  Vector vector;
   memcpy(&vector, from, sizeof vector);
   return vector;
 }
+
+inline uint2 load_half_vector(const void* from) { return load_vector<uint2>(from); }
 
 inline uint4 load_vector_if(bool wanted, uint64_t first, int index, int step) {
   return wanted ? load_vector(reinterpret_cast<void*>(first + int64_t(index) * step)) : uint4{};
 }
 
-inline void store_vector(void* to, uint4 vector) {
-  if (reinterpret_cast<uintptr_t>(to) % sizeof(uint4) != 0) stand_in::misaligned();
+template <class T>
+inline T load_if(bool wanted, const T* from) {
+  return wanted ? *from : T();
+}
+
+template <class Vector>
+inline void store_vector(void* to, Vector vector) {
+  if (reinterpret_cast<uintptr_t>(to) % sizeof(Vector) != 0) stand_in::misaligned();
   memcpy(to, &vector, sizeof vector);
 }
 
@@ -76,10 +92,6 @@ inline void fma_if(bool wanted, Real a, Real b, Real& sum) {
 // Only one thread runs at a time.
 inline void atomic_max(uint32_t* at, uint32_t value) {
   if (value > *at) *at = value;
-}
-
-inline void atomic_min(uint32_t* at, uint32_t value) {
-  if (value < *at) *at = value;
 }
 
 inline void atomic_add(uint32_t* at, uint32_t value) { *at += value; }

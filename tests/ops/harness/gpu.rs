@@ -169,6 +169,11 @@ pub enum Altered {
     /// Lends this many bytes less than is asked for.
     ShortBy(usize),
     AllowingTf32,
+    /// Lends this many bytes unasked, and checks whether the call writes to them.
+    Lending {
+        bytes: usize,
+        is_used: bool,
+    },
 }
 
 impl Target for Altered {
@@ -186,6 +191,18 @@ impl Target for Altered {
         match *self {
             Self::ShortBy(bytes) => {
                 Gpu::Bare.run_in(workspace.saturating_sub(bytes), inputs, outputs, body)
+            }
+            Self::Lending { bytes, is_used } => {
+                let _home = Gpu::Bare.home();
+                let mut values = vec![0xff_u8; bytes];
+                let lent = Memory::of(&values, null_mut());
+                let outcome = Gpu::Bare.run(inputs, outputs, &|inputs, outputs, options| {
+                    // SAFETY: the memory outlives the wait below, and is this call's alone.
+                    body(inputs, outputs, &unsafe { options.workspace(lent.address(), bytes) })
+                });
+                lent.read(0, &mut values, null_mut());
+                assert_eq!(values.iter().any(|&byte| byte != 0xff), is_used, "{self:?}");
+                outcome
             }
             Self::AllowingTf32 => {
                 Gpu::Bare.run_in(workspace, inputs, outputs, &|inputs, outputs, options| {

@@ -95,8 +95,11 @@ mod gpu {
     #[test]
     #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
     fn quick_bits_are_the_same_in_every_layout_and_in_a_graph() {
-        let case = Case::scattered([1, 12, 5, 9], 5, pooled([2, 3]));
-        gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
+        // Part of a warp takes a box, and then a whole block does.
+        for (channels, bins) in [(12, [2, 3]), (36, [7, 7])] {
+            let case = Case::scattered([1, channels, 5, 9], 9, pooled(bins));
+            gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
+        }
     }
 
     #[test]

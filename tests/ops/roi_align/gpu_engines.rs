@@ -9,9 +9,9 @@ use crate::harness::gpu::Gpu;
 use crate::harness::{Array, Call, Plan, Rng, gpu_checks};
 
 /// Of 300 boxes, 40% are rows of zeros and 40% straddle two tiles at the edge of the last image,
-/// one of them partial. The map is too large for a thread to each pixel.
+/// one of them partial. Each crowd is nearly as many candidates as a survey lists.
 pub(super) fn crowded(params: RoiAlignParams) -> Case {
-    let mut case = Case::scattered([2, 20, 43, 51], 300, params);
+    let mut case = Case::scattered([2, 20, 123, 51], 300, params);
     let mut rng = Rng(15);
     for (index, row) in case.rois.values.chunks_mut(5).enumerate() {
         if index % 5 < 2 {
@@ -25,7 +25,7 @@ pub(super) fn crowded(params: RoiAlignParams) -> Case {
     Case { rois: case.rois.cast(F32), ..case }
 }
 
-/// More boxes than a chunk, more bins on a tile than a batch, and more slabs than splits.
+/// More boxes than a survey lists, more bins on a tile than a queue holds, and a partial slab.
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn quick_many_boxes_and_none_match_the_oracle() {
@@ -39,13 +39,6 @@ fn quick_many_boxes_and_none_match_the_oracle() {
 
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
-fn quick_crowded_tiles_match_the_oracle() {
-    let case = crowded(RoiAlignParams::new([7, 7]).sampling_ratio(1));
-    Call::both(&case, F32)[1].check(&Gpu::Bare, Plan::NCHW);
-}
-
-#[test]
-#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn crowded_tiles_are_added_to_once_and_have_the_same_bits_in_every_layout() {
     let case = crowded(RoiAlignParams::new([9, 10]).aligned(true).sampling_ratio(1));
     gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
@@ -54,25 +47,23 @@ fn crowded_tiles_are_added_to_once_and_have_the_same_bits_in_every_layout() {
     }
 }
 
-/// There are more strips of channels than helpers.
+/// A task's first survey is of all its tiles. The 9,000 rows are more than it searches at once: in
+/// one case they fill its list many times over, and in the other most are padding, and fit.
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
-fn a_crowded_tile_may_have_many_channels() {
-    let case = Case::new([1, 264, 17, 17], &[[0.0; 5]; 100], RoiAlignParams::new([7, 7]));
-    Call::both(&case, F32)[1].check(&Gpu::Bare, Plan::NHWC);
-}
-
-/// A survey lists up to 512 boxes, and the rest are read again for each tile.
-#[test]
-#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
-fn a_block_may_have_more_boxes_than_its_survey_lists() {
-    for channels in [2, 17] {
-        let case = Case::scattered([1, channels, 17, 17], 1500, RoiAlignParams::new([1, 1]));
-        Call::both(&case, F32)[1].check(&Gpu::Bare, Plan::NCHW);
+fn a_task_may_have_more_boxes_than_its_survey_lists() {
+    for (channels, dtype, every) in [(2, F32, 1), (17, F64, 9), (17, F32, 1), (17, F32, 101)] {
+        let mut case = Case::scattered([2, channels, 170, 20], 9000, RoiAlignParams::new([1, 1]));
+        for (index, row) in case.rois.values.chunks_mut(5).enumerate() {
+            row[4] = row[2] + 3.0;
+            row[0] = if index % every == 0 { row[0] } else { -1.0 };
+        }
+        case.rois = case.rois.cast(F32);
+        Call::both(&case, dtype)[1].check(&Gpu::Bare, Plan::NHWC);
     }
 }
 
-/// Each task takes several tiles, over the ends of rows, and the images' boxes are interleaved.
+/// Each task takes several tiles, and the images' boxes are interleaved.
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn a_large_batch_matches_the_oracle() {
@@ -80,36 +71,55 @@ fn a_large_batch_matches_the_oracle() {
     Call::both(&case, F32)[1].check(&Gpu::Bare, Plan::NCHW);
 }
 
-/// The maps are the sizes for tiles of 4, 8 and 16 pixels, and a box has several pieces each way.
+/// The channels are few, or too many for that but on a small map under many bins.
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
-fn few_channels_match_the_oracle_on_every_size_of_tile() {
+fn a_thread_for_each_pixel_matches_the_oracle() {
     let params = RoiAlignParams::new([19, 11]).sampling_ratio(2);
-    for shape in [[1, 5, 13, 10], [1, 5, 59, 61], [1, 5, 115, 117]] {
-        gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&Case::scattered(
-            shape, 16, params,
-        ));
+    for shape in [[1, 5, 13, 10], [1, 5, 115, 117], [1, 22, 13, 18]] {
+        let case = Case::scattered(shape, 16, params);
+        gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
     }
 }
 
+/// Between them, the counts and the layouts take each forward strategy, with a last strip or vector
+/// that is not whole. The bins have from one tap to several groups along each axis.
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
-fn few_channels_have_the_bits_that_they_have_among_many() {
-    let params = RoiAlignParams::new([17, 19]).sampling_ratio(3);
-    let many = Case::scattered([1, 8, 40, 50], 16, params);
-    let few = Case { shape: [1, 3, 40, 50], ..many.clone() };
-    let [tabled, _] = Call::both(&many, F32);
-    let data = Array::from_fn(F32, &few.shape, |i| tabled.inputs[0].values[i]);
-    let [untabled, _] = Call::both_from(&few, vec![data, few.rois.clone()]);
-    let [of_many, of_few] =
-        [tabled, untabled].map(|call| call.check(&Gpu::Bare, Plan::NCHW).remove(0).values);
-    let bins = 17 * 19;
-    for (all, first) in of_many.chunks(8 * bins).zip(of_few.chunks(3 * bins)) {
-        assert_eq!(all[..3 * bins], *first);
+fn some_channels_have_the_bits_that_they_have_among_more() {
+    for params in [RoiAlignParams::new([17, 19]).sampling_ratio(3), RoiAlignParams::new([3, 2])] {
+        let all = Case::scattered([1, 24, 40, 50], 16, params);
+        let [whole, _] = Call::both(&all, F32);
+        let of_all = whole.check(&Gpu::Bare, Plan::NHWC).remove(0).values;
+        for channels in [3, 8, 21] {
+            let some = Case { shape: [1, channels, 40, 50], ..all.clone() };
+            let data = Array::from_fn(F32, &some.shape, |i| whole.inputs[0].values[i]);
+            let [part, _] = Call::both_from(&some, vec![data, some.rois.clone()]);
+            for plan in [Plan::NCHW, Plan::NHWC] {
+                let of_some = part.check(&Gpu::Bare, plan).remove(0).values;
+                let boxes =
+                    of_all.chunks(of_all.len() / 16).zip(of_some.chunks(of_some.len() / 16));
+                boxes.for_each(|(all, some)| assert_eq!(all[..some.len()], *some));
+            }
+        }
     }
 }
 
-/// These bins have 140 taps. A row of 64 has room for 27 each, and a row of 8 for 195.
+/// Half of the least denormal rounds to -0, which the taps that fill up a group must not change.
+#[test]
+#[ignore = "needs a GPU, or the stand-in: make test-cuda"]
+fn a_sum_that_underflows_has_the_same_sign_in_every_layout() {
+    let params = RoiAlignParams::new([1, 1]).sampling_ratio(1);
+    let case = Case::new([1, 8, 3, 3], &[[0.0, 0.0, 1.0, 2.0]], params);
+    let data = Array::full(F32, &case.shape, -f64::from(f32::from_bits(1)));
+    let [forward, _] = Call::both_from(&case, vec![data, case.rois.clone()]);
+    for plan in [Plan::NCHW, Plan::NHWC] {
+        let output = forward.run(&Gpu::Bare, plan).remove(0);
+        output.assert_same_bits(&Array::full(F32, &output.shape, -0.0), &plan);
+    }
+}
+
+/// These bins have 140 taps. A run of 15 has room for 128 each, and one of 4 for over 400.
 #[test]
 #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
 fn taps_that_overflow_the_table_give_the_same_bits() {
@@ -119,11 +129,9 @@ fn taps_that_overflow_the_table_give_the_same_bits() {
         Call::both(&case, F32)[0].check(&Gpu::Bare, plan).remove(0).values
     };
     for plan in [Plan::NCHW, Plan::NHWC] {
-        assert_eq!(run(64, plan)[..8], run(8, plan)[..8]);
+        assert_eq!(run(60, plan)[..4], run(4, plan)[..4]);
     }
-    let whole = [[0.0, -3.0, -2.0, 150.0, 141.0]];
-    check_both(
-        &Case::new([1, 4, 140, 150], &whole, RoiAlignParams::new([8, 8])),
-        &[Plan::NCHW, Plan::NHWC],
-    );
+    let whole = [[0.0, -3.0, -2.0, 1500.0, 41.0]];
+    let case = Case::new([1, 4, 40, 1500], &whole, RoiAlignParams::new([8, 8]));
+    check_both(&case, &[Plan::NCHW, Plan::NHWC]);
 }

@@ -172,7 +172,7 @@ mod gpu {
     #[test]
     #[ignore = "needs a GPU, or the stand-in: make test-cuda"]
     fn quick_bits_are_the_same_in_every_layout_and_in_a_graph() {
-        let case = Case::scattered([1, 36, 5, 9], 9, RoiAlignParams::new([4, 5]).mode(Max));
+        let case = Case::scattered([1, 36, 37, 9], 30, RoiAlignParams::new([4, 5]).mode(Max));
         gpu_checks::bits_are_the_same_in_every_layout_and_in_a_graph(&case);
     }
 

@@ -143,11 +143,6 @@ def _allows_tf32() -> bool:
     return bool(matmul.fp32_precision == "tf32" if IS_NATIVE else matmul.allow_tf32)
 
 
-def _must_compute() -> bool:
-    has_original = "CUDA" in originals.get("torchvision::roi_align", {})
-    return torch.are_deterministic_algorithms_enabled() or not has_original
-
-
 def find(name: bytes) -> int | None:
     """A symbol, in the loader's own order: global ones, then the libraries that PyTorch links."""
     scopes = (c.CDLL(None), c.CDLL(torch._C.__file__))
@@ -165,7 +160,6 @@ _CALLBACKS: Any = [
         _on_handle(_fill),
         _on_handle(lambda tensor, _: reuse_memory(tensor)),
         _run_original,
-        lambda *_: _must_compute(),
     ]
 ]
 _host = c.CDLL(bundled("libroikit_python_host.so"))
