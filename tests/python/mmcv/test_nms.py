@@ -25,7 +25,15 @@ CALLS = [
     ("nms", BOXES.numpy(), SCORES.numpy(), 0.3),
     ("nms", TIGHT, SCORES[:2], 0.3),
     ("nms", BOXES[:0], SCORES[:0], 0.3),
+    ("nms", BOXES, (50 * SCORES).sort().indices, 0.3),
+    ("nms", BOXES, SCORES, math.nan),
+    ("nms", BOXES[:0].long(), SCORES[:0].long(), 0.3),
+    # In float16 the second score is the threshold itself, and in float32 it is above.
+    ("nms", TIGHT, torch.tensor([0.9, 0.3]).half(), 0.5, 0, 0.3),
     ("soft_nms", BOXES, SCORES),
+    ("soft_nms", BOXES, SCORES[:, None]),
+    ("soft_nms", BOXES, SCORES, math.nan),
+    ("soft_nms", BOXES[:0].long(), SCORES[:0].long()),
     ("soft_nms", BOXES, SCORES, 0.2, 0.5, 0.05, "naive", 1),
     ("soft_nms", BOXES, SCORES, 0.2, 0.3, 0.05, "gaussian"),
     ("soft_nms", BOXES[:0], SCORES[:0]),
@@ -36,6 +44,7 @@ CALLS = [
     ("box_iou_rotated", TURNED[:20], TURNED[20:], "iof", True, False),
     ("box_iou_rotated", torch.cat([TURNED, BOXES], 1)[:9], TURNED[9:20]),
     ("box_iou_rotated", TURNED[:0], TURNED),
+    ("box_iou_rotated", TURNED[:20, None], TURNED[20:50, None]),
 ]
 
 
@@ -49,6 +58,14 @@ def test_a_function_has_the_results_of_mmcvs_kernel(case, on_mmcv):
             got = each(*args)
         assert calls == {name: 1}
         torch.testing.assert_close(got, on_mmcv(function, *args))
+
+
+def test_batched_soft_nms_takes_numpy_scores():
+    args = (CLASSES, {"type": "soft_nms"})
+    with library_calls() as calls:
+        got = ops.batched_nms(BOXES.round(), SCORES.numpy(), *args)
+    assert calls == {"soft_nms": 1}
+    torch.testing.assert_close(got, ops.batched_nms(BOXES.round(), SCORES, *args))
 
 
 @pytest.mark.parametrize(

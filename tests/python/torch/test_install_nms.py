@@ -71,6 +71,8 @@ def test_autocast(classes):
     "args",
     [
         (BOXES.half(), SCORES.half()),
+        (BOXES.half(), SCORES),
+        (BOXES.bfloat16(), SCORES),
         (BOXES.long(), SCORES.long()),
         (BOXES, SCORES.double()),
         (BOXES[:, :3], SCORES),

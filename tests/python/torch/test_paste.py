@@ -1,5 +1,7 @@
 """`roikit.torch.paste_masks`, and torchvision's pasting under `install`."""
 
+import pickle
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -217,3 +219,8 @@ def test_a_mask_rcnn_pastes_on_roikit_until_uninstall():
     expected, calls = masks()
     assert expected.any() and not calls
     assert_same(got, expected, 1e-9)
+
+
+def test_torchvisions_function_pickles_under_both_its_names(paste):
+    for module in (roi_heads, transform):
+        assert pickle.loads(pickle.dumps(module.paste_masks_in_image)) is paste

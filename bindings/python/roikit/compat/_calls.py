@@ -56,7 +56,18 @@ def require_shape(tensor: torch.Tensor, shape: tuple[int, ...], name: str) -> No
 
 def rotated_rows(boxes: torch.Tensor) -> torch.Tensor:
     """The hosts' kernels for rotated boxes read five numbers of a row, which may have more."""
-    return boxes[:, :5] if boxes.dim() == 2 and boxes.shape[1] > 5 else boxes
+    rows = boxes.flatten(1) if boxes.dim() > 2 else boxes
+    return rows[:, :5] if rows.dim() == 2 and rows.shape[1] > 5 else rows
+
+
+def score_list(scores: torch.Tensor) -> torch.Tensor:
+    """The hosts' kernels for NMS take a column of scores too."""
+    return scores[:, 0] if scores.dim() == 2 and scores.shape[1] == 1 else scores
+
+
+def without_nan(iou_threshold: float) -> float:
+    """No IoU passes a threshold of NaN, and none passes 2."""
+    return 2.0 if iou_threshold != iou_threshold else iou_threshold
 
 
 def _has_no_alias(tensor: torch.Tensor) -> bool:

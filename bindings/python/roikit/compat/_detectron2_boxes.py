@@ -9,13 +9,14 @@ import torch
 
 from ..torch import _boxes, _boxes_hosts
 from ..torch._boxes_hosts import REFUSALS, as_classes
-from ._calls import is_eager_and_served, rotated_rows, runtime_errors
+from ._calls import is_eager_and_served, rotated_rows, runtime_errors, score_list, without_nan
 
 
 def _keep_rotated(
     boxes: torch.Tensor, scores: torch.Tensor, iou_threshold: float, classes: Any = None
 ) -> torch.Tensor:
     """Only detectron2's kernel for the CPU drops a box whose IoU equals the threshold."""
+    scores, iou_threshold = score_list(scores), without_nan(iou_threshold)
     return _boxes.nms_rotated(boxes, scores, iou_threshold, classes=classes, inclusive=boxes.is_cpu)
 
 

@@ -25,6 +25,7 @@ from ._replacing import standing_in
 from ._roi_align import roi_align
 
 _NAMES = [each.name for each in _layer.SCHEMAS if each.name.startswith("torchvision::")]
+_NMS = "torchvision::nms"
 _KEYS = {"CPU": DispatchKey.CPU, "CUDA": DispatchKey.CUDA}
 _DEVICE_KEYS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 _AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
@@ -53,7 +54,8 @@ def _run_original(name: str, kernel: Callable[..., Any], keys: Any, *args: Any) 
     """A call that the layer has left to torchvision, which takes no half map among float32."""
     if "backward" in name and args[0].is_cuda:
         _alert(name)
-    if args[0].dtype in _HALVES and torch.float32 in [getattr(e, "dtype", 0) for e in args[1:3]]:
+    is_half_map = name != _NMS and args[0].dtype in _HALVES
+    if is_half_map and torch.float32 in [getattr(each, "dtype", 0) for each in args[1:3]]:
         return _with_dtype(kernel(keys, *map(_widened, args)), args[0].dtype)
     return kernel(keys, *args)
 
@@ -107,16 +109,18 @@ def _batched_nms(original: Any, boxes: torch.Tensor, *args: Any) -> Any:
     return original(boxes, *args)
 
 
-def _wrap(module: str, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrap(module: str, name: str, wrapper: Callable[..., Any], *importers: str) -> None:
     """Until `uninstall`, call `wrapper` with a module's function and its arguments."""
-    owner = sys.modules[module]
-    original = getattr(owner, name)
+    original = getattr(sys.modules[module], name)
 
     def positional(original: Any, *args: Any, **options: Any) -> Any:
         return original(*args, **options) if options else wrapper(original, *args)
 
-    setattr(owner, name, standing_in(original, positional))
-    _undo.callback(setattr, owner, name, original)
+    wrapped = standing_in(original, positional)
+    for owner in [sys.modules[each] for each in (module, *importers)]:
+        if getattr(owner, name) is original:
+            setattr(owner, name, wrapped)
+            _undo.callback(setattr, owner, name, original)
 
 
 def _serve(library: torch.library.Library, name: str) -> None:
@@ -128,7 +132,7 @@ def _serve(library: torch.library.Library, name: str) -> None:
             kernel = get(op, device).call_boxed if get else op.redispatch
             keys = DispatchKeySet(_KEYS[device])
             originals[device] = functools.partial(_run_original, name, kernel, keys)
-        if "backward" not in name and name != "torchvision::nms":  # Its own rule suits it.
+        if "backward" not in name and name != _NMS:  # Its own rule suits it.
             rule = torch.compiler.disable(functools.partial(_autocast, op))
             options = {"allow_override": True} if _layer.IS_NATIVE else {}
             library.impl(op, rule, f"Autocast{device}", **options)
@@ -164,9 +168,11 @@ def install(cuda: bool = True) -> None:
     # `batched_nms` ends in one of these, under whatever name a program has imported it.
     _wrap("torchvision.ops.boxes", "_batched_nms_coordinate_trick", _batched_nms)
     _wrap("torchvision.ops.boxes", "_batched_nms_vanilla", _batched_nms)
-    for module in ("roi_heads", "transform"):  # The second imports it from the first.
-        paste = functools.partial(paste_for_torchvision, _is_served)
-        _wrap(f"torchvision.models.detection.{module}", "paste_masks_in_image", paste)
+    models, paste = (
+        "torchvision.models.detection",
+        functools.partial(paste_for_torchvision, _is_served),
+    )
+    _wrap(f"{models}.roi_heads", "paste_masks_in_image", paste, f"{models}.transform")
     if cuda:  # In deterministic mode, torchvision would avoid its CUDA kernels or refuse them.
         _wrap("torchvision.ops.roi_align", "_roi_align", _deterministic_roi_align)
         _wrap("torch._prims_common", "alert_not_deterministic", _alert_unless_served)

@@ -9,15 +9,22 @@ import torch
 from ...torch import _boxes
 from ...torch._arguments import is_eager
 from ...torch._boxes_hosts import in_float32
-from .._calls import rotated_rows, write
+from .._calls import rotated_rows, score_list, without_nan, write
 
 # In the order of mmcv's codes.
 _METHODS = {"naive": "hard", "linear": "linear", "gaussian": "gaussian"}
 
 
+def _typed(rows: torch.Tensor) -> torch.Tensor:
+    """mmcv's kernels return before they look at the dtype of no boxes."""
+    return rows if rows.numel() else rows.float()
+
+
 def nms(boxes: torch.Tensor, scores: torch.Tensor, iou_threshold: float, offset: int) -> Any:
     if is_eager(boxes):
-        return _boxes.nms(boxes, scores, in_float32(iou_threshold), offset=bool(offset))
+        ranks = scores if scores.is_floating_point() else scores.double()  # They are only sorted.
+        threshold = in_float32(without_nan(iou_threshold))
+        return _boxes.nms(_typed(boxes), ranks, threshold, offset=bool(offset))
     # A graph gets torchvision's operator, which exporters know.
     import torchvision.ops
 
@@ -41,8 +48,8 @@ def keep_soft(
         raise TypeError(f"boxes: expected floating point, got {boxes.dtype}")
     kept, lowered = _boxes.soft_nms(
         boxes.cpu(),
-        scores.cpu(),
-        iou_threshold,
+        score_list(scores).cpu(),
+        without_nan(iou_threshold),
         method=_METHODS.get(method, ""),
         sigma=sigma,
         min_score=min_score,
@@ -64,7 +71,7 @@ def softnms(
 ) -> torch.Tensor:
     """The first rows of `dets` get the kept boxes, each with its lowered score."""
     settings = (iou_threshold, sigma, min_score, list(_METHODS)[method], bool(offset))
-    kept, lowered = keep_soft(boxes, scores, None, *settings)
+    kept, lowered = keep_soft(_typed(boxes), _typed(scores), None, *settings)
     dets[: kept.shape[0]] = torch.cat([boxes.index_select(0, kept), lowered.unsqueeze(1)], 1)
     return kept
 
@@ -73,7 +80,7 @@ def keep_rotated(
     boxes: torch.Tensor, scores: torch.Tensor, iou_threshold: float, **options: Any
 ) -> torch.Tensor:
     """Only mmcv's kernel for the CPU drops a box whose IoU equals the threshold."""
-    threshold = in_float32(iou_threshold)
+    threshold = in_float32(without_nan(iou_threshold))
     return _boxes.nms_rotated(
         rotated_rows(boxes), scores, threshold, inclusive=boxes.is_cpu, radians=True, **options
     )

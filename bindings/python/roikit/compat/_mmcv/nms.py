@@ -31,14 +31,17 @@ def _upright(
     score_threshold: float = 0,
     max_num: int = -1,
 ) -> tuple[Tensor, Tensor]:
-    lowest = score_threshold if scores.dtype == torch.float64 else in_float32(score_threshold)
+    # mmcv compares in the dtype of the scores.
+    lowest = (
+        torch.tensor(score_threshold, dtype=scores.dtype).item() if score_threshold > 0 else None
+    )
     kept = _boxes.nms(
         boxes,
         scores,
         in_float32(iou_threshold),
         classes=classes,
         limit=max_num if max_num > 0 else None,
-        score_threshold=lowest if score_threshold > 0 else None,
+        score_threshold=lowest,
         offset=offset,
     )
     return kept, scores.index_select(0, kept)
@@ -83,7 +86,7 @@ def _batched_nms(
     nms_cfg: dict[str, Any] | None,
     class_agnostic: bool = False,
 ) -> Any:
-    if nms_cfg is not None and is_eager_and_served(boxes) and boxes.shape[0] > 0:
+    if nms_cfg is not None and is_eager_and_served(boxes) and is_eager(scores) and len(boxes):
         options = dict(nms_cfg)
         select = _TYPES.get(options.pop("type", "nms"))
         # From this many boxes mmcv loops over the classes, even if it was told to ignore them.
