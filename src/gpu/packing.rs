@@ -40,7 +40,7 @@ pub(crate) fn workspace_size(map: &Tensor, pooled: [usize; 4]) -> Result<usize> 
     let vector = abi::VECTOR_BYTES / dtype.size();
     let pays = map.device() != Device::Cpu
         && dtype.is_float()
-        && map.len() != 0
+        && !map.is_empty()
         // A position-sensitive bin's channels would lie apart in the copy too.
         && channels == view.dims()[1]
         && channels.is_multiple_of(vector)

@@ -76,6 +76,7 @@ template <class T>
 void views(bool nhwc) {
   Problem<T> p(nhwc);
   CHECK(roikit::roi_align_output_shape(p.data().shape(), 1, p.params) == p.output().shape());
+  CHECK(roikit::pooling_workspace_size(p.data(), p.output().shape()) == 0);
   roikit::roi_align_backward(p.output(), {}, p.rois(), p.params, accumulate(p.grad_data()));
   CHECK(p.gradient_is_right(7));
   T grad_box[5] = {7, 7, 7, 7, 7};

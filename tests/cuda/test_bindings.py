@@ -436,6 +436,15 @@ def test_mxnet_pools_with_offsets(driver, stream):
     operator.check(driver, inputs, pooled, [grads["data"], 0 * ROIS, grads["offset"]])
 
 
+@pytest.mark.parametrize(("mode", "loans"), [("avg", 0), ("max", 2)])
+def test_mxnet_lends_room_for_a_copy_of_the_map(driver, stream, mode, loans):
+    pooled = roikit.roi_align(DATA, ROIS, 7, mode=mode)
+    grad = roikit.roi_align_backward(pooled, ROIS, DATA.shape, data=DATA, mode=mode)
+    operator = MxnetOperator("ROIAlign", stream, pooled_size=(7, 7), mode=mode)
+    operator.check(driver, [DATA, ROIS], pooled, [grad, 0 * ROIS])
+    assert [each.size for each in operator.lent] == [DATA.nbytes + 255] * loans
+
+
 def test_mxnet_lends_a_convolution_its_workspace(driver, cublas, stream):
     settings = {"kernel": (1, 2), "num_filter": 3, "no_bias": True}
     operator = MxnetOperator("ModulatedDeformableConvolution", stream, **settings)
