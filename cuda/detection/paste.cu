@@ -127,7 +127,8 @@ DEVICE void paste_bands(const PasteArgs& args, Finish finish) {
         const bool is_whole = takes_vectors && at >= 0 && at + COUNT <= length;
         int y = top, x = at;
         if (meets_box && at > 0) y += u32(at) / u32(width), x = u32(at) % u32(width);
-        const bool is_beside = x + COUNT <= width && (x >= across.past || x + COUNT <= across.first);
+        const bool is_beside =
+            x + COUNT <= width && (x >= across.past || x + COUNT <= across.first);
         if (is_whole && is_valid && (!meets_box || is_beside)) {
           store_vector(run + at, uint4{});
           continue;

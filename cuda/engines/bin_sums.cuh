@@ -54,15 +54,14 @@ struct BinJob {
 template <bool VECTORS>
 struct ByLanes {
   template <class In>
-  static DEVICE LaneChannels<In, VECTORS> load(const BinJob<In>& job, const In* column, int y,
-                                               int count) {
+  static DEVICE LaneChannels<In, VECTORS> load(const BinJob<In>& job, const In* column, int y) {
     if constexpr (VECTORS) {
       return ChannelReader<In, true>{u64(column), sizeof(In), true}.load(y, true);
     } else {
       LaneChannels<In, false> pixel;
       UNROLL
       for (int c = 0; c < LANE_CHANNELS; ++c)
-        pixel.at[c] = load_if(c == 0 || c < count, column + y + c * job.source_stride);
+        pixel.at[c] = load_if(c == 0 || c < job.channels, column + y + c * job.source_stride);
       return pixel;
     }
   }
@@ -70,16 +69,14 @@ struct ByLanes {
   // Each number of y taps has a loop of its own, which spends nothing on those that a group lacks.
   // Their loads are in flight together.
   template <int TAPS, class In, class Real, int N>
-  static DEVICE void add_group(const BinJob<In>& job, int channel, int y, Real (&sums)[N]) {
+  static DEVICE void add_group(const BinJob<In>& job, int y, Real (&sums)[N]) {
     const TapGroup<Real> ys = job.ys.group(y);
-    const In* plane = job.source + (VECTORS ? channel : channel * job.source_stride);
     NO_UNROLL
     for (const Tap<Real>* next = job.xs.tap; next != job.xs.tap + job.xs.count; ++next) {
       const Tap<Real> x = *next;
       LaneChannels<In, VECTORS> pixels[TAPS];
       UNROLL
-      for (int k = 0; k < TAPS; ++k)
-        pixels[k] = load(job, plane + x.offset, ys.tap[k].offset, job.channels - channel);
+      for (int k = 0; k < TAPS; ++k) pixels[k] = load(job, job.source + x.offset, ys.tap[k].offset);
       UNROLL
       for (int c = 0; c < N; ++c) {
         Real column = 0;
@@ -91,32 +88,37 @@ struct ByLanes {
   }
 
   template <class In>
-  static DEVICE void sum(const Pooling& pooling, const BinJob<In>& job, int lane) {
+  static DEVICE void sum(const Pooling& pooling, BinJob<In> job, int lane) {
     constexpr int N = LaneChannels<In, VECTORS>::COUNT;
     const View& pooled = pooling.pooled;
-    const int end = smaller(job.channels, pooling.runs.item_channels);
+    const auto skip = [&](int channels) {
+      job.source += VECTORS ? channels : channels * job.source_stride;
+      job.target += channels * pooled.stride[1];
+      job.channels -= channels;
+    };
+    job.channels = smaller(job.channels, pooling.runs.item_channels);
     NO_UNROLL
-    for (int channel = lane * N; channel < end; channel += pooling.lanes * N) {
+    for (skip(lane * N); job.channels > 0; skip(pooling.lanes * N)) {
       RealFor<In> sums[N];
       UNROLL
       for (int c = 0; c < N; ++c) sums[c] = job.start;
       int y = 0;
       NO_UNROLL
-      for (; y + GROUP_TAPS <= job.ys.count; y += GROUP_TAPS) add_group<4>(job, channel, y, sums);
-      if (y + 3 == job.ys.count) add_group<3>(job, channel, y, sums);
-      if (y + 2 == job.ys.count) add_group<2>(job, channel, y, sums);
-      if (y + 1 == job.ys.count) add_group<1>(job, channel, y, sums);
+      for (; y + GROUP_TAPS <= job.ys.count; y += GROUP_TAPS) add_group<4>(job, y, sums);
+      if (y + 3 == job.ys.count) add_group<3>(job, y, sums);
+      if (y + 2 == job.ys.count) add_group<2>(job, y, sums);
+      if (y + 1 == job.ys.count) add_group<1>(job, y, sums);
       if constexpr (VECTORS) {
         if (pooling.pooled_is_vectors) {
-          store_adjacent(pooled, job.target + channel, sums);
+          store_adjacent(pooled, job.target, sums);
           continue;
         }
       }
       with_writer(pooled, [&](auto write) {
-        auto* to = job.target + channel * pooled.stride[1];
+        auto* to = job.target;
         UNROLL
         for (int c = 0; c < N; ++c, to += pooled.stride[1]) {
-          if (VECTORS || channel + c < end) write(to, sums[c]);
+          if (VECTORS || c < job.channels) write(to, sums[c]);
         }
       });
     }

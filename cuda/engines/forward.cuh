@@ -64,6 +64,7 @@ struct Gather {
   // The lists themselves are in dynamic shared memory.
   struct Shared {
     Run<In> run;
+    typename Op::Box box;
     ListHeader headers[THREADS];
   };
 
@@ -87,7 +88,7 @@ struct Gather {
     if (list >= lists(true) + lists(false)) return false;
     typename Op::Box box;
     const auto run = Run<In>::template numbered<Op>(args, task, box);
-    if (list == 0) shared.run = run;
+    if (list == 0) shared.run = run, shared.box = box;
     const bool y = list < lists(true);
     const int slot = !y ? list - lists(true) : Op::IS_GRID ? list * runs.width.value : list;
     const Bin bin = run.bin(pooling, slot);
@@ -133,27 +134,29 @@ struct Gather {
   template <class Strategy>
   DEVICE void sum_from_table() const {
     const int shift = __ffs(args.pooling.lanes) - 1;
-    const int lane = thread_index() % WARP;
     NO_UNROLL
-    for (int item = (thread_index() - lane) >> shift; item < runs.items; item += THREADS >> shift) {
-      int part = item + (lane >> shift);
+    for (int first = 0; first < runs.items; first += THREADS >> shift) {
+      const int thread = thread_index();
+      if (first + (thread / WARP * WARP >> shift) >= runs.items) return;
+      int part = first + (thread >> shift);
       const int slot = peel(part, runs.bins);
       Strategy::sum(args.pooling, job(slot, part * runs.item_channels),
-                    lane & (args.pooling.lanes - 1));
+                    thread & (args.pooling.lanes - 1));
     }
   }
 
   // A thread takes one channel of one bin, and computes its taps as it goes.
-  DEVICE void sum_without_table(i64 task) const {
-    typename Op::Box box;
-    const u32 channels = Run<In>::template numbered<Op>(args, task, box).channels;
+  DEVICE void sum_without_table() const {
+    const typename Op::Box& box = shared.box;
+    const u32 channels = shared.run.channels;
     const View& map = args.pooling.maps[box.level];
     NO_UNROLL
     for (u32 item = thread_index(); item < channels * runs.bins.value; item += THREADS) {
       const BinJob<In> job = this->job(item / channels, item % channels);
       if (job.channels <= 0) continue;
       const Bin bin = shared.run.bin(args.pooling, item / channels);
-      const auto samples = [&](bool y) { return Op::samples(args, box, y, bin); };
+      const auto ys = Op::samples(args, box, true, bin);
+      const auto xs = Op::samples(args, box, false, bin);
       Real sum = job.start;
       Span rows = {};
       NO_UNROLL
@@ -161,19 +164,19 @@ struct Gather {
         // Cuts the next group of y taps from the rest of the rows.
         rows = {rows.end, int(map.size[2])};
         int taken = 0;
-        for_each_tap<Real>(samples(true), rows, [&](int y, Real) {
+        for_each_tap<Real>(ys, rows, [&](int y, Real) {
           if (++taken == GROUP_TAPS) rows.end = y + 1;
         });
-        for_each_tap<Real>(samples(false), {0, int(map.size[3])}, [&](int x, Real x_weight) {
+        for_each_tap<Real>(xs, {0, int(map.size[3])}, [&](int x, Real x_weight) {
           const In* source = job.source + x * map.stride[3];
           Real column = 0;
-          for_each_tap<Real>(samples(true), rows, [&](int y, Real y_weight) {
+          for_each_tap<Real>(ys, rows, [&](int y, Real y_weight) {
             column = fma(y_weight, widen(source[y * map.stride[2]]), column);
           });
           sum = fma(x_weight, column, sum);
         });
       }
-      store_at(args.pooling.pooled, job.target, sum);
+      store_at(args.pooling.pooled, this->job(item / channels, item % channels).target, sum);
     }
   }
 };
@@ -183,10 +186,13 @@ DEVICE void gather(const typename Op::Args& args) {
   using Engine = Gather<Op, In>;
   BLOCK_SHARED(typename Engine::Shared, shared);
   const Engine engine{args, args.pooling.runs, shared};
+  // Counting the turns takes one register, where the task's number would take two.
   NO_UNROLL
-  for (i64 task = blockIdx.x; task < args.pooling.tasks; task += gridDim.x) {
+  for (u32 turn = 0;; ++turn) {
+    const i64 task = u64(turn) * gridDim.x + blockIdx.x;
+    if (task >= args.pooling.tasks) return;
     if (__syncthreads_or(engine.list_taps(task))) {
-      engine.sum_without_table(task);
+      engine.sum_without_table();
     } else {
       engine.template sum_from_table<Strategy>();
     }
