@@ -213,11 +213,13 @@ $(envs)/nvcc/.ready: requirements/nvcc.txt | $(envs)/tools/.ready
 	$(tools)/uv pip install --quiet --python $(tools)/python --target $(@D) -r $<
 	touch $@
 
-# Installs conda-forge's packages into the folder $(1); $(2) names them.
+# Installs conda-forge's packages into the folder $(1); $(2) names them. Installs take turns, as
+# micromamba can fail when several fill its package cache at once.
 define conda_install
 	@command -v $(MICROMAMBA) > /dev/null || { echo "$(notdir $(@D)) comes from conda-forge. Install" \
 		"micromamba, or name a tool like it, as in: make MICROMAMBA=conda $(MAKECMDGOALS)" >&2; exit 1; }
-	$(MICROMAMBA) $(if $(wildcard $(1)/conda-meta),install,create) -qy -p $(1) \
+	mkdir -p $(envs)
+	flock $(envs)/conda.lock $(MICROMAMBA) $(if $(wildcard $(1)/conda-meta),install,create) -qy -p $(1) \
 		--override-channels -c conda-forge $(2)
 endef
 
