@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from mmcv.ops.nms import NMSop
+from mmdet.models.roi_heads.mask_heads import FCNMaskHead
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmdet.structures.mask import BitmapMasks
@@ -127,7 +128,7 @@ def test_deformable_pooling_trains_where_mmcv_has_no_kernel():
     assert model.roi_head.bbox_roi_extractor.roi_layers[0].offset_fc[-1].weight.grad.any()
 
 
-def test_mask_rcnn_trains_and_predicts(on_mmcv):
+def test_mask_rcnn_trains_and_predicts(on_mmcv, monkeypatch):
     def run():
         torch.manual_seed(0)
         model = MODELS.build(mask_rcnn_with_soft_nms())
@@ -139,9 +140,11 @@ def test_mask_rcnn_trains_and_predicts(on_mmcv):
             results = model.eval()(**batch(model, False, 1, torch.float32), mode="predict")
         found = results[0].pred_instances
         assert found.masks.shape == (5, *SHAPE)
-        return logged, found.bboxes, found.scores, found.labels
+        return logged, found.bboxes, found.scores, found.labels, found.masks
 
     with library_calls() as calls:
         got = run()
-    assert {"nms", "soft_nms", "roi_align", "roi_align_backward"} <= set(calls)
+    assert set(calls) == {"nms", "soft_nms", "roi_align", "roi_align_backward", "paste_masks"}
+    original = FCNMaskHead._predict_by_feat_single.__wrapped__
+    monkeypatch.setattr(FCNMaskHead, "_predict_by_feat_single", original)
     torch.testing.assert_close(got, on_mmcv(run), rtol=1e-4, atol=0)

@@ -192,7 +192,7 @@ def test_command_line(monkeypatch):
     monkeypatch.setenv("ROIKIT_NUM_THREADS", "3")
     report = run_python("-m", "roikit").stdout
     assert re.match(r"version .+\nisa +portable\nthreads +3\ngpu .+\ncheck +ok\n", report)
-    assert re.search(r"\nmmcv\._ext +compiled or missing +ROI and deformable kernels\n", report)
+    assert re.search(r"\nmmcv\._ext +compiled or missing +ROI, deformable, .+ kernels\n", report)
     monkeypatch.setenv("ROIKIT_ISA", "abacus")
     failure = run_python("-m", "roikit")
     assert failure.returncode == 1 and "abacus" in failure.stderr
