@@ -11,7 +11,8 @@ use crate::harness::guard::{Edge, Guarded};
 use crate::harness::{Array, Plan, Rng};
 
 pub fn check(source: &mut Unstructured) -> Outcome {
-    let draw = source.pick(&[upright_case, upright_case, soft_case, rotated_case]);
+    let draws = [upright_case, upright_case, soft_case, rotated_case];
+    let draw = source.pick(&draws);
     let mut case = draw(&mut Rng(source.bits()), source.count(300));
     let plan = Plan::write(source.layout(), source.layout());
     let target = Guarded { cpu: draw_cpu(source), edge: source.pick(&[Edge::End, Edge::Start]) };
