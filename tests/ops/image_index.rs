@@ -5,15 +5,15 @@ use roikit::{
     DeformPsroiPoolParams, MultiScaleRoiAlignParams, Result, RoiAlignParams, RoiAlignRotatedParams,
 };
 
-use crate::harness::{Array, Body, Buffer, Call, Operator, Plan, Target, plain_target};
+use crate::harness::{Array, Body, Buffers, Call, Operator, Plan, Target, plain_target};
 use crate::{deform_pool, pyramid, roi_align, rotated};
 
 #[derive(Debug)]
 struct Truncating(Box<dyn Target>);
 
 impl Target for Truncating {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
-        self.0.run(inputs, outputs, &|inputs, outputs, options| {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
+        self.0.run(buffers, &|inputs, outputs, options| {
             body(inputs, outputs, &options.truncate_image_index(true))
         })
     }

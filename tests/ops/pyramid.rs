@@ -7,7 +7,9 @@ use roikit::{
     multi_scale_roi_align, multi_scale_roi_align_backward,
 };
 
-use crate::harness::{Array, Call, Cpu, Operator, Plan, Rng, assert_refused, operator_tests};
+use crate::harness::{
+    Array, Call, Cpu, Operator, Plan, Rng, assert_inputs_refused, operator_tests,
+};
 use crate::{oracle, roi_align};
 
 pub const SCALES: &[f64] = &[1.0, 0.5, 0.25, 0.125];
@@ -202,12 +204,8 @@ fn assert_change_refused(
     let params = MultiScaleRoiAlignParams::new([2, 2], &SCALES[..3]);
     let case = Case::scattered([2, 3, 8, 8], 6, params);
     for case in [case.clone().with_levels(F32, 3), case] {
-        for mut call in Call::both(&case, F32) {
-            let Some(array) = call.inputs.get_mut(input + usize::from(call.is_backward)) else {
-                continue;
-            };
-            change(array);
-            assert_refused(call.try_run(&Cpu::parallel(2), Plan::NCHW), kind, words);
+        if input < case.inputs(F32).len() {
+            assert_inputs_refused(&case, |inputs| change(&mut inputs[input]), kind, words);
         }
     }
 }

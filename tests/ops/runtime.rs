@@ -7,7 +7,7 @@ use roikit::testing::last_dispatch;
 use roikit::{DType, ErrorKind, Isa, Result, RoiAlignParams};
 
 use crate::harness::process::isolated;
-use crate::harness::{Body, Buffer, Call, Cpu, Plan, Target, assert_refused};
+use crate::harness::{Body, Buffers, Call, Cpu, Plan, Target, assert_refused};
 use crate::roi_align::Case;
 
 fn case() -> Case {
@@ -60,8 +60,8 @@ impl<const GRANTED: usize> Host<GRANTED> {
 }
 
 impl<const GRANTED: usize> Target for Host<GRANTED> {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
-        Cpu::parallel(5).run(inputs, outputs, &|inputs, outputs, options| {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
+        Cpu::parallel(5).run(buffers, &|inputs, outputs, options| {
             // SAFETY: `Self::parallel` joins all its threads before it returns, as is required.
             body(inputs, outputs, &unsafe { options.parallel(Some(Self::parallel)) })
         })
@@ -106,8 +106,8 @@ impl LoopHost {
 }
 
 impl Target for LoopHost {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
-        Cpu::parallel(5).run(inputs, outputs, &|inputs, outputs, options| {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
+        Cpu::parallel(5).run(buffers, &|inputs, outputs, options| {
             let context = std::ptr::from_ref(self).cast_mut().cast();
             // SAFETY: `Self::parallel_for` runs every task and joins its threads before it returns,
             // and its context, `self`, outlives the call.

@@ -7,9 +7,11 @@ use half::f16;
 use roikit::DType::{BF16, F16, F32, I64, U64};
 use roikit::{Device, ErrorKind, Options, Result, Tensor, TensorMut};
 
-use super::{Case, LOCATIONS, SHAPES, cases};
+use super::{Case, LOCATIONS, cases};
 use crate::harness::gpu::{Current, Gpu, Memory};
-use crate::harness::{Array, Call, Layout, Operator, Plan, assert_refused, gpu_checks};
+use crate::harness::{
+    Array, Body, Buffers, Call, Layout, Operator, Plan, Target, assert_refused, gpu_checks,
+};
 
 /// Two passes of the sort, on more tiles than a narrow grid has blocks.
 #[test]
@@ -47,7 +49,7 @@ fn bits_are_the_same_in_every_layout_and_whichever_gradients_are_wanted() {
             let skipping = (0..3).map(|skip| Plan { skip: Some(skip), ..Plan::NCHW });
             for plan in skipping.filter(|_| call.is_backward).chain([sparse]) {
                 for (i, got) in call.run(&Gpu::OwnContext, plan).iter().enumerate() {
-                    if plan.skip != Some(i) {
+                    if plan.wants(i) {
                         got.assert_same_bits(&dense[i], &(&call, plan));
                     }
                 }
@@ -105,48 +107,20 @@ fn points_may_crowd_into_a_few_cells() {
 
 /// Gives the GPU call its shapes in the CPU's memory, which is spoilt as soon as the call returns.
 #[derive(Debug)]
-struct ShapesOnCpu(Case);
+struct ShapesOnCpu(Gpu, Array);
 
-impl ShapesOnCpu {
-    fn call(&self, inputs: &[Tensor], call: impl FnOnce(&[Tensor]) -> Result<()>) -> Result<()> {
-        let shapes = self.0.spatial_shapes();
-        let mut rows: Vec<_> = shapes.values.iter().map(|&value| value as i64).collect();
-        let outcome = call(&[&inputs[..SHAPES], &[Tensor::new(&rows, &shapes.shape)?]].concat());
-        rows.fill(-1);
-        std::hint::black_box(rows);
-        outcome
-    }
-}
-
-impl Operator for ShapesOnCpu {
-    fn inputs(&self, dtype: roikit::DType) -> Vec<Array> {
-        self.0.inputs(dtype)
-    }
-
-    fn workspace(&self, inputs: &[Array], backward: bool) -> usize {
-        self.0.workspace(inputs, backward)
-    }
-
-    fn oracle(&self, inputs: &[Array]) -> Array {
-        self.0.oracle(inputs)
-    }
-
-    fn oracle_backward(&self, grad_output: &Array, inputs: &[Array]) -> Vec<Array> {
-        self.0.oracle_backward(grad_output, inputs)
-    }
-
-    fn forward(&self, inputs: &[Tensor], output: TensorMut, options: &Options) -> Result<()> {
-        self.call(inputs, |inputs| self.0.forward(inputs, output, options))
-    }
-
-    fn backward(
-        &self,
-        grad_output: Tensor,
-        inputs: &[Tensor],
-        grads: Vec<Option<TensorMut>>,
-        options: &Options,
-    ) -> Result<()> {
-        self.call(inputs, |inputs| self.0.backward(grad_output, inputs, grads, options))
+impl Target for ShapesOnCpu {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
+        let Self(gpu, shapes) = self;
+        gpu.run(buffers, &|inputs, outputs, options| {
+            let mut rows: Vec<_> = shapes.values.iter().map(|&value| value as i64).collect();
+            let mut inputs = inputs.to_vec();
+            *inputs.last_mut().unwrap() = Tensor::new(&rows, &shapes.shape)?;
+            let outcome = body(&inputs, outputs, options);
+            rows.fill(-1);
+            std::hint::black_box(rows);
+            outcome
+        })
     }
 }
 
@@ -157,11 +131,11 @@ fn shapes_on_either_device_give_the_same_bits_in_any_context_and_in_a_graph() {
     let many: Vec<_> = (0..70).map(|i| [i % 3, 1 + i % 4]).collect();
     let placed = cases().into_iter().find(|case| case.placement.is_some()).unwrap();
     for case in [cases().remove(0), placed, Case { heads: 1, ..Case::new(&many, 8, 5, 2) }] {
-        let on_cpu = ShapesOnCpu(case.clone());
-        for (call, other) in Call::both(&case, F16).iter().zip(Call::both(&on_cpu, F16)) {
+        for call in &Call::both(&case, F16) {
             for gpu in Gpu::ALL {
                 let results = call.check(&gpu, Plan::NCHW);
-                for (got, wanted) in other.run(&gpu, Plan::NCHW).iter().zip(&results) {
+                let on_cpu = ShapesOnCpu(gpu, case.spatial_shapes());
+                for (got, wanted) in call.run(&on_cpu, Plan::NCHW).iter().zip(&results) {
                     got.assert_same_bits(wanted, &(call, gpu));
                 }
             }
@@ -191,9 +165,9 @@ fn shapes_that_do_not_fit_give_nan_or_from_the_cpu_an_error() {
     }
 
     let fitting = Case::new(&[[3, 4], [2, 2]], 8, 3, 2);
-    let misfit = ShapesOnCpu(Case { levels: vec![[3, 4], [2, 3]], ..fitting.clone() });
+    let misfit = ShapesOnCpu(Gpu::Bare, Array::rows(I64, &[[3.0, 4.0], [2.0, 3.0]]));
     for call in Call::both(&fitting, F32) {
-        let outcome = Call { operator: &misfit, ..call }.try_run(&Gpu::Bare, Plan::NCHW);
+        let outcome = call.try_run(&misfit, Plan::NCHW);
         assert_refused(outcome, ErrorKind::InvalidArgument, &["spatial_shapes", "18 pixels"]);
     }
 }

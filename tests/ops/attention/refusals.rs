@@ -5,7 +5,7 @@ use roikit::ErrorKind::{self, InvalidArgument, InvalidType};
 use roikit::{Options, Tensor, TensorMut};
 
 use super::{Case, LOCATIONS, SHAPES, WEIGHTS};
-use crate::harness::{Array, Call, Cpu, Operator, Plan, assert_refused};
+use crate::harness::{Array, Call, Cpu, Operator, Plan, assert_inputs_refused, assert_refused};
 
 fn valid() -> Case {
     Case::new(&[[3, 4], [2, 2]], 5, 3, 6)
@@ -14,10 +14,7 @@ fn valid() -> Case {
 /// Both directions must refuse `bad` in the place of one input.
 #[track_caller]
 fn assert_input_refused(index: usize, bad: &Array, kind: ErrorKind, words: &[&str]) {
-    for mut call in Call::both(&valid(), F32) {
-        call.inputs[index + usize::from(call.is_backward)] = bad.clone();
-        assert_refused(call.try_run(&Cpu::parallel(2), Plan::NCHW), kind, words);
-    }
+    assert_inputs_refused(&valid(), |inputs| inputs[index] = bad.clone(), kind, words);
 }
 
 #[test]

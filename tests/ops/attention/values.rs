@@ -130,16 +130,21 @@ fn the_shapes_may_be_any_integers_and_the_points_any_floats_on_cpu_and_gpu() {
     }
 }
 
-/// Added one by one in f32, these equal terms would lose more than 1e-4 of their sum.
-#[test]
-fn a_pixel_under_any_number_of_queries_keeps_its_accuracy_on_cpu_and_gpu() {
-    let case = Case { heads: 1, ..Case::new(&[[3, 2], [1, 2]], 16, 20_000, 4) };
+/// Backward, with every point at the same place and adding the same amount.
+fn equal_terms(case: &Case) -> Call<'_> {
     let mut inputs = case.inputs(F32);
     for (input, value) in [(LOCATIONS, 0.4), (WEIGHTS, 0.1)] {
         inputs[input] = Array::full(F32, &inputs[input].shape, value);
     }
-    let [forward, backward] = Call::both_from(&case, inputs);
-    let call = backward.with_source(Array::full(F32, &forward.expected[0].shape, 0.7));
+    let [forward, backward] = Call::both_from(case, inputs);
+    backward.with_source(Array::full(F32, &forward.expected[0].shape, 0.7))
+}
+
+/// Added one by one in f32, these equal terms would lose more than 1e-4 of their sum.
+#[test]
+fn a_pixel_under_any_number_of_queries_keeps_its_accuracy_on_cpu_and_gpu() {
+    let case = Case { heads: 1, ..Case::new(&[[3, 2], [1, 2]], 16, 20_000, 4) };
+    let call = equal_terms(&case);
     call.check(&*plain_target(), Plan::NCHW);
     let alone = call.check(&Cpu::parallel(1), Plan::NCHW);
     for strategy in [Strategy::Packed, Strategy::InPlace].map(Some) {
@@ -153,11 +158,5 @@ fn a_pixel_under_any_number_of_queries_keeps_its_accuracy_on_cpu_and_gpu() {
 #[test]
 fn a_pixel_under_many_overlapping_levels_keeps_its_accuracy_on_cpu_and_gpu() {
     let case = Case { heads: 1, ..Case::new(&[[1, 1]; 40], 16, 500, 4) }.placed(&[0; 40], 1);
-    let mut inputs = case.inputs(F32);
-    for (input, value) in [(LOCATIONS, 0.4), (WEIGHTS, 0.1)] {
-        inputs[input] = Array::full(F32, &inputs[input].shape, value);
-    }
-    let [forward, backward] = Call::both_from(&case, inputs);
-    let call = backward.with_source(Array::full(F32, &forward.expected[0].shape, 0.7));
-    call.check(&*plain_target(), Plan::NCHW);
+    equal_terms(&case).check(&*plain_target(), Plan::NCHW);
 }

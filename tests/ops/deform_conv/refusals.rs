@@ -7,7 +7,7 @@ use roikit::{
 };
 
 use super::Case;
-use crate::harness::{Array, Call, Cpu, Plan, assert_refused};
+use crate::harness::{Array, Call, Cpu, Plan, assert_inputs_refused, assert_refused};
 
 fn valid() -> Case {
     Case::new([1, 4, 10, 10], 6, [3, 3])
@@ -16,10 +16,7 @@ fn valid() -> Case {
 /// Both directions must refuse `bad` in the place of one input.
 #[track_caller]
 fn assert_input_refused(index: usize, bad: &Array, kind: ErrorKind, words: &[&str]) {
-    for mut call in Call::both(&valid(), F32) {
-        call.inputs[index + usize::from(call.is_backward)] = bad.clone();
-        assert_refused(call.try_run(&Cpu::parallel(2), Plan::NCHW), kind, words);
-    }
+    assert_inputs_refused(&valid(), |inputs| inputs[index] = bad.clone(), kind, words);
 }
 
 #[test]

@@ -31,46 +31,9 @@ fn each_gradient_alone_has_the_bits_that_it_has_among_the_others_on_cpu_and_gpu(
     for target in targets().iter().step_by(5) {
         let all = backward.run(&**target, Plan::NCHW);
         for (index, expected) in all.iter().enumerate() {
-            let alone = Call { operator: &Alone(case, index), ..backward.clone() };
-            alone.run(&**target, Plan::NCHW)[index].assert_same_bits(expected, &(index, target));
+            let alone = backward.run(&**target, Plan { only: Some(index), ..Plan::NCHW });
+            alone[index].assert_same_bits(expected, &(index, target));
         }
-    }
-}
-
-/// A case that asks for only one gradient.
-#[derive(Debug)]
-struct Alone(Case, usize);
-
-impl Operator for Alone {
-    fn inputs(&self, dtype: roikit::DType) -> Vec<Array> {
-        self.0.inputs(dtype)
-    }
-
-    fn workspace(&self, inputs: &[Array], backward: bool) -> usize {
-        self.0.workspace(inputs, backward)
-    }
-
-    fn oracle(&self, inputs: &[Array]) -> Array {
-        self.0.oracle(inputs)
-    }
-
-    fn oracle_backward(&self, grad_output: &Array, inputs: &[Array]) -> Vec<Array> {
-        self.0.oracle_backward(grad_output, inputs)
-    }
-
-    fn forward(&self, inputs: &[Tensor], to: TensorMut, options: &Options) -> roikit::Result<()> {
-        self.0.forward(inputs, to, options)
-    }
-
-    fn backward(
-        &self,
-        grad_output: Tensor,
-        inputs: &[Tensor],
-        grads: Vec<Option<TensorMut>>,
-        options: &Options,
-    ) -> roikit::Result<()> {
-        let grads = grads.into_iter().enumerate().map(|(i, grad)| grad.filter(|_| i == self.1));
-        self.0.backward(grad_output, inputs, grads.collect(), options)
     }
 }
 

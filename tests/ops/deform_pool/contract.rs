@@ -1,11 +1,11 @@
 //! Values worked out by hand, odd inputs, and refusals.
 
 use roikit::DType::{F32, F64, I32};
-use roikit::ErrorKind::{self, InvalidArgument, InvalidType};
+use roikit::ErrorKind::{InvalidArgument, InvalidType};
 use roikit::{DeformPsroiPoolParams, Options, Tensor, TensorMut};
 
 use super::Case;
-use crate::harness::{Array, Call, Cpu, Plan, assert_refused, targets};
+use crate::harness::{Array, Call, Cpu, Plan, assert_inputs_refused, assert_refused, targets};
 
 fn params() -> DeformPsroiPoolParams {
     DeformPsroiPoolParams::new([2, 2]).sample_per_part(2).trans_std(0.25)
@@ -118,23 +118,13 @@ fn a_detector_sized_call_matches_the_oracle() {
     }
 }
 
-/// Both directions of a valid call must be refused once `spoil` has changed their last inputs.
-#[track_caller]
-fn assert_inputs_refused(spoil: impl Fn(&mut [Array]), kind: ErrorKind, words: &[&str]) {
-    let case = valid();
-    for mut call in Call::both(&case, F32) {
-        spoil(&mut call.inputs[usize::from(call.is_backward)..]);
-        assert_refused(call.try_run(&Cpu::parallel(2), Plan::NCHW), kind, words);
-    }
-}
-
 #[test]
 fn a_bad_row_is_named() {
     for (column, value, word) in
         [(0, 1.0, "image 1 of 1"), (0, 0.5, "0.5"), (1, f64::NAN, "NaN"), (4, 1e18, "")]
     {
         let spoil = |inputs: &mut [Array]| inputs[1].values[column] = value;
-        assert_inputs_refused(spoil, InvalidArgument, &["rois", "row 0", word]);
+        assert_inputs_refused(&valid(), spoil, InvalidArgument, &["rois", "row 0", word]);
     }
 }
 
@@ -144,10 +134,10 @@ fn offsets_must_fit_the_boxes_the_parts_and_the_channels() {
         [&[0, 4, 2, 2], &[1, 3, 2, 2], &[1, 0, 2, 2], &[1, 6, 2, 2], &[1, 4, 2, 3], &[4, 2, 2]];
     for shape in shapes {
         let spoil = |inputs: &mut [Array]| inputs[2] = Array::full(F32, shape, 0.0);
-        assert_inputs_refused(spoil, InvalidArgument, &["offset", &format!("{shape:?}")]);
+        assert_inputs_refused(&valid(), spoil, InvalidArgument, &["offset", &format!("{shape:?}")]);
     }
     let spoil = |inputs: &mut [Array]| inputs[2] = inputs[2].cast(I32);
-    assert_inputs_refused(spoil, InvalidType, &["offset", "int32"]);
+    assert_inputs_refused(&valid(), spoil, InvalidType, &["offset", "int32"]);
 }
 
 #[test]

@@ -177,14 +177,12 @@ pub fn run_arrays(
     before: &[Array],
     call: crate::harness::Body,
 ) -> Result<Vec<Array>> {
-    let mut inputs: Vec<_> = inputs.iter().map(|array| Buffer::new(array, plan.input)).collect();
-    let mut outputs: Vec<_> = before.iter().map(|array| Buffer::new(array, plan.output)).collect();
-    let result =
-        target.run_in(workspace, &mut inputs, &mut outputs, &|inputs, outputs, options| {
-            let outputs = outputs.into_iter().map(|output| output.accumulate(plan.accumulate));
-            call(inputs, outputs.collect(), options)
-        });
-    let after: Vec<_> = outputs.into_iter().map(|output| output.into_array(&target)).collect();
+    let mut buffers = plan.lay_out(inputs, before, workspace);
+    let result = target.run(&mut buffers, &|inputs, outputs, options| {
+        let outputs = outputs.into_iter().map(|output| output.accumulate(plan.accumulate));
+        call(inputs, outputs.collect(), options)
+    });
+    let after = buffers.into_outputs(&target);
     if let Err(error) = &result {
         after.iter().zip(before).for_each(|(after, before)| after.assert_same_bits(before, error));
     }

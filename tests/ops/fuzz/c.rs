@@ -9,7 +9,7 @@ use roikit::{DType, Result};
 
 use super::draw::Draw;
 use crate::harness::guard::{Edge, Fenced};
-use crate::harness::{Body, Buffer, Plan, Target, last_error};
+use crate::harness::{Body, Buffer, Buffers, Plan, Target, last_error};
 
 /// `roikit_tensor`.
 #[repr(C)]
@@ -150,8 +150,9 @@ impl std::fmt::Debug for ThroughC<'_> {
 }
 
 impl Target for ThroughC<'_> {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], _: Body) -> Result<()> {
+    fn run(&self, buffers: &mut Buffers, _: Body) -> Result<()> {
         let source = &mut Unstructured::new(self.bytes);
+        let Buffers { inputs, outputs, .. } = buffers;
         let input_count = inputs.len();
         let edge = source.pick(&[Edge::End, Edge::Start]);
         let fenced = [Fenced::all(inputs, edge, false), Fenced::all(outputs, edge, true)];

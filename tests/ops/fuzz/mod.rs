@@ -121,7 +121,7 @@ fn check_operator<C: Fuzzed>(source: &mut Unstructured) -> Outcome {
     let expected = call.expected_under(plan);
     for (language, result) in ["C", "Rust"].into_iter().zip(&results) {
         let outputs = result.as_ref().unwrap_or_else(|_| panic!("refused: {context:?}"));
-        for i in (0..outputs.len()).filter(|&i| plan.skip != Some(i)) {
+        for i in (0..outputs.len()).filter(|&i| plan.wants(i)) {
             let term = if i < case.maps() { 1.0 } else { case.leverage(&inputs) };
             let term = term * inputs[0].largest().max(1.0);
             let tolerance = inputs[0].tolerance().max(outputs[i].tolerance());

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUcontext, CUstream};
 use roikit::testing::Tuning;
 use roikit::{Device, Options, Result};
 
-use super::{Body, Buffer, Target};
+use super::{Body, Buffer, Buffers, Target};
 
 /// How a host makes its call. In each, the memory is on `cuda:0`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -177,26 +177,17 @@ pub enum Altered {
 }
 
 impl Target for Altered {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
-        self.run_in(0, inputs, outputs, body)
-    }
-
-    fn run_in(
-        &self,
-        workspace: usize,
-        inputs: &mut [Buffer],
-        outputs: &mut [Buffer],
-        body: Body,
-    ) -> Result<()> {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
         match *self {
             Self::ShortBy(bytes) => {
-                Gpu::Bare.run_in(workspace.saturating_sub(bytes), inputs, outputs, body)
+                buffers.workspace = buffers.workspace.saturating_sub(bytes);
+                Gpu::Bare.run(buffers, body)
             }
             Self::Lending { bytes, is_used } => {
                 let _home = Gpu::Bare.home();
                 let mut values = vec![0xff_u8; bytes];
                 let lent = Memory::of(&values, null_mut());
-                let outcome = Gpu::Bare.run(inputs, outputs, &|inputs, outputs, options| {
+                let outcome = Gpu::Bare.run(buffers, &|inputs, outputs, options| {
                     // SAFETY: the memory outlives the wait below, and is this call's alone.
                     body(inputs, outputs, &unsafe { options.workspace(lent.address(), bytes) })
                 });
@@ -204,11 +195,9 @@ impl Target for Altered {
                 assert_eq!(values.iter().any(|&byte| byte != 0xff), is_used, "{self:?}");
                 outcome
             }
-            Self::AllowingTf32 => {
-                Gpu::Bare.run_in(workspace, inputs, outputs, &|inputs, outputs, options| {
-                    body(inputs, outputs, &options.allow_tf32(true))
-                })
-            }
+            Self::AllowingTf32 => Gpu::Bare.run(buffers, &|inputs, outputs, options| {
+                body(inputs, outputs, &options.allow_tf32(true))
+            }),
         }
     }
 }
@@ -218,17 +207,8 @@ impl Target for Gpu {
         true
     }
 
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
-        self.run_in(0, inputs, outputs, body)
-    }
-
-    fn run_in(
-        &self,
-        workspace: usize,
-        inputs: &mut [Buffer],
-        outputs: &mut [Buffer],
-        body: Body,
-    ) -> Result<()> {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
+        let Buffers { ref mut inputs, ref mut outputs, workspace } = *buffers;
         let home = self.home();
         let device = Device::Cuda(0);
         let stream = self.stream();

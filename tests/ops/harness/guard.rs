@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use roikit::{Device, Result};
 
 use super::buffer::CANARY;
-use super::{Body, Buffer, Cpu, Target};
+use super::{Body, Buffer, Buffers, Cpu, Target};
 
 /// The end of each tensor that meets a guard page.
 #[derive(Clone, Copy, Debug)]
@@ -90,9 +90,9 @@ pub struct Guarded {
 }
 
 impl Target for Guarded {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
-        let from = Fenced::all(inputs, self.edge, false);
-        let to = Fenced::all(outputs, self.edge, true);
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
+        let from = Fenced::all(&mut buffers.inputs, self.edge, false);
+        let to = Fenced::all(&mut buffers.outputs, self.edge, true);
         // SAFETY: each copy holds all the elements of its buffer until `body` returns.
         let inputs = from.iter().map(|f| unsafe { f.buffer.input(f.storage(), Device::Cpu) });
         // SAFETY: each copy holds all the elements of its buffer until `body` returns, and only

@@ -12,12 +12,12 @@ mod tester;
 
 pub use array::{Array, FLOATS, Rng, decode, encode};
 pub use buffer::{Buffer, Layout};
-pub use target::{Body, Cpu, Target, plain_target, targets};
+pub use target::{Body, Buffers, Cpu, Target, plain_target, targets};
 pub use tester::{Call, Operator, Plan};
 
 use std::ffi::{CStr, c_char};
 
-use roikit::{ErrorKind, Result};
+use roikit::{DType, ErrorKind, Result};
 
 /// How many seeded cases a random test draws: `ROIKIT_TEST_CASES` if that is set, or else `default`.
 pub fn random_case_count(default: u64) -> u64 {
@@ -31,6 +31,20 @@ pub fn assert_refused<T>(result: Result<T>, kind: ErrorKind, words: &[&str]) {
     assert_eq!(error.kind(), kind, "{error}");
     for word in words {
         assert!(error.to_string().contains(word), "no {word:?} in: {error}");
+    }
+}
+
+/// Both directions must refuse `case` once `spoil` has changed the forward call's inputs.
+#[track_caller]
+pub fn assert_inputs_refused(
+    case: &dyn Operator,
+    spoil: impl Fn(&mut [Array]),
+    kind: ErrorKind,
+    words: &[&str],
+) {
+    for mut call in Call::both(case, DType::F32) {
+        spoil(&mut call.inputs[usize::from(call.is_backward)..]);
+        assert_refused(call.try_run(&Cpu::parallel(2), Plan::NCHW), kind, words);
     }
 }
 

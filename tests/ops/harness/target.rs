@@ -5,17 +5,32 @@ use std::fmt::Debug;
 use roikit::testing::{Strategy, Tuning, last_dispatch};
 use roikit::{DType, Device, Isa, Options, Result, Tensor, TensorMut};
 
-use super::Buffer;
 use super::gpu::Gpu;
+use super::{Array, Buffer};
 
 /// One direction of an operator, from its inputs to its outputs.
 pub type Body<'a> = &'a (dyn Fn(&[Tensor], Vec<TensorMut>, &Options) -> Result<()> + Sync);
+
+/// The memory of one call.
+pub struct Buffers {
+    pub inputs: Vec<Buffer>,
+    pub outputs: Vec<Buffer>,
+    /// The bytes of workspace that the call needs on a GPU.
+    pub workspace: usize,
+}
+
+impl Buffers {
+    /// Panics if the call has written outside an output.
+    pub fn into_outputs(self, context: &dyn Debug) -> Vec<Array> {
+        self.outputs.into_iter().map(|output| output.into_array(context)).collect()
+    }
+}
 
 /// A device, and one way of running on it.
 pub trait Target: Debug {
     /// Runs `body` on views of the buffers. A device with its own memory copies all of them there,
     /// and afterwards, even on an error, copies the outputs back.
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()>;
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()>;
 
     fn forces_strategy(&self) -> bool {
         false
@@ -23,17 +38,6 @@ pub trait Target: Debug {
 
     fn is_gpu(&self) -> bool {
         false
-    }
-
-    /// The same, for a call that on a GPU needs this many bytes of workspace.
-    fn run_in(
-        &self,
-        _workspace: usize,
-        inputs: &mut [Buffer],
-        outputs: &mut [Buffer],
-        body: Body,
-    ) -> Result<()> {
-        self.run(inputs, outputs, body)
     }
 }
 
@@ -116,13 +120,13 @@ impl Target for Cpu {
         self.tuning.strategy.is_some()
     }
 
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
-        let inputs = inputs.iter_mut().map(|buffer| {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
+        let inputs = buffers.inputs.iter_mut().map(|buffer| {
             let storage = buffer.bytes_mut().as_mut_ptr();
             // SAFETY: the buffer's own storage, borrowed until `body` returns.
             unsafe { buffer.input(storage, Device::Cpu) }
         });
-        let outputs = outputs.iter_mut().map(|buffer| {
+        let outputs = buffers.outputs.iter_mut().map(|buffer| {
             let storage = buffer.bytes_mut().as_mut_ptr();
             // SAFETY: the buffer's own storage, borrowed exclusively until `body` returns.
             unsafe { buffer.output(storage, Device::Cpu) }

@@ -4,7 +4,7 @@ use std::fmt::{self, Debug};
 
 use roikit::{DType, Options, Result, Tensor, TensorMut};
 
-use super::{Array, Buffer, Layout, Target};
+use super::{Array, Buffer, Buffers, Layout, Target};
 
 /// An operator with its parameters and the sizes of its inputs: one test case.
 pub trait Operator: Debug + Sync {
@@ -81,6 +81,8 @@ pub struct Plan {
     pub accumulate: bool,
     /// Backward only: the gradient that is not asked for.
     pub skip: Option<usize>,
+    /// Backward only: the one gradient that is asked for.
+    pub only: Option<usize>,
 }
 
 impl Plan {
@@ -88,11 +90,27 @@ impl Plan {
     pub const NHWC: Self = Self::write(Layout::Nhwc, Layout::Nhwc);
 
     pub const fn write(input: Layout, output: Layout) -> Self {
-        Self { input, output, accumulate: false, skip: None }
+        Self { input, output, accumulate: false, skip: None, only: None }
     }
 
     pub const fn adding(self, accumulate: bool) -> Self {
         Self { accumulate, ..self }
+    }
+
+    pub fn wants(self, output: usize) -> bool {
+        self.skip != Some(output) && self.only.is_none_or(|only| only == output)
+    }
+
+    /// The memory of a call whose outputs hold `before`.
+    pub fn lay_out(self, inputs: &[Array], before: &[Array], workspace: usize) -> Buffers {
+        let each = |arrays: &[Array], layout| {
+            let fitting = |i| match layout {
+                Layout::Broadcast(_) if i > 0 => Layout::Nchw,
+                _ => layout,
+            };
+            arrays.iter().enumerate().map(|(i, array)| Buffer::new(array, fitting(i))).collect()
+        };
+        Buffers { inputs: each(inputs, self.input), outputs: each(before, self.output), workspace }
     }
 }
 
@@ -168,28 +186,19 @@ impl<'a> Call<'a> {
     /// Makes the call. Panics if it writes outside an output, or fails and writes at all.
     pub fn try_run(&self, target: &dyn Target, plan: Plan) -> Result<Vec<Array>> {
         let context = (self, target, plan);
-        let before = self.prefill(plan);
-        let lay_out = |arrays: &[Array], layout| -> Vec<_> {
-            let fitting = |i| match layout {
-                Layout::Broadcast(_) if i > 0 => Layout::Nchw,
-                _ => layout,
-            };
-            arrays.iter().enumerate().map(|(i, array)| Buffer::new(array, fitting(i))).collect()
-        };
-        let mut outputs = lay_out(&before, plan.output);
         let body = |inputs: &[Tensor], outputs: Vec<TensorMut>, options: &Options| {
             let mut outputs = outputs.into_iter().map(|output| output.accumulate(plan.accumulate));
             if !self.is_backward {
                 return self.operator.forward(inputs, outputs.next().unwrap(), options);
             }
-            let grads = outputs.enumerate().map(|(i, grad)| (plan.skip != Some(i)).then_some(grad));
+            let grads = outputs.enumerate().map(|(i, grad)| plan.wants(i).then_some(grad));
             self.operator.backward(inputs[0], &inputs[1..], grads.collect(), options)
         };
         let workspace =
             self.operator.workspace(&self.inputs[self.is_backward.into()..], self.is_backward);
-        let result =
-            target.run_in(workspace, &mut lay_out(&self.inputs, plan.input), &mut outputs, &body);
-        let after: Vec<_> = outputs.into_iter().map(|output| output.into_array(&context)).collect();
+        let mut buffers = plan.lay_out(&self.inputs, &self.prefill(plan), workspace);
+        let result = target.run(&mut buffers, &body);
+        let after = buffers.into_outputs(&context);
         if let Err(error) = &result {
             self.assert_untouched(&after, plan, &(error, context));
         }
@@ -227,7 +236,7 @@ impl<'a> Call<'a> {
             DType::BF16 if rounded => 1.6e-2,
             _ => 0.0,
         };
-        for i in (0..outputs.len()).filter(|&i| plan.skip != Some(i)) {
+        for i in (0..outputs.len()).filter(|&i| plan.wants(i)) {
             let bound = outputs[i].tolerance().max(share) * expected[i].largest();
             outputs[i].assert_within(&expected[i], bound, &(self, target, plan));
         }

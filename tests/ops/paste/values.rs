@@ -7,23 +7,20 @@ use roikit::{Options, PasteMasksParams, Tensor, TensorMut, paste_masks};
 
 use super::{Case, RULES, cases};
 use crate::harness::{
-    Array, Buffer, Call, Cpu, FLOATS, Layout, Operator, Plan, Target, assert_refused, plain_target,
-    targets,
+    Array, Call, Cpu, FLOATS, Layout, Operator, Plan, Target, assert_refused, plain_target, targets,
 };
 
 /// Makes the call with a threshold, on an output that holds neither 0 nor 1.
 fn thresholded(case: &Case, inputs: &[Array], target: &dyn Target, layout: Layout) -> Array {
     let case = Case { params: case.params.threshold(Some(0.4)), ..case.clone() };
     let [height, width] = case.params.image_size;
-    let mut outputs =
-        [Buffer::new(&Array::full(U8, &[case.boxes.len(), height, width], 7.0), layout)];
-    let mut inputs: Vec<_> = inputs.iter().map(|input| Buffer::new(input, layout)).collect();
+    let before = Array::full(U8, &[case.boxes.len(), height, width], 7.0);
+    let mut buffers = Plan::write(layout, layout).lay_out(inputs, &[before], 0);
     let body = |inputs: &[Tensor], mut outputs: Vec<TensorMut>, options: &Options| {
         case.forward(inputs, outputs.remove(0), options)
     };
-    target.run(&mut inputs, &mut outputs, &body).unwrap();
-    let [output] = outputs;
-    output.into_array(&(&case, target, layout))
+    target.run(&mut buffers, &body).unwrap();
+    buffers.into_outputs(&(&case, target, layout)).remove(0)
 }
 
 /// The probabilities are the oracle's, and the threshold is applied to them before any rounding.

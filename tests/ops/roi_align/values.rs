@@ -4,9 +4,7 @@ use roikit::DType::{BF16, F16, F32, F64};
 use roikit::{Options, RoiAlignParams, Tensor, TensorMut};
 
 use super::Case;
-use crate::harness::{
-    Array, Buffer, Call, Cpu, FLOATS, Layout, Operator, Plan, plain_target, targets,
-};
+use crate::harness::{Array, Call, Cpu, FLOATS, Operator, Plan, plain_target, targets};
 
 /// Both the oracle and every target must begin their output with `first`.
 #[track_caller]
@@ -134,11 +132,10 @@ fn empty_tensors_may_be_null_and_backward_needs_no_data_on_cpu_and_gpu() -> roik
         roikit::roi_align(inputs[0], rois, &params, output, options)?;
         roikit::roi_align_backward(grad_output, None, rois, &params, outputs.pop(), None, options)
     };
-    let map = Buffer::new(&Array::full(F32, &[1, 1, 3, 3], f64::NAN), Layout::Nchw);
-    let mut grads = [map.clone()];
-    plain_target().run(&mut [map], &mut grads, &both_directions)?;
-    let [grad] = grads;
-    assert_eq!(grad.into_array(&"the map's gradient").values, [0.0; 9]);
+    let map = [Array::full(F32, &[1, 1, 3, 3], f64::NAN)];
+    let mut buffers = Plan::NCHW.lay_out(&map, &map, 0);
+    plain_target().run(&mut buffers, &both_directions)?;
+    assert_eq!(buffers.into_outputs(&"the map's gradient")[0].values, [0.0; 9]);
     Ok(())
 }
 

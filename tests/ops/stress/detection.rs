@@ -10,7 +10,7 @@ use super::limit_cpu_time;
 use crate::detection::scenes::in_order;
 use crate::detection::{Case, Rule, try_iou};
 use crate::harness::process::{isolated, watch_allocations};
-use crate::harness::{Array, Body, Buffer, Cpu, Plan, Target};
+use crate::harness::{Array, Body, Buffers, Cpu, Plan, Target};
 
 /// Two threads and a stack of 32 KB. Only so many large allocations succeed, of no more than `bytes` at once.
 #[derive(Debug)]
@@ -20,9 +20,8 @@ struct Confined {
 }
 
 impl Target for Confined {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
-        let call =
-            || watch_allocations(self.grants, || Cpu::parallel(2).run(inputs, outputs, body));
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
+        let call = || watch_allocations(self.grants, || Cpu::parallel(2).run(buffers, body));
         let thread = std::thread::Builder::new().stack_size(32 << 10);
         let (result, peak) =
             std::thread::scope(|scope| thread.spawn_scoped(scope, call).unwrap().join().unwrap());

@@ -7,7 +7,7 @@ use roikit::Result;
 
 use super::{calls, operators, with_pasting};
 use crate::harness::process::isolated;
-use crate::harness::{Array, Body, Buffer, Cpu, Plan, Target};
+use crate::harness::{Array, Body, Buffers, Cpu, Plan, Target};
 
 /// MXCSR's flush-to-zero and denormals-are-zero bits.
 #[cfg(target_arch = "x86_64")]
@@ -70,9 +70,9 @@ struct Flushing {
 }
 
 impl Target for Flushing {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
         let host = self.on_host.then_some(on_another_thread as roikit::ParallelFor);
-        Cpu::parallel(self.threads).run(inputs, outputs, &|inputs, outputs, options| {
+        Cpu::parallel(self.threads).run(buffers, &|inputs, outputs, options| {
             // SAFETY: the host runs every task and waits for them.
             let options = unsafe { options.parallel_for(host, std::ptr::null_mut()) };
             swap_mode(FLUSHING);

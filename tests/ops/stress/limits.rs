@@ -12,7 +12,7 @@ use roikit::{
 
 use super::{POOLERS, by_rows, calls, limit_cpu_time, operators, with_address_space};
 use crate::harness::process::{isolated, watch_allocations};
-use crate::harness::{Array, Body, Buffer, Call, Cpu, Operator, Plan, Target, assert_refused};
+use crate::harness::{Array, Body, Buffers, Call, Cpu, Operator, Plan, Target, assert_refused};
 use crate::{attention, crop, deform_conv, deform_pool, pyramid, roi_align, rotated};
 
 /// Runs `body` in a process with this many more megabytes of address space, and seconds of CPU.
@@ -134,10 +134,10 @@ fn a_coordinate_is_at_most_2_to_the_24() {
 struct AtMost(usize);
 
 impl Target for AtMost {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> roikit::Result<()> {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> roikit::Result<()> {
         let packed = Tuning { strategy: Some(Strategy::Packed), ..Tuning::default() };
         let cpu = Cpu { tuning: packed, ..Cpu::parallel(1) };
-        let (result, peak) = watch_allocations(isize::MAX, || cpu.run(inputs, outputs, body));
+        let (result, peak) = watch_allocations(isize::MAX, || cpu.run(buffers, body));
         assert!(peak <= self.0, "{peak} bytes");
         result
     }

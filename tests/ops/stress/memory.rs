@@ -9,7 +9,7 @@ use super::{
     with_pasting,
 };
 use crate::harness::process::{isolated, left_allocated, watch_allocations};
-use crate::harness::{Body, Buffer, Call, Cpu, Plan, Target};
+use crate::harness::{Body, Buffers, Call, Cpu, Plan, Target};
 use crate::roi_align;
 
 /// Makes each call this many times, every eighth of them on two threads.
@@ -17,9 +17,9 @@ use crate::roi_align;
 struct Repeated(usize);
 
 impl Target for Repeated {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
         let cpu = |turn: usize| Cpu::parallel(1 + usize::from(turn.is_multiple_of(8)));
-        (0..self.0).try_for_each(|turn| cpu(turn).run(inputs, outputs, body))
+        (0..self.0).try_for_each(|turn| cpu(turn).run(buffers, body))
     }
 }
 
@@ -52,9 +52,8 @@ fn memory_is_flat_over_100_000_calls() {
 struct Watched;
 
 impl Target for Watched {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
-        let (result, peak) =
-            watch_allocations(isize::MAX, || Cpu::parallel(1).run(inputs, outputs, body));
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
+        let (result, peak) = watch_allocations(isize::MAX, || Cpu::parallel(1).run(buffers, body));
         assert!((1..16 << 20).contains(&peak), "{peak} bytes");
         result
     }
@@ -108,14 +107,14 @@ enum Rationed {
 }
 
 impl Target for Rationed {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
         match *self {
-            Self::Grants(cpu, n) => watch_allocations(n, || cpu.run(inputs, outputs, body)).0,
+            Self::Grants(cpu, n) => watch_allocations(n, || cpu.run(buffers, body)).0,
             Self::Space(cpu, n) => {
                 // Holes in the heap for small blocks: the standard library aborts without its own.
                 let blocks: Vec<_> = (0..200).map(|_| vec![1u8; 3000]).collect();
                 let _walls: Vec<_> = blocks.into_iter().step_by(2).collect();
-                with_address_space(n, || cpu.run(inputs, outputs, body))
+                with_address_space(n, || cpu.run(buffers, body))
             }
         }
     }
@@ -194,9 +193,9 @@ fn a_first_call_never_aborts_however_little_is_left() {
     struct Squeezed(usize);
 
     impl Target for Squeezed {
-        fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
             let call = || {
-                Cpu::parallel(8).run(inputs, outputs, &|inputs, outputs, options| {
+                Cpu::parallel(8).run(buffers, &|inputs, outputs, options| {
                     with_address_space(self.0, || body(inputs, outputs, options))
                 })
             };

@@ -11,7 +11,7 @@ use roikit::{DType, Result};
 use super::gate::while_a_call_is_held;
 use super::{calls, in_child, operators, with_pasting, workers};
 use crate::harness::process::isolated;
-use crate::harness::{Array, Body, Buffer, Call, Cpu, Plan, Target};
+use crate::harness::{Array, Body, Buffers, Call, Cpu, Plan, Target};
 
 const SHAPE: [usize; 4] = [2, 70, 9, 8];
 
@@ -71,12 +71,12 @@ fn every_operator_runs_on_a_stack_of_32_kb() {
     struct SmallStack(Option<Strategy>);
 
     impl Target for SmallStack {
-        fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+        fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
             let mut cpu = Cpu::parallel(2);
             cpu.tuning.strategy = self.0;
             let thread = std::thread::Builder::new().stack_size(32 << 10);
             std::thread::scope(|scope| {
-                let call = || cpu.run(inputs, outputs, body);
+                let call = || cpu.run(buffers, body);
                 thread.spawn_scoped(scope, call).unwrap().join().unwrap()
             })
         }
@@ -147,9 +147,9 @@ struct Busy {
 }
 
 impl Target for Busy {
-    fn run(&self, inputs: &mut [Buffer], outputs: &mut [Buffer], body: Body) -> Result<()> {
+    fn run(&self, buffers: &mut Buffers, body: Body) -> Result<()> {
         while !self.stop.load(Relaxed) {
-            Cpu::parallel(3).run(inputs, outputs, &|inputs, outputs, options| {
+            Cpu::parallel(3).run(buffers, &|inputs, outputs, options| {
                 self.inside.store(true, Relaxed);
                 let result = body(inputs, outputs, options);
                 self.inside.store(false, Relaxed);

@@ -20,6 +20,7 @@ from support_mxnet import (
     builtin,
     fan_out,
     graph,
+    hybridized,
     installed,
     kernels,
     nd,
@@ -72,24 +73,6 @@ def arrays(name):
 
 def variables(name):
     return [mx.sym.var(key) for key in CASES[name][0]]
-
-
-def hybridized(function, **flags):
-    class Block(mx.gluon.HybridBlock):
-        def hybrid_forward(self, F, *given):
-            return function(*given)
-
-        if MXNET_2:
-            del hybrid_forward
-
-            def forward(self, *given):
-                return function(*(each.as_nd_ndarray() for each in given)).as_np_ndarray()
-
-    block = Block()
-    block.hybridize(**flags)
-    if MXNET_2:
-        return lambda *given: block(*(each.as_np_ndarray() for each in given)).as_nd_ndarray()
-    return block
 
 
 def evaluated(name, symbol):

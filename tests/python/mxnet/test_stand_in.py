@@ -9,8 +9,8 @@ import roikit.mxnet as ours
 from support import assert_close, crops, inputs, rotated, run_python
 from support_deform_conv import conv_inputs
 from support_deform_pool import SETTINGS, pool_inputs
+from support_mxnet import MXNET_2, hybridized
 
-MXNET_2 = mx.__version__.startswith("2.")
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 DATA, ROIS = inputs()
 POOLED = dict(zip(("data", "rois", "trans"), pool_inputs()))
@@ -308,21 +308,7 @@ def test_bfloat16_in_a_graph(name):
 
 def test_bfloat16_in_a_hybridized_block():
     function = on_bfloat16("ROIAlign")
-
-    class Block(mx.gluon.HybridBlock):
-        def hybrid_forward(self, F, *given):
-            return function(*given)
-
-        if MXNET_2:
-            del hybrid_forward
-
-            def forward(self, *given):
-                return function(*(each.as_nd_ndarray() for each in given)).as_np_ndarray()
-
-    block = Block()
-    block.hybridize()
-    given = arrays("ROIAlign")
-    got = both_directions(block, [each.as_np_ndarray() for each in given] if MXNET_2 else given)
+    got = both_directions(hybridized(function), arrays("ROIAlign"))
     assert_equal(got, both_directions(function, arrays("ROIAlign")))
 
 

@@ -72,6 +72,24 @@ def graph(function):
     return function(mx.sym.var("data"), mx.sym.var("rois"))
 
 
+def hybridized(function, **flags):
+    class Block(mx.gluon.HybridBlock):
+        def hybrid_forward(self, F, *given):
+            return function(*given)
+
+        if MXNET_2:
+            del hybrid_forward
+
+            def forward(self, *given):
+                return function(*(each.as_nd_ndarray() for each in given)).as_np_ndarray()
+
+    block = Block()
+    block.hybridize(**flags)
+    if MXNET_2:
+        return lambda *given: block(*(each.as_np_ndarray() for each in given)).as_nd_ndarray()
+    return block
+
+
 @contextlib.contextmanager
 def installed():
     roikit.mxnet.install()
