@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import time
+from collections import Counter
 from typing import Any, Callable
 
 import numpy as np
@@ -17,6 +18,10 @@ from workloads import HEADS, IMAGE, PYRAMID, PYRAMID_LEVELS, pyramid_inputs
 TINY = ("roi_align", "ps_roi_align", "deform_conv2d")
 # Tiny calls in one timing, as one is too short for the clock alone.
 REPEATS = 200
+# The masks that Mask R-CNN pastes.
+DETECTIONS = 100
+# It pools for boxes and for masks, and suppresses proposals and detections.
+MASK_RCNN_CALLS = {"roikit::multi_scale_roi_align": 2, "roikit::nms": 2, "roikit::paste_masks": 1}
 
 
 def pooling(job: Job, ops: Any) -> tuple[Callable[[], Any], list[Any]]:
@@ -125,6 +130,17 @@ def timed_pooler(pooler: Any) -> tuple[list[float], list[Any]]:
     return instants, results
 
 
+def fit_statistics(model: Any, images: list[Any]) -> None:
+    """Untrained running statistics would let the features vanish, and the proposals with them."""
+    import torch
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.backbone(model.transform(images)[0].tensors)
+
+
 def detector(job: Job, ops: Any) -> Call:
     """One step of the whole model; `job.layout` says whether to report all of it or the pooler."""
     import torch
@@ -137,12 +153,7 @@ def detector(job: Job, ops: Any) -> Call:
     targets = [{"boxes": boxes, "labels": torch.ones(len(boxes), dtype=torch.long)}]
     training = job.direction == "training"
     if not training:
-        # Untrained running statistics would let the features vanish, and the proposals with them.
-        for module in model.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                module.momentum = 1.0
-        with torch.no_grad():
-            model.backbone(model.transform(images)[0].tensors)
+        fit_statistics(model, images)
     model.train(training)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
     instants, results = timed_pooler(model.roi_heads.box_roi_pool)
@@ -161,6 +172,48 @@ def detector(job: Job, ops: Any) -> Call:
         return whole if job.layout == "whole" else sum(instants[1::2]) - sum(instants[::2])
 
     return Call(run, lambda: results[0].numpy(), self_timed=True)
+
+
+def computed_by_roikit() -> Counter[str]:
+    """How many calls of each operator the library has computed in this process."""
+    from roikit.torch import _layer
+
+    count = _layer.native.roikit_torch_computed
+    return Counter({schema.name: count(index) for index, schema in enumerate(_layer.SCHEMAS)})
+
+
+def mask_rcnn(_: Job, served: bool) -> Call:
+    """An inference of torchvision's unchanged model, from the image to the pasted masks."""
+    import torch
+    import torchvision
+
+    import roikit.compat
+
+    if served:
+        roikit.compat.install()
+    torch.set_num_threads(CORES)
+    torch.manual_seed(0)
+    # Random weights score all classes alike. With one and the background, the last NMS gets about
+    # 1000 boxes; with COCO's classes it would get none, or without a threshold 90,000.
+    model = torchvision.models.detection.maskrcnn_resnet50_fpn(weights_backbone=None, num_classes=2)
+    images = [torch.rand(3, *IMAGE)]
+    fit_statistics(model, images)
+    model.eval()
+    latest: list[Any] = []
+
+    def run() -> float:
+        latest.clear()
+        before, start = computed_by_roikit(), time.perf_counter()
+        with torch.inference_mode():
+            latest.extend(model(images))
+        seconds = time.perf_counter() - start
+        calls = computed_by_roikit() - before
+        assert calls == (MASK_RCNN_CALLS if served else {}), f"roikit computed {calls}"
+        assert latest[0]["masks"].shape == (DETECTIONS, 1, *IMAGE)
+        return seconds
+
+    # The scores are checked, as rounding may swap two boxes whose scores all but tie.
+    return Call(run, lambda: latest[0]["scores"].numpy(), self_timed=True)
 
 
 def pytorch(job: Job, module: str) -> Call:

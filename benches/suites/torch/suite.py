@@ -1,4 +1,4 @@
-"""roikit.torch against torchvision: the operators, the cost of a call, and a whole detector."""
+"""roikit.torch against torchvision: the operators, the cost of a call, and whole detectors."""
 
 from __future__ import annotations
 
@@ -7,11 +7,19 @@ from typing import Iterator
 
 from harness.measure import Bench, Contender, Job, Times
 from harness.report import figure, ratio, table
-from suites.torch.runners import TINY, into_reused_array, pytorch, torchvision, under_install
+from suites.torch.runners import (
+    DETECTIONS,
+    TINY,
+    into_reused_array,
+    mask_rcnn,
+    pytorch,
+    torchvision,
+    under_install,
+)
 from workloads import HEADS
 
 OPERATOR_ROWS = (*HEADS, "pyramid")
-ROWS = (*OPERATOR_ROWS, *TINY, "detector")
+ROWS = (*OPERATOR_ROWS, *TINY, "detector", "mask_rcnn")
 SMOKE_ROWS = ("mask", "roi_align")
 
 DIRECTIONS = ("forward", "backward")
@@ -89,14 +97,25 @@ def detector(ours: Times, peer: Times) -> str:
     return table(title, ["Step", "Whole", "ROIAlign", "Share"], lines)
 
 
+def whole_mask_rcnn(bench: Bench) -> str:
+    alone = Contender("torchvision alone", "torch", mask_rcnn, 1e-4, 1.0, options=(False,))
+    served = alone._replace(name="Under roikit.compat.install()", options=(True,))
+    job = Job("mask_rcnn", "inference", "whole")
+    theirs, ours = (times[job] for times in bench.race("torch", [alone, served], [job]).values())
+    line = [f"Inference, {DETECTIONS} masks", figure(theirs), figure(ours), ratio(theirs / ours)]
+    title = "maskrcnn_resnet50_fpn at 800x1216, with random weights and one class, ms"
+    return table(title, ["Step", alone.name, served.name, "Speed-up"], [line])
+
+
 def run(bench: Bench, rows: list[str]) -> Iterator[str]:
-    jobs = [job for row in rows for job in jobs_of(row, ["NCHW", "NHWC"])]
+    jobs = [job for row in rows if row != "mask_rcnn" for job in jobs_of(row, ["NCHW", "NHWC"])]
     # Every figure here is relative to torchvision, so it runs whichever peers were asked for.
     contenders = [PEERS["torchvision"], OURS, INSTALLED, BARE]
     peer, ours, installed, bare = bench.race("torch", contenders, jobs).values()
+    peer_version = bench.versions(["torchvision"]) or "torchvision"
     yield (
-        f"## PyTorch\n\nThrough the public API of roikit and of {bench.versions(['torchvision'])}, "
-        "with allocation and autograd counted."
+        f"## PyTorch\n\nThrough the public API of roikit and of {peer_version}, with "
+        "allocation and autograd counted."
     )
     if timed := [row for row in rows if row in OPERATOR_ROWS]:
         yield from operators(timed, ours, peer)
@@ -106,3 +125,5 @@ def run(bench: Bench, rows: list[str]) -> Iterator[str]:
         yield tiny_calls(tiny, ours, installed, peer)
     if "detector" in rows:
         yield detector(ours, peer)
+    if "mask_rcnn" in rows:
+        yield whole_mask_rcnn(bench)
