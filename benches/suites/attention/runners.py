@@ -12,8 +12,6 @@ import time
 from pathlib import Path
 from typing import Any, Callable
 
-import numpy as np
-
 from harness.measure import CORES, Call, Job
 from suites.deform_conv.runners import joined
 from workloads import ATTENTION, attention_inputs
@@ -43,27 +41,23 @@ def version(on_roikit: bool) -> str:
     return f"{transformers.__version__} (PyTorch {torch.__version__})"
 
 
-def operator_call(job: Job, on_roikit: bool) -> tuple[Callable[[], None], list[Any]]:
-    """One pass, and the list in which it leaves its results."""
+def one_pass(job: Job, function: Callable[..., Any], inputs: list[Any], version: str = "") -> Call:
+    """The function's forward pass, or its backward pass to all of its inputs."""
     import torch
 
-    attend = operator(on_roikit)
-    value, shapes, locations, weights = map(torch.tensor, attention_inputs(ATTENTION[job.row]))
-    arguments = (value, shapes.tolist(), locations, weights)
     results: list[Any] = []
     if job.direction == "backward":
-        leaves = [tensor.requires_grad_() for tensor in (value, locations, weights)]
-        output = attend(*arguments)
+        output = function(*(tensor.requires_grad_() for tensor in inputs))
         grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
 
     def run() -> None:
         results.clear()
         if job.direction == "forward":
-            results.append(attend(*arguments))
+            results.append(function(*inputs))
         else:
-            results.extend(torch.autograd.grad(output, leaves, grad, retain_graph=True))
+            results.extend(torch.autograd.grad(output, inputs, grad, retain_graph=True))
 
-    return run, results
+    return Call(run, lambda: joined(tensor.numpy() for tensor in results), version)
 
 
 def detector_call(job: Job, on_roikit: bool) -> Call:
@@ -102,12 +96,14 @@ def attention(job: Job, on_roikit: bool) -> Call:
     torch.set_num_threads(CORES)
     if job.row == DETECTOR:
         return detector_call(job, on_roikit)
-    run, results = operator_call(job, on_roikit)
+    attend = operator(on_roikit)
+    value, shapes, *points = map(torch.tensor, attention_inputs(ATTENTION[job.row]))
+    levels = shapes.tolist()
 
-    def result() -> np.ndarray:
-        return joined(tensor.numpy() for tensor in results)
+    def on_levels(value: Any, locations: Any, weights: Any) -> Any:
+        return attend(value, levels, locations, weights)
 
-    return Call(run, result, version(on_roikit))
+    return one_pass(job, on_levels, [value, *points], version(on_roikit))
 
 
 def resident_bytes(field: str) -> int:

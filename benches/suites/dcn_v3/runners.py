@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from harness.measure import CORES, Call, Job
-from suites.deform_conv.runners import joined
+from suites.attention.runners import one_pass
 from workloads import DCN_V3
 
 TAPS = 9
@@ -68,16 +68,4 @@ def dcn_v3(job: Job, on_roikit: bool) -> Call:
     # Away from pixels' centers, where rounding would choose between two slopes.
     offset = torch.randn(*size, 2 * points).floor() + 0.1 + 0.8 * torch.rand(*size, 2 * points)
     tensors = [torch.randn(*size, channels), offset, torch.rand(*size, points)]
-    results: list[Any] = []
-    if job.direction == "backward":
-        output = function(*(tensor.requires_grad_() for tensor in tensors))
-        grad = torch.randn_like(output)
-
-    def run() -> None:
-        results.clear()
-        if job.direction == "forward":
-            results.append(function(*tensors))
-        else:
-            results.extend(torch.autograd.grad(output, tensors, grad, retain_graph=True))
-
-    return Call(run, lambda: joined(tensor.numpy() for tensor in results))
+    return one_pass(job, function, tensors)
