@@ -27,7 +27,7 @@ KERNELS = {
     "a lane has left": ("if (lane != 9) shuffle(lane, 0, 4);", DIVERGED),
     "a lane loops longer": ("for (int i = 0; i <= lane / 31; ++i) any_in_warp(i);", DIVERGED),
     "lanes are in two branches": ("if (lane) warp_ballot(1);\nelse warp_ballot(0);", DIVERGED),
-    "a misaligned store": ("store_vector(dynamic_shared<char>() + 8, {});", MISALIGNED),
+    "a misaligned store": ("store_vector(dynamic_shared<char>() + 8, uint4{});", MISALIGNED),
     "too much shared memory": ("stand_in::shared(48 * 1024 - 1023);", TOO_MUCH_SHARED),
 }
 

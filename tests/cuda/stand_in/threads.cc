@@ -3,7 +3,7 @@
 // result.
 //
 //   STAND_IN_REVERSED=1              blocks, warps and lanes run from the last to the first
-//   STAND_IN_DROP_BARRIER=file:line  that barrier does nothing
+//   STAND_IN_DROP_BARRIER=file:line  that barrier does nothing, and an endless loop is a fault
 #include "threads.h"
 
 #include <ucontext.h>
@@ -23,6 +23,9 @@ namespace {
 constexpr unsigned WARP = 32;
 // Not a power of two, or the tops of all the stacks would share a few sets of the cache.
 constexpr size_t STACK_BYTES = (64 << 10) + 576;
+// Without a barrier, a kernel may loop for ever on a stale value. No block of the quick tests
+// passes this many otherwise, as their run with every barrier shows.
+constexpr int ENDLESS_BARRIERS = 20'000;
 
 enum class State { AT_EXCHANGE, AT_BARRIER, DONE };
 
@@ -116,7 +119,8 @@ void run_block(unsigned threads) {
   // NaN as a float, and -1 as an index.
   std::fill(block_memory.begin(), block_memory.end(), 0xff);
   std::fill(dynamic_memory.begin(), dynamic_memory.end(), 0xff);
-  for (;;) {
+  for (int passed = 0;; ++passed) {
+    if (dropped && passed == ENDLESS_BARRIERS) fault = Fault::ENDLESS;
     const unsigned warps = threads / WARP;
     for (unsigned i = 0; i < warps && fault == Fault::NONE; ++i)
       run_warp(in_order(i, warps) * WARP);

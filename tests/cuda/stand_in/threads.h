@@ -20,7 +20,7 @@ struct Kernel {
 };
 bool add_kernel(const char* name, Kernel kernel);
 
-enum class Fault { NONE, MISALIGNED, TOO_MUCH_SHARED, DIVERGED };
+enum class Fault { NONE, MISALIGNED, TOO_MUCH_SHARED, DIVERGED, ENDLESS };
 
 // How many barriers blocks have passed in this process, which measures a kernel's loops.
 extern int barriers;
