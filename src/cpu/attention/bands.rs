@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::Level;
 use crate::cpu::runtime::tasks::part;
 use crate::error::{Result, TryGrow, try_collect};
+use crate::geometry::attention::Level;
 
 /// A run of a plane's pixels.
 pub(super) struct Extent {

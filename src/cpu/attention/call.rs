@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use super::Level;
 use super::batch::{Batch, PointBlock};
-use super::input::{LOCATIONS, VALUE, WEIGHTS};
 use super::kernels::{AttentionKernels, Lookahead, Tile};
 use super::scratch::Workspace;
 use crate::checker::{Checked, Output};
@@ -18,6 +16,8 @@ use crate::cpu::runtime::scratch::Region;
 use crate::cpu::runtime::tasks::Slabs;
 use crate::cpu::simd::MAX_SLAB;
 use crate::cpu::simd::dispatch::{Compute, table};
+use crate::geometry::attention::Level;
+use crate::geometry::attention::input::{LOCATIONS, VALUE, WEIGHTS};
 use crate::options::Strategy;
 use crate::tensor::Tensor;
 

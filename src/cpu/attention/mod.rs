@@ -12,6 +12,9 @@
 //!
 //! A pixel's gradient gets its terms in the order of the queries whichever band it is in, so the
 //! bands may follow the number of threads without changing a bit.
+//!
+//! Each module uses only those after it: `value_grad`, `point_grads` and `forward`; `gather`; `call`;
+//! `scratch`; `kernels`; `bands` and `batch`.
 
 mod bands;
 mod batch;
@@ -47,7 +50,7 @@ pub(crate) fn forward(levels: &[Level], checked: &Forward) -> Result<()> {
             let gather = Gather::plan(&call);
             let sums = WeightedSums::new(&call, output);
             call.record(gather.threads, [Some(gather.strategy), None]);
-            with_workspaces(&call, gather.threads, gather.lengths(), |workspaces| {
+            with_workspaces(gather.threads, call.slab_pitch(), gather.lengths(), |workspaces| {
                 gather.run(workspaces, &sums);
             })
         })
@@ -86,7 +89,7 @@ pub(crate) fn backward(levels: &[Level], checked: &Backward) -> Result<()> {
                 value_grad.as_ref().map(|value_grad| value_grad.strategy),
             ];
             call.record(threads, strategies);
-            with_workspaces(&call, threads, lengths, |workspaces| {
+            with_workspaces(threads, call.slab_pitch(), lengths, |workspaces| {
                 // Where the tasks of both passes would be the planes, they are one pass.
                 let joint = point_grads.as_ref().filter(|(gather, _)| {
                     gather.strategy == Strategy::Packed

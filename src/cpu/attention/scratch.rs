@@ -1,7 +1,6 @@
 //! The working memory of the threads.
 
 use super::batch::{Chunk, MAX_BATCH, Plane};
-use super::call::Call;
 use super::kernels::Points;
 use crate::cpu::memory::unpack::STAGING;
 use crate::cpu::runtime::scratch::{Region, with_scratch, with_shared};
@@ -54,13 +53,13 @@ pub(super) struct Workspace<'a, R> {
 
 /// Calls `work` with a workspace for each of `threads` threads.
 pub(super) fn with_workspaces<R: Compute>(
-    call: &Call<R>,
     threads: usize,
+    slab_pitch: usize,
     Lengths { all_planes, plane, sums, totals, counts }: Lengths,
     work: impl FnOnce(&mut [Workspace<R>]),
 ) -> Result<()> {
     let points_len = size_of::<Points<R>>().div_ceil(size_of::<R>());
-    let tile = MAX_BATCH * call.slab_pitch();
+    let tile = MAX_BATCH * slab_pitch;
     let lengths = [points_len, tile, MAX_SLAB, STAGING, counts, plane, sums, totals];
     with_shared::<R, _, _>([all_planes], |[all_planes]| {
         with_scratch::<R, _, _>(threads, lengths, |regions| {

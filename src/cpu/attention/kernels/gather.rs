@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Lookahead, Points, Tile};
+use super::lookahead::Lookahead;
+use super::points::Points;
+use super::tile::Tile;
 use crate::cpu::attention::batch::MAX_BATCH;
 use crate::cpu::memory::bounds::Bounds;
 use crate::cpu::memory::non_temporal::Store;

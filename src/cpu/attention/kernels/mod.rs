@@ -5,6 +5,7 @@ mod lookahead;
 mod point_io;
 mod points;
 mod scatter;
+mod tile;
 
 use std::ops::Range;
 
@@ -13,44 +14,14 @@ pub(super) use lookahead::Lookahead;
 pub(super) use point_io::PointOutput;
 pub(super) use points::{Points, SPARE_PIXELS};
 pub(super) use scatter::{Band, BandRegions, Carries};
+pub(super) use tile::Tile;
 
 use super::batch::PointBlock;
-use crate::cpu::memory::block::Block;
 use crate::cpu::memory::non_temporal::Store;
-use crate::cpu::runtime::scratch::Region;
 use crate::cpu::simd::Simd;
 use crate::cpu::simd::dispatch::{Instance, KernelTable, entries};
-use crate::dtype::{Element, Real};
+use crate::dtype::Element;
 use crate::options::Isa;
-
-/// A slab of each of a batch's queries as whole vectors of `R`: in scratch, or in the caller's memory.
-#[derive(Clone, Copy)]
-pub(super) struct Tile<R> {
-    start: *mut R,
-    queries: usize,
-    /// The elements of a query, and those from one query to the next.
-    width: usize,
-    stride: isize,
-}
-
-impl<R: Real> Tile<R> {
-    pub fn in_scratch(scratch: Region<R>, queries: usize, width: usize) -> Self {
-        Self { start: scratch.span(0, queries * width), queries, width, stride: width as isize }
-    }
-
-    /// `row` has a column for each query, with adjacent channels of `R`.
-    pub fn in_place<const W: bool>(row: &Block<W>) -> Self {
-        let [width, _, queries] = row.shape;
-        assert!(row.element_size == size_of::<R>() && row.steps_by(0, 1));
-        Self { start: row.start().cast_mut().cast(), queries, width, stride: row.strides[2] }
-    }
-
-    #[inline(always)]
-    fn query(&self, index: usize) -> *mut R {
-        debug_assert!(index < self.queries);
-        self.start.wrapping_offset(index as isize * self.stride)
-    }
-}
 
 /// Each unsafe method has the preconditions of the function of its name. `sum` and `dot` read pixels
 /// of the table's dtype. The others exist only in the table for `R`.

@@ -5,10 +5,10 @@
 use std::ops::Range;
 
 use super::point_io::{PointOutput, read, write};
-use crate::cpu::attention::Level;
 use crate::cpu::attention::batch::{MAX_BATCH, PointBlock};
 use crate::cpu::simd::{MAX_LANES, Simd};
 use crate::dtype::Real;
+use crate::geometry::attention::Level;
 
 /// A corner that is off its level, or not among the owned pixels, is given one of this many pixels
 /// after those. Each corner has its own, so that adding to them makes no long dependency chain.

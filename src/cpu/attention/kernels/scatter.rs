@@ -1,6 +1,8 @@
 //! The kernel that adds each query's gradient to its corners' pixels.
 
-use super::{Lookahead, Points, SPARE_PIXELS, Tile};
+use super::lookahead::Lookahead;
+use super::points::{Points, SPARE_PIXELS};
+use super::tile::Tile;
 use crate::cpu::attention::batch::MAX_BATCH;
 use crate::cpu::carry::{MAX_TERMS, carry, settle};
 use crate::cpu::memory::block::BlockMut;
