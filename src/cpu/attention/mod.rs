@@ -37,7 +37,6 @@ use crate::checker::{Backward, Forward};
 use crate::dtype::with_real;
 use crate::error::Result;
 use crate::geometry::attention::{Level, input};
-use crate::options::Strategy;
 
 pub(crate) fn forward(levels: &[Level], checked: &Forward) -> Result<()> {
     Context::run(checked, |context| {
@@ -92,8 +91,7 @@ pub(crate) fn backward(levels: &[Level], checked: &Backward) -> Result<()> {
             with_workspaces(threads, call.slab_pitch(), lengths, |workspaces| {
                 // Where the tasks of both passes would be the planes, they are one pass.
                 let joint = point_grads.as_ref().filter(|(gather, _)| {
-                    gather.strategy == Strategy::Packed
-                        && !gather.shares_planes
+                    !gather.shares_planes
                         && value_grad.as_ref().is_some_and(ValueGrad::takes_whole_planes)
                 });
                 if let (Some((gather, point_grads)), None) = (&point_grads, joint) {
