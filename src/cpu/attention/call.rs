@@ -23,6 +23,8 @@ use crate::tensor::Tensor;
 
 /// The most bytes of each of a packed plane, a band's sums and its totals.
 const MAX_MAP_BYTES: usize = 20 << 20;
+/// A value of this many bytes does not stay in the last-level cache beside its gradient.
+const COLD_FROM_BYTES: usize = 16 << 20;
 
 pub(super) struct Call<'a, R: 'static> {
     pub context: &'a Context,
@@ -108,6 +110,12 @@ impl<'a, R: Compute> Call<'a, R> {
 
     pub fn points_per_pixel(&self) -> f64 {
         self.queries as f64 * self.levels.len() as f64 * self.points as f64 / self.pixels as f64
+    }
+
+    /// Whether most pixels of the value and of its gradient come from memory, so that kernels which
+    /// use them in place should prefetch them. For pixels in the cache that only costs time.
+    pub fn is_cold(&self) -> bool {
+        self.value.size_in_bytes() >= COLD_FROM_BYTES
     }
 
     /// How a result of the value's dtype is stored.

@@ -68,6 +68,7 @@ pub(super) struct Pixels<R: 'static> {
     channels: usize,
     /// A slab of zeros.
     zeros: *const u8,
+    is_cold: bool,
 }
 
 impl<R> Pixels<R> {
@@ -84,6 +85,7 @@ impl<R> Pixels<R> {
             channel_step: slab.strides[0],
             zeros: self.zeros,
             bounds: slab.bounds(),
+            is_cold: self.is_cold,
         }
     }
 }
@@ -238,6 +240,7 @@ impl<'a, R: Compute> Gather<'a, R> {
                 .read_only();
         }
         let zeros = workspace.zeros.span(0, call.slab_pitch()).cast_const().cast();
-        Pixels { kernels: self.kernels, row, channels: call.channels, zeros }
+        let is_cold = self.strategy == Strategy::InPlace && call.is_cold();
+        Pixels { kernels: self.kernels, row, channels: call.channels, zeros, is_cold }
     }
 }

@@ -165,7 +165,9 @@ impl<'a, R: Compute> ValueGrad<'a, R> {
         let carries = self.carries.then_some([workspace.totals, workspace.counts]);
         let regions = BandRegions { sums: workspace.sums, carries };
         // SAFETY: scratch is this thread's own.
-        let band = unsafe { Band::open(regions, in_place, pixels.len(), pitch, *is_partial) };
+        let band = unsafe {
+            Band::open(regions, in_place, pixels.len(), pitch, *is_partial, call.is_cold())
+        };
 
         // SAFETY: the plane is the call's.
         let point_grads = point_grads

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::lookahead::Lookahead;
+use super::lookahead::{Lookahead, POINTS_AHEAD, prefetch_pixel};
 use super::points::Points;
 use super::tile::Tile;
 use crate::cpu::attention::batch::MAX_BATCH;
@@ -23,6 +23,8 @@ pub(crate) struct Source {
     /// As many adjacent zeros as there are channels, which stand for every pixel past the last.
     pub zeros: *const u8,
     pub bounds: Bounds,
+    /// Whether [`dot`] should prefetch the pixels.
+    pub is_cold: bool,
 }
 
 impl Source {
@@ -230,6 +232,12 @@ unsafe fn dot_vectors<S: Simd, T: Element>(
                 grads = tile.query(next_query);
                 next_query += 1;
                 query_end += per_query;
+            }
+            if source.is_cold {
+                for addresses in &points.addresses {
+                    let ahead = addresses[(point + POINTS_AHEAD) % MAX_BATCH];
+                    prefetch_pixel::<T>(std::ptr::without_provenance(ahead), vectors * S::LANES);
+                }
             }
             // SAFETY: the point is in the batch, and both the source and the tile have the vectors.
             unsafe {

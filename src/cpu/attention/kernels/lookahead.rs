@@ -1,9 +1,20 @@
-//! Software prefetching of the next batch. One head's part of a query is a few cache lines, far from
-//! the next query's, so the hardware does not follow it.
+//! Software prefetching of the next batch, and of the next points' pixels. One head's part of a query
+//! or of a pixel is a few cache lines, far from the next one's, so the hardware does not follow it.
 
 use crate::cpu::attention::batch::PointBlock;
 use crate::cpu::memory::block::Block;
 use crate::cpu::simd::{LINE, prefetch};
+
+/// How many points ahead a kernel prefetches pixels that are not in the cache.
+pub(super) const POINTS_AHEAD: usize = 12;
+
+/// Prefetches some adjacent channels at `pixel`, which may be any address.
+#[inline(always)]
+pub(super) fn prefetch_pixel<T>(pixel: *const T, channels: usize) {
+    for line in 0..(channels * size_of::<T>()).div_ceil(LINE) {
+        prefetch(pixel.wrapping_byte_add(line * LINE));
+    }
+}
 
 /// A run of bytes for each query.
 #[derive(Clone, Copy)]

@@ -1,6 +1,6 @@
 //! The kernel that adds each query's gradient to its corners' pixels.
 
-use super::lookahead::Lookahead;
+use super::lookahead::{Lookahead, POINTS_AHEAD, prefetch_pixel};
 use super::points::{Points, SPARE_PIXELS};
 use super::tile::Tile;
 use crate::cpu::attention::batch::MAX_BATCH;
@@ -36,6 +36,7 @@ struct InPlace<R> {
     start: *mut R,
     stride: isize,
     bounds: Bounds,
+    is_cold: bool,
 }
 
 /// The gradient of a slab of some pixels.
@@ -61,6 +62,7 @@ pub(crate) struct BandRegions<'a, R> {
 
 impl<R: Real> Band<R> {
     /// A band whose sums start as zeros in scratch or, if `in_place` is given, as what that row holds.
+    /// The row's pixels are prefetched if it `is_cold`.
     ///
     /// # Safety
     /// No other thread uses the regions.
@@ -70,11 +72,13 @@ impl<R: Real> Band<R> {
         pixels: usize,
         pitch: usize,
         is_partial: bool,
+        is_cold: bool,
     ) -> Self {
         let in_place = in_place.map(|row| {
             assert!(row.shape == [pitch, 1, pixels] && row.steps_by(0, 1));
             assert_eq!(row.element_size, size_of::<R>());
-            InPlace { start: row.at_mut(0, 0, 0), stride: row.strides[2], bounds: row.bounds() }
+            let (start, stride) = (row.at_mut(0, 0, 0), row.strides[2]);
+            InPlace { start, stride, bounds: row.bounds(), is_cold }
         });
         let all = pixels + SPARE_PIXELS;
         let len = if in_place.is_some() { SPARE_PIXELS } else { all } * pitch;
@@ -97,7 +101,7 @@ impl<R: Real> Band<R> {
     #[inline(always)]
     fn sums(&self, pixel: usize) -> *mut R {
         debug_assert!(pixel < self.pixels + SPARE_PIXELS);
-        let Some(InPlace { start, stride, bounds }) = self.in_place else {
+        let Some(InPlace { start, stride, bounds, .. }) = self.in_place else {
             return self.scratch.wrapping_add(pixel * self.pitch);
         };
         let own = start.wrapping_offset((pixel as isize).wrapping_mul(stride));
@@ -194,11 +198,19 @@ unsafe fn scatter_to<S: Simd>(
     lookahead: &Lookahead,
 ) {
     let Points { queries, per_query, .. } = *points;
-    let Band { carries, pixels: owned, pitch, is_partial, .. } = copy;
+    let Band { in_place, carries, pixels: owned, pitch, is_partial, .. } = copy;
     for query in 0..queries {
         lookahead.step(query);
         let grads = tile.query(query);
         for point in query * per_query..(query + 1) * per_query {
+            if let Some(InPlace { start, stride, is_cold: true, .. }) = in_place {
+                for pixels in &points.pixels {
+                    let ahead = pixels[(point + POINTS_AHEAD) % MAX_BATCH] as usize;
+                    // Another core may be adding to the pixels that follow the band.
+                    let ahead = ahead.min(owned.saturating_sub(1));
+                    prefetch_pixel(start.wrapping_offset(ahead as isize * stride), pitch);
+                }
+            }
             // SAFETY: the point is in the batch, so each of its pixels is the band's or a spare one.
             // Those and the tile's query have `pitch` elements.
             unsafe {
