@@ -1,8 +1,6 @@
-//! A deformable convolution's sizes, and the way from an offset to four pixels.
+//! A deformable convolution's sizes, and where its taps lie before their offsets.
 
 use std::ops::Range;
-
-use crate::dtype::Real;
 
 /// The places of a convolution's inputs among a checked call's.
 pub(crate) mod input {
@@ -109,65 +107,3 @@ pub(crate) enum SampleUse {
 
 /// Stands for a pixel beyond the edge of the map, which counts as zeros.
 pub(crate) const OUTSIDE: usize = usize::MAX;
-
-/// A point among four pixels: top left, top right, bottom left and bottom right.
-pub(crate) struct Sample<R> {
-    /// The number of each pixel, or [`OUTSIDE`].
-    pub corners: [usize; 4],
-    /// The low bits of the top row.
-    pub row: u32,
-    /// How far the point is from the top left pixel, in y and in x.
-    pub fraction: [R; 2],
-}
-
-impl<R: Real> Sample<R> {
-    /// The sample at (y, x) in the image whose first pixel is `image`. A NaN has no pixels, and
-    /// stays in the fraction. There are no branches here, so that a loop over samples vectorises.
-    #[inline(always)]
-    pub fn new(image: usize, [y, x]: [R; 2], size: [usize; 2], usage: SampleUse) -> Self {
-        // The mask keeps each side within an `i64` after rounding. No checked map is that large.
-        let [height, width] = [size[0] as i64 & (i64::MAX >> 1), size[1] as i64 & (i64::MAX >> 1)];
-        let is_slope = usage == SampleUse::Slope;
-        let near =
-            |at: R, side: i64| ((at > -R::ONE) | (is_slope & (at == -R::ONE))) & (at < R::of(side));
-        let is_near = near(y, height) & near(x, width);
-        let floor = |at: R| {
-            let at = if at < R::ZERO { -R::ONE } else { at };
-            // SAFETY: a point that is near the map lies between -1 and a side, and any other is
-            // replaced by zero.
-            unsafe { if is_near { at } else { R::ZERO }.to_i64_unchecked() }
-        };
-        let top = floor(y);
-        let left = floor(x);
-        // Each index is tested again, as a long side may have been rounded up.
-        let corner = |row: i64, column: i64| {
-            let is_inside =
-                is_near & ((row as u64) < height as u64) & ((column as u64) < width as u64);
-            let pixel = image.wrapping_add(row.wrapping_mul(width).wrapping_add(column) as usize);
-            if is_inside { pixel } else { OUTSIDE }
-        };
-        #[expect(clippy::eq_op, reason = "only a NaN differs from itself")]
-        let far = if (y != y) | (x != x) { y + x } else { R::ZERO };
-        let fraction = |at: R, whole: i64| if is_near { at - R::of(whole) } else { far };
-        Self {
-            corners: [
-                corner(top, left),
-                corner(top, left + 1),
-                corner(top + 1, left),
-                corner(top + 1, left + 1),
-            ],
-            row: top as u32,
-            fraction: [fraction(y, top), fraction(x, left)],
-        }
-    }
-
-    /// The weights of the four pixels, under a mask.
-    #[inline(always)]
-    pub fn weights(&self, mask: R) -> [R; 4] {
-        let [down, right] = self.fraction;
-        let top = (R::ONE - down) * mask;
-        let bottom = down * mask;
-        let left = R::ONE - right;
-        [top * left, top * right, bottom * left, bottom * right]
-    }
-}

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::blocking::{Blocking, DEPTH, Direction, piece, share, volume};
-use super::kernels::{Columns, ConvKernels, PackedMap};
+use super::kernels::{Columns, ConvKernels, MAX_PIXELS, PackedMap};
 use super::matrix::Matrix;
 use super::pixel_matrix::PixelMatrix;
 use super::sampler::{SampleSources, Sampler};
@@ -11,7 +11,7 @@ use super::scratch::{ScratchLengths, SharedScratch, Team, ThreadScratch, with_te
 use crate::checker::Checked;
 use crate::cpu::runtime::context::Context;
 use crate::cpu::simd::dispatch::{Compute, table};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::geometry::convolution::input::{BIAS, DATA, MASK, OFFSET, WEIGHT};
 use crate::geometry::convolution::{DeformConv, SampleUse};
 use crate::tensor::Tensor;
@@ -67,7 +67,9 @@ impl<'a, R: Compute> ConvCall<'a, R> {
     ) -> Result<Self> {
         // Broadcast and empty tensors can have sizes that no copy of them could.
         volume(&[conv.channels.max(1), conv.taps()])?;
-        volume(&[conv.map_size[0], conv.map_size[1], conv.images])?;
+        if volume(&[conv.map_size[0], conv.map_size[1], conv.images])? as u64 > MAX_PIXELS {
+            return Err(Error::out_of_memory());
+        }
         let kernels = table::<R, dyn ConvKernels<R>>(context.isa, R::DTYPE);
         let taps = (conv.images * conv.output_pixels()) as f64 * conv.taps() as f64;
         let per_channel = CYCLES_PER_CHANNEL + conv.group_outputs() as f64 / FMAS_PER_CYCLE;

@@ -4,7 +4,7 @@
 
 use crate::cpu::carry::MAX_TERMS;
 use crate::error::{Result, TryGrow};
-use crate::geometry::convolution::{DeformConv, OUTSIDE, Sample, SampleUse};
+use crate::geometry::convolution::DeformConv;
 use crate::tensor::Tensor;
 
 /// One sample is drawn from each run of this many.
@@ -25,9 +25,8 @@ pub(super) fn is_crowded(conv: &DeformConv, offset: &Tensor) -> Result<bool> {
             for run in 0..samples / RUN {
                 // Fibonacci hashing, so that the draws follow no row or column of the output.
                 let within = (run as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - RUN.ilog2());
-                let sample =
-                    locate(conv, offset, [image, offset_group], run * RUN + within as usize);
-                let first = sample.corners.into_iter().find(|&pixel| pixel != OUTSIDE);
+                let first =
+                    first_pixel(conv, offset, [image, offset_group], run * RUN + within as usize);
                 first.map_or(Ok(()), |pixel| pixels.try_push(pixel))?;
             }
             pixels.sort_unstable();
@@ -39,20 +38,23 @@ pub(super) fn is_crowded(conv: &DeformConv, offset: &Tensor) -> Result<bool> {
     Ok(false)
 }
 
-/// `index` counts the samples of one offset group of one image, tap by tap.
-fn locate(
+/// The first of the pixels around a sample that is on the map. `index` counts the samples of one
+/// offset group of one image, tap by tap.
+fn first_pixel(
     conv: &DeformConv,
     offset: &Tensor,
     [image, offset_group]: [usize; 2],
     index: usize,
-) -> Sample<f64> {
+) -> Option<usize> {
     let (tap, pixel) = (index / conv.output_pixels(), index % conv.output_pixels());
     let place = [pixel / conv.output_size[1], pixel % conv.output_size[1]];
     let shift = conv.shift(tap);
-    let at = [0, 1].map(|axis| {
+    let [row, column] = [0, 1].map(|axis| {
         let origin = (place[axis] * conv.stride[axis]) as f64 - conv.padding[axis] as f64;
         let channel = 2 * (offset_group * conv.taps() + tap) + axis;
-        origin + shift[axis] as f64 + offset.get([image, channel, place[0], place[1]])
+        let at = origin + shift[axis] as f64 + offset.get([image, channel, place[0], place[1]]);
+        let first = at as usize;
+        (at > -1.0 && first < conv.map_size[axis]).then_some(first)
     });
-    Sample::new(0, at, conv.map_size, SampleUse::Value)
+    Some(row? * conv.map_size[1] + column?)
 }

@@ -80,8 +80,8 @@ impl<'a, R: Compute> Sampler<'a, R> {
         let origins = &mut *self.origins;
         for (i, origin) in (0..pixels.len()).zip(conv.origins(pixels.start)) {
             origins.image[i] = origin.image;
-            origins.at[0][i] = origin.at[0];
-            origins.at[1][i] = origin.at[1];
+            origins.at[0][i] = origin.at[0] as f64;
+            origins.at[1][i] = origin.at[1] as f64;
         }
         self.pixels = pixels;
         self.held = [None; CACHED_TAPS];

@@ -52,6 +52,26 @@ fn vast_and_infinite_offsets_sample_zeros_on_cpu_and_gpu() {
     }
 }
 
+/// From 2^23 on every f32 is whole, which the rounding of positions must allow for.
+#[test]
+fn samples_far_along_a_long_row_find_their_pixels() {
+    let (width, stride) = ((1 << 23) + 64, 1 << 22);
+    let data: Vec<f32> = (0..width).map(|x| (x % 1000) as f32).collect();
+    let offsets = [0.0f32, 0.0, 0.0, 1.25, 1.5, 3.0];
+    let inputs = DeformConv2dInputs {
+        data: Tensor::new(&data, &[1, 1, 1, width]).unwrap(),
+        offset: Tensor::new(&offsets, &[1, 2, 1, 3]).unwrap(),
+        weight: Tensor::new(&[1.0f32], &[1; 4]).unwrap(),
+        bias: None,
+        mask: None,
+    };
+    let params = Case::new([1; 4], 1, [1, 1]).spaced([1, stride], [0, 0], [1, 1]).params;
+    let mut output = [f32::NAN; 3];
+    let to = TensorMut::new(&mut output, &[1, 1, 1, 3]).unwrap();
+    roikit::deform_conv2d(&inputs, &params, to, &Options::default()).unwrap();
+    assert_eq!(output, [1.25, data[stride] + 1.5, data[2 * stride] + 3.0]);
+}
+
 #[test]
 fn a_nan_offset_spoils_its_own_pixel_and_adds_nothing_to_the_map_on_cpu_and_gpu() {
     let case = Case::new([1, 9, 6, 7], 4, [3, 3]);

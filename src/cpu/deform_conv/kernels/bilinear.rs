@@ -344,7 +344,7 @@ impl<R> MapGradient<'_, R> {
     pub fn row_of(&self, samples: &Samples<R>, sample: usize, corner: usize) -> Option<usize> {
         // `OUTSIDE` stays beyond any count.
         let index = samples.corners[corner][sample].wrapping_sub(self.pixels.start);
-        let row = (samples.row[sample] as usize).wrapping_add(corner / 2);
+        let row = (samples.row[sample]).wrapping_add(corner / 2);
         (index < self.pixels.len() && row & (self.row_sets - 1) == self.row_set).then_some(index)
     }
 }

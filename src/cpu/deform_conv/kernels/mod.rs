@@ -11,7 +11,7 @@ mod locate;
 pub(super) use bilinear::{Columns, MapGradient, PackedMap, SampleGradients};
 pub(super) use gemm::{Gemm, ROWS};
 pub(super) use gemv::BatchedGemv;
-pub(super) use locate::{MAX_TILE, Samples, TapPlace, TileOrigins};
+pub(super) use locate::{MAX_PIXELS, MAX_TILE, Samples, TapPlace, TileOrigins};
 
 use crate::cpu::simd::Simd;
 use crate::cpu::simd::dispatch::{Compute, Instance, KernelTable, entries};
@@ -57,7 +57,7 @@ impl<S: Simd<R: Compute>> ConvKernels<S::R> for Instance<S, S::R> {
     fn locate(&self, origins: &TileOrigins, tap: TapPlace, samples: &mut Samples<S::R>) {
         self.0.run(
             #[inline(always)]
-            || locate::locate(origins, tap, samples),
+            || locate::locate(self.0, origins, tap, samples),
         );
     }
 
