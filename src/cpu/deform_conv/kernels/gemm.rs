@@ -80,13 +80,16 @@ unsafe fn by_panels<S: Simd, const VECTORS: usize>(s: S, gemm: &Gemm<S::R>) {
                 prefetch(ahead);
                 ahead = ahead.wrapping_byte_add(LINE);
             }
+            // Fewer than four rows wait on the latency of their FMAs, so the last are shared out evenly.
             // SAFETY: the spans have `rows` rows, and no arm takes more than are left. The result
             // is this thread's.
             row += unsafe {
                 match rows - row {
                     1 => micro_kernel::<S, 1, VECTORS>(s, &product, row),
-                    2 | 3 => micro_kernel::<S, 2, VECTORS>(s, &product, row),
-                    4 | 5 | 8 => micro_kernel::<S, 4, VECTORS>(s, &product, row),
+                    2 => micro_kernel::<S, 2, VECTORS>(s, &product, row),
+                    3 => micro_kernel::<S, 3, VECTORS>(s, &product, row),
+                    4 | 7 | 8 => micro_kernel::<S, 4, VECTORS>(s, &product, row),
+                    5 | 9 => micro_kernel::<S, 5, VECTORS>(s, &product, row),
                     _ => micro_kernel::<S, ROWS, VECTORS>(s, &product, row),
                 }
             };
