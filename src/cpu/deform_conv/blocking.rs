@@ -61,7 +61,7 @@ pub(crate) enum Direction {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Blocking {
-    /// Elements from one pixel of the window to the next.
+    /// Elements from one pixel to the next, in an offset group's part of the window.
     pub pitch: usize,
     /// The most pixels in a window.
     pub window: usize,
@@ -75,24 +75,22 @@ pub(crate) struct Blocking {
 impl Blocking {
     pub fn new<R>(conv: &DeformConv, direction: Direction, limit: Option<usize>) -> Self {
         let elements = |bytes: usize| limit.unwrap_or(bytes) / size_of::<R>();
-        let mut pitch = pitch::<R>(conv.channels);
-        // An offset group of one line a pixel would use only a quarter of the cache's sets.
-        let line = LINE / size_of::<R>();
-        if conv.moved_by(0).len() <= line && pitch.is_multiple_of(4 * line) {
-            pitch += line;
-        }
+        let width = conv.moved_by(0).len();
+        let pitch =
+            if 2 * width * size_of::<R>() <= LINE { width.max(1) } else { pitch::<R>(width) };
+        let pixels_in = |bytes: usize| elements(bytes) / pitch / conv.offset_groups;
         let pixels = conv.map_pixels();
         // A pass has a quarter of its window on each side as a margin.
         let margin = ((conv.kernel[0] - 1) * conv.dilation[0] / 2 + USUAL_OFFSET)
             .saturating_mul(conv.map_size[1]);
-        let usual = elements(WINDOW_BYTES) / pitch;
-        let most = elements(WINDOW_BYTES.saturating_add(allowance(conv, direction))) / pitch;
+        let usual = pixels_in(WINDOW_BYTES);
+        let most = pixels_in(WINDOW_BYTES.saturating_add(allowance(conv, direction)));
         let room = margin.saturating_mul(4).clamp(usual, most).max(MIN_WINDOW);
         let chunk = elements(CHUNK_BYTES);
         if pixels > room {
             return Self { pitch, window: room, chunk, batch: 1, parts: pixels.div_ceil(room / 2) };
         }
-        let batch = (elements(BATCH_BYTES) / pitch / pixels.max(1)).min(conv.images).max(1);
+        let batch = (pixels_in(BATCH_BYTES) / pixels.max(1)).min(conv.images).max(1);
         Self { pitch, window: batch * pixels, chunk, batch, parts: 1 }
     }
 

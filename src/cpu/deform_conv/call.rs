@@ -10,6 +10,8 @@ use super::sampler::{SampleSources, Sampler};
 use super::scratch::{ScratchLengths, SharedScratch, Team, ThreadScratch, with_team};
 use crate::checker::Checked;
 use crate::cpu::runtime::context::Context;
+use crate::cpu::runtime::tasks::pieces;
+use crate::cpu::simd::MAX_LANES;
 use crate::cpu::simd::dispatch::{Compute, table};
 use crate::error::{Error, Result};
 use crate::geometry::convolution::input::{BIAS, DATA, MASK, OFFSET, WEIGHT};
@@ -20,7 +22,11 @@ use crate::tensor::Tensor;
 const CYCLES_PER_SAMPLE: f64 = 20.0;
 /// Cycles to interpolate one channel of a sample.
 const CYCLES_PER_CHANNEL: f64 = 1.0;
+/// Cycles to pack one weight, which outweigh its products if there are few pixels.
+const CYCLES_PER_WEIGHT: f64 = 1.5;
 const FMAS_PER_CYCLE: f64 = 16.0;
+/// Pixels that are copied to the window at a time, so that neighbouring offset groups find them in L2.
+const COPIED_PIXELS: usize = 4096;
 
 /// Asserts that `conv` has the sizes of the call's tensors. `output` may be the output's gradient.
 /// The checker has given every other gradient the shape of its input.
@@ -50,6 +56,7 @@ pub(super) struct ConvCall<'a, R: 'static> {
     data: PixelMatrix<R>,
     sources: SampleSources<'a, R>,
     pub kernels: &'static dyn ConvKernels<R>,
+    pub lanes: usize,
     /// The columns in a panel of a GEMM.
     pub panel_width: usize,
     /// The samples in a column of the im2col matrix.
@@ -75,7 +82,8 @@ impl<'a, R: Compute> ConvCall<'a, R> {
         let per_channel = CYCLES_PER_CHANNEL + conv.group_outputs() as f64 / FMAS_PER_CYCLE;
         let runs = conv.groups.max(conv.offset_groups) as f64;
         let per_tap = runs * CYCLES_PER_SAMPLE + conv.channels as f64 * per_channel;
-        let threads = context.threads(taps * per_tap);
+        let weights = inputs.input(WEIGHT).len() as f64;
+        let threads = context.threads(taps * per_tap + weights * CYCLES_PER_WEIGHT);
         context.record(kernels.isa(), threads, std::iter::empty());
         Ok(Self {
             context,
@@ -89,6 +97,7 @@ impl<'a, R: Compute> ConvCall<'a, R> {
                 mask: inputs.optional(MASK).map(|mask| PixelMatrix::input(context.isa, mask)),
             },
             kernels,
+            lanes: kernels.lanes(),
             panel_width: kernels.panel_width(),
             depth: conv.taps() * conv.group_channels(),
             blocking: Blocking::new::<R>(conv, direction, context.tuning.scratch_limit),
@@ -102,8 +111,9 @@ impl<'a, R: Compute> ConvCall<'a, R> {
         lengths: ScratchLengths,
         work: impl FnOnce(&mut Team<R>, &SharedScratch<R>),
     ) -> Result<()> {
-        let pixel = self.blocking.pitch;
-        let window = volume(&[self.blocking.window + 1, pixel])?;
+        let Blocking { window, pitch, .. } = self.blocking;
+        let window = volume(&[self.conv.offset_groups, window + 1, pitch])?;
+        let pixel = pitch.next_multiple_of(MAX_LANES);
         with_team(
             self.context,
             self.threads,
@@ -113,7 +123,7 @@ impl<'a, R: Compute> ConvCall<'a, R> {
         )
     }
 
-    /// Copies pixels of the map to the window, and puts a pixel of zeros after them.
+    /// Copies pixels of the map to the window, and puts a pixel of zeros after each offset group's.
     pub fn fill_window(
         &self,
         team: &mut Team<R>,
@@ -121,14 +131,28 @@ impl<'a, R: Compute> ConvCall<'a, R> {
         pixels: &Range<usize>,
     ) {
         let window = Matrix::new(shared.window, self.blocking.pitch);
-        let zeros = window.at(pixels.len(), 0).span(1, window.pitch);
-        // SAFETY: the span has this row, and no task is running.
-        unsafe { zeros.row_mut(0, window.pitch).fill(R::ZERO) };
+        let part_of = |group: usize| window.at(group * (pixels.len() + 1), 0);
+        for group in 0..self.conv.offset_groups {
+            let zeros = part_of(group).at(pixels.len(), 0).span(1, window.pitch);
+            // SAFETY: the span has this row, and no task is running.
+            unsafe { zeros.row_mut(0, window.pitch).fill(R::ZERO) };
+        }
+        let groups = 0..self.conv.offset_groups;
         team.run(self.threads, &|_, index| {
-            let mine = share(pixels, self.threads, index);
-            let to = window.at(mine.start - pixels.start, 0);
-            // SAFETY: the tasks' shares of the window are disjoint, and no task reads it yet.
-            unsafe { self.data.read(mine, 0..self.conv.channels, to) };
+            // Short runs of pixels from different threads would share cache lines.
+            let (own_pixels, own_groups) =
+                if groups.len() >= self.threads && pixels.len() < groups.len() * MAX_LANES {
+                    (pixels.clone(), share(&groups, self.threads, index))
+                } else {
+                    (share(pixels, self.threads, index), groups.clone())
+                };
+            for run in pieces(own_pixels, COPIED_PIXELS) {
+                for group in own_groups.clone() {
+                    let to = part_of(group).at(run.start - pixels.start, 0);
+                    // SAFETY: the tasks' shares of the window are disjoint, and no task reads it yet.
+                    unsafe { self.data.read(run.clone(), self.conv.moved_by(group), to) };
+                }
+            }
         });
     }
 
@@ -142,12 +166,13 @@ impl<'a, R: Compute> ConvCall<'a, R> {
         let pitch = self.blocking.pitch;
         PackedMap {
             window: Matrix::new(shared.window, pitch),
+            group_width: self.conv.moved_by(0).len(),
             pixels: window.clone(),
             width: self.conv.map_size[1],
             is_partial: self.blocking.splits_images(),
             spilled: &scratch.samples.spilled,
             data: &self.data,
-            spill: Matrix::new(scratch.spill, pitch),
+            spill: Matrix::new(scratch.spill, pitch.next_multiple_of(MAX_LANES)),
         }
     }
 

@@ -19,7 +19,7 @@ use super::blocking::{Pass, TILE, piece, share, volume};
 use super::call::ConvCall;
 use super::column_product::ColumnProduct;
 use super::crowding::is_crowded;
-use super::kernels::{Columns, MapGradient, PackedMap, ROWS, SampleGradients};
+use super::kernels::{Columns, MAX_TILE, MapGradient, PackedMap, ROWS, SampleGradients};
 use super::matrix::Matrix;
 use super::pixel_matrix::{PixelMatrix, PixelMatrixMut};
 use super::sampler::Sampler;
@@ -37,10 +37,11 @@ use crate::geometry::convolution::{DeformConv, SampleUse};
 /// Tasks for each thread in a step, so that the last ones leave little idle time.
 const TASKS_PER_THREAD: usize = 8;
 
-/// The most bytes in sums whose pixels are padded to whole cache lines.
+/// The most bytes in sums whose pixels are padded to whole vectors.
 const MAX_PADDED_SUMS: usize = 20 << 20;
 
-/// How the sums of the map's gradient are divided among tasks.
+/// How the sums of the map's gradient are divided among tasks. Each slab is an array of its own, as
+/// cores that wrote to neighbouring cache lines would prefetch them away from each other.
 #[derive(Clone, Copy)]
 struct SumOwners {
     /// Each offset group's channels are cut into `slabs` runs of `slab_width`.
@@ -48,9 +49,8 @@ struct SumOwners {
     slabs: usize,
     /// The rows of each slab are dealt round-robin to this many tasks.
     row_sets: usize,
-    /// Whether each slab is an array of its own. That avoids false sharing: cores that write to
-    /// neighbouring cache lines would prefetch them away from each other.
-    separate: bool,
+    /// Slabs that share the cache lines of the chunk go to one task, so many at a time.
+    slabs_per_task: usize,
 }
 
 impl SumOwners {
@@ -62,8 +62,8 @@ impl SumOwners {
         let slabs = channels.div_ceil(slab_width).max(1);
         // A bilinear sample spans two rows, so an even/odd split saves nothing.
         let row_sets = if wanted / slabs < 4 { 1 } else { 1 << (wanted / slabs).ilog2() };
-        let separate = channels > 0 && channels.is_multiple_of(MAX_LANES);
-        Self { slab_width, slabs, row_sets, separate }
+        let slabs_per_task = (MAX_LANES / channels.max(1)).min(conv.offset_groups / threads).max(1);
+        Self { slab_width, slabs, row_sets, slabs_per_task }
     }
 }
 
@@ -77,8 +77,8 @@ pub(super) struct ColumnGrad<'a, R: 'static> {
     /// A chunk is `[tiles][tap][tile][channel]`, with the channels of all groups in a row.
     tiles: usize,
     tile: usize,
-    /// Elements from one pixel of the sums to the next, unless the slabs are separate.
-    sums_pitch: usize,
+    /// Each pixel of a slab of the sums is padded to a multiple of this.
+    sums_unit: usize,
     /// Elements from a sum to its total, if so many samples share a pixel that the sums are carried.
     to_totals: Option<usize>,
     pub lengths: ScratchLengths,
@@ -102,15 +102,21 @@ impl<'a, R: Compute> ColumnGrad<'a, R> {
         let product = ColumnProduct::new(call, grad_output)?;
         let per_pixel = volume(&[conv.taps(), product.result_pitch])?;
         let room = blocking.chunk / per_pixel.max(product.left_pitch);
-        let tile = if room < ROWS { room.max(1) } else { TILE.min(room / ROWS * ROWS) };
+        // With few channels to a sample, the time goes into finding each tile's offsets.
+        let width = conv.moved_by(0).len();
+        let most = if width < call.lanes { MAX_TILE } else { TILE };
+        let tile = if room < ROWS { room.max(1) } else { most.min(room / ROWS * ROWS) };
         // A large chunk only saves waiting for other threads. One tile stays in L2.
         let tiles = if call.threads == 1 { 1 } else { room / tile };
         let tiles = tiles.clamp(1, (conv.images * conv.output_pixels()).div_ceil(tile));
         // The sums of a large image are not padded, so they have only as many elements as it has.
-        let padded = volume(&[blocking.batch, conv.map_pixels(), blocking.pitch])?;
-        let sums_pitch =
-            if padded <= MAX_PADDED_SUMS / size_of::<R>() { blocking.pitch } else { conv.channels };
-        let sums = if grad_data.is_some() { padded / blocking.pitch * sums_pitch } else { 0 };
+        let sums_in = |unit| {
+            let pixel = width.next_multiple_of(unit);
+            volume(&[blocking.batch, conv.map_pixels(), conv.offset_groups, pixel])
+        };
+        let is_padded = width > 1 && sums_in(call.lanes)? <= MAX_PADDED_SUMS / size_of::<R>();
+        let sums_unit = if is_padded { call.lanes } else { 1 };
+        let sums = if grad_data.is_some() { sums_in(sums_unit)? } else { 0 };
         let to_totals = (sums > 0 && is_crowded(conv, backward.input(OFFSET))?).then_some(sums);
         let lengths = ScratchLengths {
             sums: volume(&[sums, if to_totals.is_some() { 2 } else { 1 }])?,
@@ -127,7 +133,7 @@ impl<'a, R: Compute> ColumnGrad<'a, R> {
             owners,
             tiles,
             tile,
-            sums_pitch,
+            sums_unit,
             to_totals,
             lengths,
         }))
@@ -198,14 +204,14 @@ impl<'a, R: Compute> ColumnGrad<'a, R> {
     /// The sums of one slab, with a row for each target pixel.
     fn slab<'b>(&self, shared: &SharedScratch<'b, R>, index: usize) -> Columns<'b, R> {
         let ConvCall { conv, blocking, .. } = self.call;
-        let SumOwners { slab_width, slabs, separate, .. } = self.owners;
-        let channels = piece(&conv.moved_by(index / slabs), slab_width, index % slabs);
-        let matrix = if separate {
-            Matrix::new(shared.sums, channels.len())
-                .at(0, channels.start * blocking.batch * conv.map_pixels())
-        } else {
-            Matrix::new(shared.sums, self.sums_pitch).at(0, channels.start)
-        };
+        let SumOwners { slab_width, slabs, .. } = self.owners;
+        let (offset_group, slab) = (index / slabs, index % slabs);
+        let moved = conv.moved_by(offset_group);
+        let channels = piece(&moved, slab_width, slab);
+        let before =
+            offset_group * moved.len().next_multiple_of(self.sums_unit) + slab * slab_width;
+        let matrix = Matrix::new(shared.sums, channels.len().next_multiple_of(self.sums_unit))
+            .at(0, before * blocking.batch * conv.map_pixels());
         Columns { matrix, channels }
     }
 
@@ -218,15 +224,12 @@ impl<'a, R: Compute> ColumnGrad<'a, R> {
         task: &(impl Fn(&ThreadScratch<R>, Range<usize>, Columns<R>) + Sync),
     ) {
         let ConvCall { conv, threads, .. } = self.call;
-        let slabs = if self.owners.separate { conv.offset_groups * self.owners.slabs } else { 1 };
+        let slabs = conv.offset_groups * self.owners.slabs;
         let parts = threads.div_ceil(slabs);
         team.run(slabs * parts, &|scratch, index| {
             let pixels = share(targets, parts, index % parts);
             let mut sums = self.slab(shared, index / parts);
             sums.matrix = sums.matrix.at(pixels.start - targets.start, 0);
-            if !self.owners.separate {
-                sums.channels = 0..conv.channels;
-            }
             task(scratch, pixels, sums);
         });
     }
@@ -285,13 +288,16 @@ impl<'a, R: Compute> ColumnGrad<'a, R> {
         let ConvCall { conv, kernels, .. } = self.call;
         let mut gradients: SampleGradients<R> = [[R::ZERO; _]; _];
         for offset_group in 0..conv.offset_groups {
+            let index = offset_group * conv.taps() + tap;
+            let tensors = [&self.grad_offset, &self.grad_offset, &self.grad_mask];
+            let channels = [2 * index, 2 * index + 1, index];
+            self.grad_offset
+                .inspect(|grad| grad.prefetch(sampler.pixels.clone(), 2 * index..2 * index + 2));
+            self.grad_mask.inspect(|grad| grad.prefetch(sampler.pixels.clone(), index..index + 1));
             let samples = sampler.samples(offset_group, tap);
             let columns = Columns::within(columns, conv.moved_by(offset_group));
             // SAFETY: the window and `columns` are only read, and the map's spill is this thread's.
             unsafe { kernels.differentiate(map, samples, columns, &mut gradients) };
-            let index = offset_group * conv.taps() + tap;
-            let tensors = [&self.grad_offset, &self.grad_offset, &self.grad_mask];
-            let channels = [2 * index, 2 * index + 1, index];
             for ((from, tensor), channel) in gradients.iter_mut().zip(tensors).zip(channels) {
                 let Some(tensor) = tensor else { continue };
                 let from = Matrix::new(Region::of(from), 1);
@@ -313,31 +319,32 @@ impl<'a, R: Compute> ColumnGrad<'a, R> {
     ) {
         let call = self.call;
         let conv = call.conv;
-        let SumOwners { slabs, row_sets, .. } = self.owners;
-        team.run(conv.offset_groups * slabs * row_sets, &|scratch, index| {
-            let slab = index / row_sets;
-            let Columns { matrix, channels } = self.slab(shared, slab);
-            let gradient = MapGradient {
-                sums: matrix,
-                pixels: targets.clone(),
-                width: conv.map_size[1],
-                row_set: index % row_sets,
-                row_sets,
-            };
+        let SumOwners { slabs, row_sets, slabs_per_task, .. } = self.owners;
+        let all_slabs = 0..conv.offset_groups * slabs;
+        team.run(all_slabs.len().div_ceil(slabs_per_task) * row_sets, &|scratch, index| {
             let mut sampler = call.sampler(scratch, SampleUse::Value);
             for (tile, pixels) in pieces(chunk.clone(), self.tile).enumerate() {
                 sampler.move_to(pixels);
-                for tap in 0..conv.taps() {
-                    let samples = sampler.samples(slab / slabs, tap);
-                    let columns =
-                        Columns::within(self.columns(shared, tile, tap), channels.clone());
-                    // SAFETY: this step only reads the chunk, and no other task has these channels
-                    // of these rows of the sums.
-                    unsafe {
-                        call.kernels.scatter(&gradient, samples, columns);
-                        let touched = (0..4 * samples.count())
-                            .filter_map(|i| gradient.row_of(samples, i / 4, i % 4));
-                        self.with_totals(matrix, channels.len(), touched, carry);
+                for slab in piece(&all_slabs, slabs_per_task, index / row_sets) {
+                    let Columns { matrix, channels } = self.slab(shared, slab);
+                    let gradient = MapGradient {
+                        sums: matrix,
+                        pixels: targets.clone(),
+                        width: conv.map_size[1],
+                        row_set: index % row_sets,
+                        row_sets,
+                    };
+                    for tap in 0..conv.taps() {
+                        let samples = sampler.samples(slab / slabs, tap);
+                        let columns = self.columns(shared, tile, tap).at(0, channels.start);
+                        // SAFETY: this step only reads the chunk, and no other task has these
+                        // channels of these rows of the sums.
+                        unsafe {
+                            call.kernels.scatter(&gradient, samples, columns);
+                            let touched = (0..4 * samples.count())
+                                .filter_map(|i| gradient.row_of(samples, i / 4, i % 4));
+                            self.with_totals(matrix, channels.len(), touched, carry);
+                        }
                     }
                 }
             }

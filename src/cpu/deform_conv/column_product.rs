@@ -25,28 +25,31 @@ pub(super) struct ColumnProduct<'a, R: 'static> {
     weights: PackedWeights<'a, R>,
     /// Elements for each pixel of the left factor: `[output]`, or channelwise `[rank][channel]`.
     pub left_pitch: usize,
-    /// Elements for each pixel of the result, which has room for the last group's spare columns.
+    /// Elements for each pixel of the result, which has room for the last group's spare columns, and
+    /// for the last offset group's spare lanes.
     pub result_pitch: usize,
 }
 
 impl<'a, R: Compute> ColumnProduct<'a, R> {
     pub fn new(call: &'a ConvCall<R>, grad_output: PixelMatrix<R>) -> Result<Self> {
         let conv = call.conv;
+        let with_last_padded =
+            |last: usize, unit| conv.channels - last + last.next_multiple_of(unit);
+        let read = with_last_padded(conv.moved_by(0).len(), call.lanes);
         if PanelColumns::Channels.suit(call) {
-            let last_group = conv.group_channels().next_multiple_of(call.panel_width);
+            let written = with_last_padded(conv.group_channels(), call.panel_width);
             return Ok(Self {
                 call,
                 grad_output,
                 weights: PackedWeights::Panels(Panels::new(call, PanelColumns::Channels)?),
                 left_pitch: pitch::<R>(conv.outputs),
-                result_pitch: pitch::<R>(conv.channels - conv.group_channels() + last_group),
+                result_pitch: pitch::<R>(written.max(read)),
             });
         }
         let weights = ChannelWeights::new(call)?;
-        let result_pitch = weights.pitch;
-        let left_pitch = volume(&[conv.group_outputs(), result_pitch])?;
+        let left_pitch = volume(&[conv.group_outputs(), weights.pitch])?;
         let weights = PackedWeights::Channelwise(weights);
-        Ok(Self { call, grad_output, weights, left_pitch, result_pitch })
+        Ok(Self { call, grad_output, weights, left_pitch, result_pitch: pitch::<R>(read) })
     }
 
     /// The scratch for tiles of this many pixels.

@@ -88,7 +88,8 @@ impl<R: Compute> ForwardGemm<'_, R> {
         let call = self.call;
         let OutputBlock { pixels, outputs, window } = block;
         let map = call.map(shared, scratch, window);
-        let mut sampler = call.sampler(scratch, SampleUse::Value);
+        let mut sampler =
+            call.sampler(scratch, SampleUse::Value).remembering_taps(call.conv.groups > 1);
         sampler.move_to(pixels.clone());
         let left = Matrix::new(scratch.left, self.left_pitch);
         let result = Matrix::new(scratch.result, self.result_pitch);

@@ -11,9 +11,10 @@
 //!               the offsets and the mask (dot products) and of the map (a scatter)
 //! ```
 //!
-//! Samples are read from the *window*, a channels-last copy of as much of the map as fits in
-//! scratch. A *pass* fills the window and computes the output pixels that lie over it. The order of
-//! each sum depends only on the shapes, never on the threads.
+//! Samples are read from the *window*, a copy of as much of the map as fits in scratch, in which
+//! each offset group is a channels-last array of its own. A *pass* fills the window and computes the
+//! output pixels that lie over it. The order of each sum depends only on the shapes, never on the
+//! threads.
 //!
 //! Two kinds of call have paths of their own: `channelwise` takes groups that are too narrow for a
 //! GEMM, and `single_tile` a forward call with so few pixels that its time goes into the weights.

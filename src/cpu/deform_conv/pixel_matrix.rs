@@ -70,6 +70,20 @@ impl<R: Compute, const WRITABLE: bool> PixelMatrix<R, WRITABLE> {
         scratch.span(pixels.len(), channels.len().next_multiple_of(MAX_LANES).min(scratch.pitch))
     }
 
+    /// Prefetches some channels of a run of pixels, if each channel is a plane of its own.
+    pub fn prefetch(&self, pixels: Range<usize>, channels: Range<usize>) {
+        if self.image.strides[2] != 1 {
+            return;
+        }
+        for (_, block) in self.blocks(pixels, channels).filter(|(_, block)| block.shape[1] == 1) {
+            let bytes = block.shape[2] * block.element_size;
+            for channel in 0..block.shape[0] {
+                let start = block.channels(channel..channel + 1).start();
+                (0..bytes + LINE).step_by(LINE).for_each(|at| prefetch(start.wrapping_add(at)));
+            }
+        }
+    }
+
     /// The rectangles that make up a run of pixels, each with the count of pixels before it.
     fn blocks(
         &self,
@@ -102,20 +116,6 @@ impl<R: Compute> PixelMatrix<R> {
     /// With the channels along `axis`.
     pub fn input_along(isa: Isa, tensor: &Tensor, axis: usize) -> Self {
         Self::new(isa, tensor, Block::of(tensor, 0), axis)
-    }
-
-    /// Prefetches some channels of a run of pixels, if each channel is a plane of its own.
-    pub fn prefetch(&self, pixels: Range<usize>, channels: Range<usize>) {
-        if self.image.strides[2] != 1 {
-            return;
-        }
-        for (_, block) in self.blocks(pixels, channels).filter(|(_, block)| block.shape[1] == 1) {
-            let bytes = block.shape[2] * block.element_size;
-            for channel in 0..block.shape[0] {
-                let start = block.channels(channel..channel + 1).start();
-                (0..bytes + LINE).step_by(LINE).for_each(|at| prefetch(start.wrapping_add(at)));
-            }
-        }
     }
 
     /// Copies each pixel's channels to a row of `to`. The rest of a row's last vector may be

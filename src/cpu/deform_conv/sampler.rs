@@ -54,6 +54,7 @@ pub(super) struct Sampler<'a, R: 'static> {
     /// The channel of the mask that each slot holds the samples of.
     held: [Option<usize>; CACHED_TAPS],
     slots: RefMut<'a, Vec<Samples<R>>>,
+    remembers_taps: bool,
     located: &'a Cell<usize>,
 }
 
@@ -66,8 +67,15 @@ impl<'a, R: Compute> Sampler<'a, R> {
             origins: RefMut::map(cache.origins.borrow_mut(), |one| &mut one[0]),
             held: [None; CACHED_TAPS],
             slots: cache.slots.borrow_mut(),
+            remembers_taps: false,
             located: &cache.located,
         }
+    }
+
+    /// Whether to keep [`CACHED_TAPS`] taps rather than the latest. They do not fit in L1, so that
+    /// pays only if they will be asked for again.
+    pub fn remembering_taps(self, remembers_taps: bool) -> Self {
+        Self { remembers_taps, ..self }
     }
 
     pub fn len(&self) -> usize {
@@ -92,8 +100,9 @@ impl<'a, R: Compute> Sampler<'a, R> {
         let SampleSources { conv, offset, mask, kernels } = self.sources;
         assert!(offset_group < conv.offset_groups && tap < conv.taps());
         let index = offset_group * conv.taps() + tap;
-        let samples = &mut self.slots[tap % CACHED_TAPS];
-        if self.held[tap % CACHED_TAPS].replace(index) == Some(index) {
+        let slot = if self.remembers_taps { tap % CACHED_TAPS } else { 0 };
+        let samples = &mut self.slots[slot];
+        if self.held[slot].replace(index) == Some(index) {
             return samples;
         }
         let read = |tensor: &PixelMatrix<R>, channel: usize, to: &mut [R]| {

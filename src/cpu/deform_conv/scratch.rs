@@ -14,7 +14,7 @@ use crate::error::{Result, TryGrow};
 #[derive(Clone, Copy, Default)]
 pub(super) struct ScratchLengths {
     pub window: usize,
-    /// One pixel of the window, which sizes `spill`.
+    /// One pixel of the window in whole vectors, which sizes `spill`.
     pub pixel: usize,
     pub weights: usize,
     pub sums: usize,
@@ -40,7 +40,7 @@ impl ScratchLengths {
 
 /// Scratch that all threads use. Each step of a call says which task may write what.
 pub(super) struct SharedScratch<'a, R> {
-    /// A channels-last copy of some pixels of the map, and after them a pixel of zeros.
+    /// For each offset group, a channels-last copy of some pixels of the map, and a pixel of zeros.
     pub window: Region<'a, R>,
     /// The packed weights, or their gradient.
     pub weights: Region<'a, R>,

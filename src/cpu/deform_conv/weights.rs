@@ -17,8 +17,15 @@ use crate::geometry::convolution::input::{BIAS, WEIGHT};
 /// Rows of a panel that are reordered at a time, on their way to or from the tensor.
 const REORDER_ROWS: usize = 256;
 
-/// With this few columns in a group, a panel would be nearly all padding.
-const NARROW_GROUP: usize = 4;
+/// Cycles for each pixel and tap that a group adds when it has panels of its own.
+const CYCLES_PER_PANEL_GROUP: f64 = 10.0;
+/// Cycles for each pixel that such a group adds, to move its outputs or their gradient.
+const CYCLES_PER_GROUP_TRANSFER: f64 = 16.0;
+/// Cycles for one vector of a channelwise product. One row of a panel takes one cycle.
+const CYCLES_PER_VECTOR: f64 = 0.7;
+/// Cycles for each pixel, group and rank, to sum a channelwise product over the group's channels or
+/// to repeat a gradient for them. Each of the channels adds one.
+const CYCLES_PER_REDUCTION: f64 = 8.0;
 /// The most that the padding of all panels may take.
 const MAX_PADDING_BYTES: usize = 8 << 20;
 
@@ -30,16 +37,43 @@ pub(super) enum PanelColumns {
 }
 
 impl PanelColumns {
-    /// Whether such panels suit the call. If not, it goes [`channelwise`](super::channelwise).
+    /// Whether such panels suit the call. If not, it goes [`channelwise`](super::channelwise). The two
+    /// sum in different orders, so the choice does not depend on the number of pixels.
     pub fn suit<R: Compute>(self, call: &ConvCall<R>) -> bool {
         let conv = call.conv;
         let sizes = [conv.group_outputs(), conv.group_channels()];
-        let columns = sizes[self as usize];
-        let rows = (conv.groups * conv.taps()).saturating_mul(sizes[1 - self as usize]);
-        let padding = rows.saturating_mul(columns.next_multiple_of(call.panel_width) - columns);
-        let is_narrow =
-            conv.group_outputs() <= NARROW_GROUP || (conv.groups > 1 && columns <= NARROW_GROUP);
-        conv.channels == 0 || !(is_narrow || padding > MAX_PADDING_BYTES / size_of::<R>())
+        let (columns, terms) = (sizes[self as usize], sizes[1 - self as usize]);
+        let panels = columns.div_ceil(call.panel_width);
+        let rows = (conv.groups * conv.taps()).saturating_mul(terms);
+        let padding = rows.saturating_mul(panels * call.panel_width - columns);
+
+        let (groups, taps) = (conv.groups as f64, conv.taps() as f64);
+        let per_group = CYCLES_PER_PANEL_GROUP + CYCLES_PER_GROUP_TRANSFER / taps;
+        let by_panels = groups * (terms as f64 * panels as f64 + per_group);
+        let mut per_rank = conv.channels.div_ceil(call.lanes) as f64 * CYCLES_PER_VECTOR;
+        if !conv.is_depthwise() {
+            per_rank += (groups * CYCLES_PER_REDUCTION + conv.channels as f64) / taps;
+        }
+        let channelwise = conv.group_outputs() as f64 * per_rank + per_group;
+        conv.channels == 0
+            || (by_panels < channelwise && padding <= MAX_PADDING_BYTES / size_of::<R>())
+    }
+}
+
+/// Copies one row of a panel. A call of `memcpy` would take longer than the copy.
+///
+/// # Safety
+/// `width` elements are readable at `from` and writable at `to`, and the two do not overlap.
+#[inline(always)]
+unsafe fn copy_row<R>(from: *const R, to: *mut R, width: usize) {
+    // SAFETY: each arm copies `width` elements.
+    unsafe {
+        match width {
+            8 => to.copy_from_nonoverlapping(from, 8),
+            16 => to.copy_from_nonoverlapping(from, 16),
+            32 => to.copy_from_nonoverlapping(from, 32),
+            _ => to.copy_from_nonoverlapping(from, width),
+        }
     }
 }
 
@@ -188,7 +222,7 @@ impl<'a, R: Compute> Panels<'a, R> {
         unsafe {
             for slice in self.slices(index, to) {
                 from.weight.read(slice.pixels.clone(), slice.channels.clone(), plain);
-                self.each_row(&slice, plain, |plain, packed| packed.copy_from(plain, width));
+                self.each_row(&slice, plain, |plain, packed| copy_row(plain, packed, width));
             }
             if let Some(bias) = &from.bias {
                 bias.read(0..1, self.channels(index), self.bias_row(to));
@@ -217,7 +251,7 @@ impl<'a, R: Compute> Panels<'a, R> {
                 if let Some(weight) = &to.weight {
                     for slice in self.slices(index, rows) {
                         self.each_row(&slice, plain, |plain, packed| {
-                            plain.copy_from(packed, width)
+                            copy_row(packed, plain, width)
                         });
                         weight.write(plain, slice.pixels, slice.channels, scratch.staging);
                     }

@@ -82,6 +82,15 @@ fn usual_offsets_stay_within_the_window_of_a_very_wide_map() {
 }
 
 #[test]
+fn a_map_larger_than_the_window_is_not_copied_whole() {
+    isolated(&[&[]], |_| {
+        // A copy would take 77 MB.
+        let peak = peak_bytes(Case::new([1, 16, 1100, 1100], 1, [1, 1]), false);
+        assert!((MB..=32 * MB).contains(&peak), "{peak} bytes");
+    });
+}
+
+#[test]
 fn narrow_groups_take_little_more_memory_than_their_weights() {
     isolated(&[&[]], |_| {
         // Each has 4 MB of weights, which panels would pad to between 25 and 126 MB.

@@ -175,6 +175,9 @@ fn cases() -> Vec<Case> {
         Case::new([1, 80, 3, 4], 80, [2, 5]).grouped(80, 5),
         Case::new([1, 69, 2, 3], 46, [1, 2]).grouped(23, 3),
         Case::new([1, 6, 3, 4], 21, [2, 1]).grouped(3, 6),
+        // Groups so narrow, with so many taps, that the columns' gradient goes without panels too.
+        Case::new([1, 22, 3, 4], 22, [3, 3]).grouped(11, 2),
+        Case::new([1, 12, 3, 4], 24, [3, 3]).grouped(12, 12),
     ]
 }
 

@@ -163,7 +163,7 @@ fn an_image_has_the_same_output_alone_as_in_a_batch() {
     alone.run(&Cpu::default(), Plan::NCHW)[0].assert_same_bits(&expected, &single);
 }
 
-/// A copy of this map would take 77 MB.
+/// With a cache line for each pixel, a copy of this map would take 77 MB.
 #[test]
 fn scratch_stays_under_64_mb_a_thread() {
     isolated(&[&[]], |_| {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::layout::{
-    BLOCK_CHANNELS, BLOCK_PITCH, BLOCK_TAPS, ChannelWeights, ColumnBlock, group_runs, groups_of,
+    BLOCK_CHANNELS, BLOCK_TAPS, ChannelWeights, ColumnBlock, MAX_BLOCK_PITCH, group_runs, groups_of,
 };
 use crate::checker::Output;
 use crate::cpu::deform_conv::blocking::{even_size, piece, pitch, volume};
@@ -38,7 +38,7 @@ pub(crate) fn run<R: Compute>(call: &ConvCall<R>, output: Output) -> Result<()> 
     };
     let most = (call.blocking.chunk / forward.result_pitch).clamp(1, MAX_TILE);
     let lengths = ScratchLengths {
-        left: most * (BLOCK_PITCH + BLOCK_CHANNELS),
+        left: most * (MAX_BLOCK_PITCH + BLOCK_CHANNELS),
         result: volume(&[most, forward.result_pitch])?,
         ..ScratchLengths::default()
     };
@@ -70,25 +70,26 @@ impl<R: Compute> ChannelForward<'_, R> {
         let conv = call.conv;
         let rows = pixels.len();
         let map = call.map(shared, scratch, window);
-        let mut sampler = call.sampler(scratch, SampleUse::Value);
+        let mut sampler = call
+            .sampler(scratch, SampleUse::Value)
+            .remembering_taps(conv.moved_by(0).len() > BLOCK_CHANNELS);
         sampler.move_to(pixels.clone());
-        let columns = Matrix::new(scratch.left, BLOCK_PITCH);
-        let sums = columns.at(rows, 0).with_pitch(BLOCK_CHANNELS);
+        let sums = Matrix::new(scratch.left, BLOCK_CHANNELS).at(0, rows * MAX_BLOCK_PITCH);
         let result = Matrix::new(scratch.result, self.result_pitch);
         // SAFETY: `result` is this thread's.
         unsafe { self.start_from_bias(result, rows) };
         for taps in pieces(0..conv.taps(), BLOCK_TAPS) {
             for channels in pieces(0..conv.channels, BLOCK_CHANNELS) {
                 let block = ColumnBlock { taps: taps.clone(), channels: channels.clone() };
-                // SAFETY: the window is only read, and `columns` and the spill are this thread's.
-                unsafe { block.im2col(call, &map, &mut sampler, columns) };
+                // SAFETY: the window is only read, and `left` and the spill are this thread's.
+                let columns = unsafe { block.im2col(call, &map, &mut sampler, scratch.left) };
                 for rank in 0..conv.group_outputs() {
                     let gemv = BatchedGemv {
                         rows,
                         depth: taps.len(),
                         lanes: channels.len(),
                         left: columns,
-                        left_depth_step: BLOCK_CHANNELS,
+                        left_depth_step: block.tap_step(call),
                         right: self
                             .weights
                             .of_rank(shared.weights, rank)
@@ -127,8 +128,13 @@ impl<R: Compute> ChannelForward<'_, R> {
                 Some(bias) => bias.read(0..1, 0..outputs, result),
                 None => span.row_mut(0, outputs).fill(R::ZERO),
             }
-            for row in 1..rows {
-                span.row(row, outputs).copy_from_nonoverlapping(span.start, outputs);
+            // Doubling takes few copies, however short the rows are.
+            let mut done = 1;
+            while done < rows {
+                let count = done.min(rows - done);
+                let len = (count - 1) * span.pitch + outputs;
+                span.row(done, len).copy_from_nonoverlapping(span.start, len);
+                done += count;
             }
         }
     }

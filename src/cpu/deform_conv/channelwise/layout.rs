@@ -20,8 +20,8 @@ use crate::geometry::convolution::input::WEIGHT;
 /// The most channels and taps of a tile that are sampled at a time, so that they stay in L2.
 pub(super) const BLOCK_CHANNELS: usize = 64;
 pub(super) const BLOCK_TAPS: usize = CACHED_TAPS;
-/// Elements from one pixel's samples to the next: an odd number of lines, with a vector to spare.
-pub(super) const BLOCK_PITCH: usize = BLOCK_TAPS * BLOCK_CHANNELS + MAX_LANES;
+/// The most elements from one pixel's samples to the next.
+pub(super) const MAX_BLOCK_PITCH: usize = BLOCK_TAPS * BLOCK_CHANNELS + 2 * MAX_LANES;
 /// The weights of each output that are reordered at a time, on their way to or from the tensor.
 const REORDER_ROWS: usize = 256;
 
@@ -32,22 +32,31 @@ pub(super) struct ColumnBlock {
 }
 
 impl ColumnBlock {
-    /// Stores the block for each of the sampler's pixels, as `[pixel][tap][BLOCK_CHANNELS]`.
+    /// Elements from one tap's samples to the next.
+    pub fn tap_step<R>(&self, call: &ConvCall<R>) -> usize {
+        self.channels.len().next_multiple_of(call.lanes)
+    }
+
+    /// Stores the block to the start of `region`, as `[pixel][tap][channel]` with a vector to spare
+    /// after each pixel. Returns the matrix, which has a row for each of the sampler's pixels.
     ///
     /// # Safety
-    /// No thread writes the window, and no other thread uses `to` or the map's `spill`.
-    pub unsafe fn im2col<R: Compute>(
+    /// No thread writes the window, and no other thread uses `region` or the map's `spill`.
+    pub unsafe fn im2col<'a, R: Compute>(
         &self,
         call: &ConvCall<R>,
         map: &PackedMap<R>,
         sampler: &mut Sampler<R>,
-        to: Matrix<R>,
-    ) {
+        region: Region<'a, R>,
+    ) -> Matrix<'a, R> {
+        let step = self.tap_step(call);
+        let columns = Matrix::new(region, pitch::<R>(self.taps.len() * step + call.lanes));
         for (index, tap) in self.taps.clone().enumerate() {
-            let to = to.at(0, index * BLOCK_CHANNELS);
+            let to = columns.at(0, index * step);
             // SAFETY: the window is only read, and `to` and the spill are this thread's.
             unsafe { call.sample_tap(map, sampler, tap, self.channels.clone(), to) };
         }
+        columns
     }
 }
 

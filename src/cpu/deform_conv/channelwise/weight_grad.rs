@@ -2,7 +2,7 @@
 //! over the pixels in order.
 
 use super::layout::{
-    BLOCK_CHANNELS, BLOCK_PITCH, BLOCK_TAPS, ChannelWeights, ColumnBlock, groups_of,
+    BLOCK_CHANNELS, BLOCK_TAPS, ChannelWeights, ColumnBlock, MAX_BLOCK_PITCH, groups_of,
 };
 use crate::checker::Backward;
 use crate::cpu::deform_conv::blocking::{PIXEL_DEPTH, Pass, even_size, piece, pitch, volume};
@@ -52,7 +52,7 @@ impl<'a, R: Compute> ChannelWeightGrad<'a, R> {
         let sums = TileSums { tiles };
         let lengths = ScratchLengths {
             sums: if sums.are_carried() { weights.len } else { 0 },
-            left: PIXEL_DEPTH * (BLOCK_PITCH + BLOCK_CHANNELS),
+            left: PIXEL_DEPTH * (MAX_BLOCK_PITCH + BLOCK_CHANNELS),
             result: volume(&[tile, grad_pitch])?,
             ..ScratchLengths::default()
         };
@@ -67,15 +67,17 @@ impl<'a, R: Compute> ChannelWeightGrad<'a, R> {
         let Some(grad_weight) = &self.grads.weight else { return };
         let call = self.call;
         let conv = call.conv;
-        let tap_blocks = conv.taps().div_ceil(BLOCK_TAPS);
-        let threads = call.threads.div_ceil(tap_blocks);
+        let threads = call.threads.div_ceil(conv.taps().div_ceil(BLOCK_TAPS));
         // Whole vectors are stored, so tasks divide the channels only at multiples of the lanes.
         let width = even_size(conv.channels, BLOCK_CHANNELS, MAX_LANES, threads);
+        let channel_blocks = conv.channels.div_ceil(width);
+        let depth = even_size(conv.taps(), BLOCK_TAPS, 1, call.threads.div_ceil(channel_blocks));
+        let tap_blocks = conv.taps().div_ceil(depth);
         let mut first_tile = 0;
         for pass in call.blocking.passes(conv).filter(|pass| !pass.outputs.is_empty()) {
             call.fill_window(team, shared, &pass.window);
-            team.run(conv.channels.div_ceil(width) * tap_blocks, &|scratch, index| {
-                let taps = piece(&(0..conv.taps()), BLOCK_TAPS, index % tap_blocks);
+            team.run(channel_blocks * tap_blocks, &|scratch, index| {
+                let taps = piece(&(0..conv.taps()), depth, index % tap_blocks);
                 let channels = piece(&(0..conv.channels), width, index / tap_blocks);
                 let block = ColumnBlock { taps, channels };
                 // SAFETY: each index names another block, and this step does not write the window.
@@ -105,16 +107,16 @@ impl<'a, R: Compute> ChannelWeightGrad<'a, R> {
         let groups = groups_of(conv, channels);
         let map = call.map(shared, scratch, &pass.window);
         let mut sampler = call.sampler(scratch, SampleUse::Value);
-        let columns = Matrix::new(scratch.left, BLOCK_PITCH);
-        let repeated = columns.at(PIXEL_DEPTH, 0).with_pitch(BLOCK_CHANNELS);
+        let repeated =
+            Matrix::new(scratch.left, BLOCK_CHANNELS).at(0, PIXEL_DEPTH * MAX_BLOCK_PITCH);
         let grad = Matrix::new(scratch.result, self.grad_pitch);
         for (index, tile) in (first_tile..).zip(pieces(pass.outputs.clone(), self.tile)) {
             sampler.move_to(tile.clone());
             // SAFETY: the window is only read, and both matrices and the spill are this thread's.
-            unsafe {
-                block.im2col(call, &map, &mut sampler, columns);
+            let columns = unsafe {
                 self.grad_output.read(tile.clone(), groups.start * ranks..groups.end * ranks, grad);
-            }
+                block.im2col(call, &map, &mut sampler, scratch.left)
+            };
             for rank in 0..ranks {
                 let own =
                     |region| self.weights.of_rank(region, rank).at(taps.start, channels.start);
@@ -122,8 +124,8 @@ impl<'a, R: Compute> ChannelWeightGrad<'a, R> {
                     rows: taps.len(),
                     depth: tile.len(),
                     lanes: channels.len(),
-                    left: columns.with_pitch(BLOCK_CHANNELS),
-                    left_depth_step: BLOCK_PITCH,
+                    left: columns.with_pitch(block.tap_step(call)),
+                    left_depth_step: columns.pitch,
                     right: if conv.is_depthwise() { grad } else { repeated },
                     result: own(shared.weights),
                     add: index > 0,

@@ -1,6 +1,7 @@
 //! Bilinear samples of a map whose channels are adjacent, and their two kinds of gradient.
 
 use std::cell::Cell;
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::locate::{MAX_TILE, Samples};
@@ -49,8 +50,10 @@ fn prefetch_around<R>(first: *const R, [down, along]: [usize; 2], len: usize) {
 
 /// The map, as one thread sees it.
 pub(crate) struct PackedMap<'a, R: 'static> {
-    /// A copy of `pixels`, with a row for each, and then a row of zeros.
+    /// A copy of `pixels`, with a row for each and then a row of zeros, for each offset group in turn.
     pub window: Matrix<'a, R>,
+    /// The channels of an offset group.
+    pub group_width: usize,
     pub pixels: Range<usize>,
     /// Pixels in a row of the map.
     pub width: usize,
@@ -64,7 +67,7 @@ pub(crate) struct PackedMap<'a, R: 'static> {
     pub spilled: &'a Cell<usize>,
 }
 
-/// Finds the four pixels of samples, for some channels of a [`PackedMap`].
+/// Finds the four pixels of samples, for some channels of one offset group of a [`PackedMap`].
 struct CornerFinder<'a, R: 'static> {
     map: &'a PackedMap<'a, R>,
     channels: Range<usize>,
@@ -82,9 +85,12 @@ impl<'a, R: Compute> CornerFinder<'a, R> {
     #[inline(always)]
     fn new(map: &'a PackedMap<R>, channels: Range<usize>, lanes: usize) -> Self {
         let padded = channels.len().next_multiple_of(lanes);
+        let rows = map.pixels.len() + 1;
+        let group = channels.start.checked_div(map.group_width).unwrap_or(0);
+        let window = map.window.at(group * rows, channels.start - group * map.group_width);
         Self {
             map,
-            window: map.window.at(0, channels.start).span(map.pixels.len() + 1, padded),
+            window: window.span(rows, padded),
             channels,
             padded,
             first_pixel: map.pixels.start,
@@ -114,7 +120,9 @@ impl<'a, R: Compute> CornerFinder<'a, R> {
     #[inline(always)]
     unsafe fn corners(&self, samples: &Samples<R>, index: usize) -> [*const R; 4] {
         let pitch = self.window.pitch;
-        if let Some(ahead) = samples.corners[0].get(index + AHEAD) {
+        // Narrower pixels lie so close together that they are in the cache already.
+        let is_wide = pitch * size_of::<R>() >= LINE;
+        if let Some(ahead) = samples.corners[0].get(index + AHEAD).filter(|_| is_wide) {
             let row = ahead.wrapping_sub(self.first_pixel);
             let first = self.window.start.wrapping_add(row.wrapping_mul(pitch));
             prefetch_around(first, [self.width * pitch, pitch], self.channels.len());
@@ -222,7 +230,7 @@ unsafe fn interpolate_one_vector<L: Lanes<R: Compute>>(
         // SAFETY: one vector is read at each corner, and one is stored to a row of `to`.
         unsafe {
             let mut sum = s.mul(s.splat(samples.weights[0][i]), s.load(pixels[0]));
-            for (weights, &pixel) in samples.weights.iter().zip(&pixels).skip(1) {
+            for (weights, &pixel) in samples.weights[1..].iter().zip(&pixels[1..]) {
                 sum = s.fma(s.splat(weights[i]), s.load(pixel), sum);
             }
             s.store(to.row(i, L::LANES), sum);
@@ -230,53 +238,75 @@ unsafe fn interpolate_one_vector<L: Lanes<R: Compute>>(
     }
 }
 
-/// For each lane, the gradients of one sample's position and mask over `channels`, in whole vectors.
-///
-/// # Safety
-/// `grad` and each of `pixels` are readable at these channels, which are whole vectors.
-#[inline(always)]
-unsafe fn lane_gradients<L: Lanes>(
-    s: L,
-    grad: *const L::R,
-    pixels: [*const L::R; 4],
-    channels: Range<usize>,
-    samples: &Samples<L::R>,
-    index: usize,
-) -> [L::V; 3] {
-    // The sample is base + right * across + down * (below + right * twist). Differences are taken
-    // before the sums, so that a large constant in the map costs no precision.
-    let [mut base, mut across, mut below, mut twist] = [s.zero(); 4];
-    let minus = s.splat(-L::R::ONE);
-    let mut channel = channels.start;
-    while channel < channels.end {
-        // SAFETY: this vector lies within `channels`, where all five are readable.
-        let [grad, a, b, c, d] = unsafe {
-            let [a, b, c, d] = pixels;
-            [
-                s.load(grad.add(channel)),
-                s.load(a.add(channel)),
-                s.load(b.add(channel)),
-                s.load(c.add(channel)),
-                s.load(d.add(channel)),
-            ]
-        };
-        let top = s.fma(minus, a, b);
-        let bottom = s.fma(minus, c, d);
-        base = s.fma(grad, a, base);
-        across = s.fma(grad, top, across);
-        below = s.fma(grad, s.fma(minus, a, c), below);
-        twist = s.fma(grad, s.fma(minus, top, bottom), twist);
-        channel += L::LANES;
-    }
-    let down = s.splat(samples.fraction[0][index]);
-    let right = s.splat(samples.fraction[1][index]);
-    let mask = s.splat(samples.mask[index]);
-    let in_y = s.fma(right, twist, below);
-    let in_x = s.fma(down, twist, across);
-    [s.mul(mask, in_y), s.mul(mask, in_x), s.fma(down, in_y, s.fma(right, across, base))]
+/// For each lane, the sums over some channels from which a sample's gradients follow. The sample is
+/// `base + right * across + down * (below + right * twist)`. Differences are taken before the sums,
+/// so that a large constant in the map costs no precision.
+struct LaneSums<S: Simd> {
+    base: S::V,
+    across: S::V,
+    below: S::V,
+    twist: S::V,
 }
 
-/// The gradients of each sample's offset and mask, given the gradient `of` its masked value.
+impl<S: Simd> LaneSums<S> {
+    #[inline(always)]
+    fn zero(s: S) -> Self {
+        Self { base: s.zero(), across: s.zero(), below: s.zero(), twist: s.zero() }
+    }
+
+    /// Stores the gradients of a vector of samples from `first` on, given a lane of sums for each.
+    #[inline(always)]
+    fn store(self, s: S, samples: &Samples<S::R>, first: usize, to: &mut SampleGradients<S::R>) {
+        let Self { base, across, below, twist } = self;
+        let own = first..first + S::LANES;
+        // SAFETY: each slice is a vector long.
+        unsafe {
+            let down = s.load(samples.fraction[0][own.clone()].as_ptr());
+            let right = s.load(samples.fraction[1][own.clone()].as_ptr());
+            let mask = s.load(samples.mask[own.clone()].as_ptr());
+            let in_y = s.fma(right, twist, below);
+            let in_x = s.fma(down, twist, across);
+            let value = s.fma(down, in_y, s.fma(right, across, base));
+            s.store(to[0][own.clone()].as_mut_ptr(), s.mul(mask, in_y));
+            s.store(to[1][own.clone()].as_mut_ptr(), s.mul(mask, in_x));
+            s.store(to[2][own].as_mut_ptr(), value);
+        }
+    }
+
+    /// Adds the vector at `channel`, with each operand passed through `keep`.
+    ///
+    /// # Safety
+    /// A vector is readable at that channel of `grad` and of each of `pixels`.
+    #[inline(always)]
+    unsafe fn add(
+        &mut self,
+        s: S,
+        grad: *const S::R,
+        pixels: [*const S::R; 4],
+        channel: usize,
+        keep: impl Fn(S::V) -> S::V,
+    ) {
+        let [a, b, c, d] = pixels;
+        // SAFETY: all five vectors are readable, by this function's precondition.
+        let [grad, a, b, c, d] = unsafe {
+            [
+                keep(s.load(grad.add(channel))),
+                keep(s.load(a.add(channel))),
+                keep(s.load(b.add(channel))),
+                keep(s.load(c.add(channel))),
+                keep(s.load(d.add(channel))),
+            ]
+        };
+        let top = s.sub(b, a);
+        self.base = s.fma(grad, a, self.base);
+        self.across = s.fma(grad, top, self.across);
+        self.below = s.fma(grad, s.sub(c, a), self.below);
+        self.twist = s.fma(grad, s.sub(s.sub(d, c), top), self.twist);
+    }
+}
+
+/// The gradients of each sample's offset and mask, given the gradient `of` its masked value. The rows
+/// of `of` are read in whole vectors.
 ///
 /// # Safety
 /// No thread writes the window or these rows of `of`, and no other thread uses the map's `spill`.
@@ -290,44 +320,96 @@ pub(crate) unsafe fn differentiate<S: Simd<R: Compute>>(
 ) {
     let len = of.channels.len();
     let whole = len - len % S::LANES;
-    let finder = CornerFinder::new(map, of.channels, 1);
-    let of = of.matrix.span(samples.count(), len);
-    // The horizontal sums are done for a vector of samples at a time, by way of a transpose.
-    let mut squares = [[s.zero(); MAX_LANES]; 3];
+    let finder = CornerFinder::new(map, of.channels, S::LANES);
+    let of = of.matrix.span(samples.count(), finder.padded);
+    if len == 1 && !map.is_partial {
+        // SAFETY: the corners and the rows of `of` have the one channel, and no thread writes them.
+        return unsafe { differentiate_one_channel(s, &finder, samples, of, to) };
+    }
+    // The lanes past the last channel may hold anything, NaN included.
+    let lanes: [S::R; MAX_LANES] = std::array::from_fn(|lane| Real::of(lane as i32));
+    // SAFETY: the array has a vector.
+    let lanes = unsafe { s.load(lanes.as_ptr()) };
+    let rest = s.splat(Real::of((len - whole) as i32));
+    // The sums across lanes are done for a vector of samples at a time.
+    let mut squares = [[s.zero(); MAX_LANES]; 4];
     for first in (0..samples.count()).step_by(S::LANES) {
         for i in first..samples.count().min(first + S::LANES) {
-            let grad = of.row(i, len);
-            // SAFETY: the spill is this thread's, by this function's precondition.
-            let pixels = unsafe { finder.corners(samples, i) };
-            // SAFETY: the row and the corners have `len` channels, of which `whole` fill vectors.
-            let vectors = unsafe { lane_gradients(s, grad, pixels, 0..whole, samples, i) };
-            let mut rest = [S::R::ZERO; 3];
-            if whole < len {
-                // SAFETY: the row and the corners have `len` channels, and a vector is one lane.
-                rest = unsafe { lane_gradients(Scalar(s), grad, pixels, whole..len, samples, i) };
+            let grad = of.row(i, finder.padded);
+            let mut sums = LaneSums::zero(s);
+            // SAFETY: the spill is this thread's, by this function's precondition. The row and the
+            // corners have `len` channels, rounded up to whole vectors.
+            unsafe {
+                let pixels = finder.corners(samples, i);
+                let mut channel = 0;
+                while channel < whole {
+                    sums.add(s, grad, pixels, channel, |vector| vector);
+                    channel += S::LANES;
+                }
+                if whole < len {
+                    sums.add(
+                        s,
+                        grad,
+                        pixels,
+                        whole,
+                        #[inline(always)]
+                        |vector| s.if_greater(rest, lanes, vector),
+                    );
+                }
             }
-            for kind in 0..3 {
-                squares[kind][i - first] = vectors[kind];
-                to[kind][i] = rest[kind];
+            let lane = (i - first) % MAX_LANES;
+            squares[0][lane] = sums.base;
+            squares[1][lane] = sums.across;
+            squares[2][lane] = sums.below;
+            squares[3][lane] = sums.twist;
+        }
+        let sums = LaneSums::<S> {
+            base: s.sum_each(&squares[0]),
+            across: s.sum_each(&squares[1]),
+            below: s.sum_each(&squares[2]),
+            twist: s.sum_each(&squares[3]),
+        };
+        sums.store(s, samples, first, to);
+    }
+}
+
+/// [`differentiate`] for a single channel, from a window that holds whole images. The operands are
+/// gathered so that vectors can run across the samples.
+///
+/// # Safety
+/// The finder's corners and the rows of `of` have an element each, which no thread writes.
+#[inline(always)]
+unsafe fn differentiate_one_channel<S: Simd<R: Compute>>(
+    s: S,
+    finder: &CornerFinder<S::R>,
+    samples: &Samples<S::R>,
+    of: MatrixSpan<S::R>,
+    to: &mut SampleGradients<S::R>,
+) {
+    let mut grads = [S::R::ZERO; MAX_TILE];
+    let mut values = [[S::R::ZERO; MAX_TILE]; 4];
+    for i in 0..samples.count() {
+        let pixels = finder.corners_in_window(samples, i);
+        // SAFETY: one element is read at each corner, and one from a row of `of`.
+        unsafe {
+            grads[i] = *of.row(i, 1);
+            for which in 0..4 {
+                values[which][i] = *pixels[which];
             }
         }
-        for (square, to) in squares.iter_mut().zip(&mut *to) {
-            s.transpose(square);
-            let to = to[first..first + S::LANES].as_mut_ptr();
-            // SAFETY: the slice is a vector long.
-            let mut sum = unsafe { s.load(to) };
-            for &lane in &square[..S::LANES] {
-                sum = s.add(sum, lane);
-            }
-            // SAFETY: `to` still points to the slice, which is a vector long.
-            unsafe { s.store(to, sum) };
-        }
+    }
+    let values = values.each_ref().map(|values| values.as_ptr());
+    for first in (0..samples.count()).step_by(S::LANES) {
+        let mut sums = LaneSums::zero(s);
+        // SAFETY: `MAX_TILE` is whole vectors, so each array has the one at `first`.
+        unsafe { sums.add(s, grads.as_ptr(), values, first, |vector| vector) };
+        sums.store(s, samples, first, to);
     }
 }
 
 /// The part of the map's gradient that one task adds to.
 pub(crate) struct MapGradient<'a, R> {
-    /// The task's channels, with a row for each of `pixels`.
+    /// The task's channels and any padding, with a row for each of `pixels`.
     pub sums: Matrix<'a, R>,
     pub pixels: Range<usize>,
     /// Pixels in a row of the map.
@@ -342,14 +424,27 @@ impl<R> MapGradient<'_, R> {
     /// The row of the sums that has a corner of a sample, if the task owns it.
     #[inline(always)]
     pub fn row_of(&self, samples: &Samples<R>, sample: usize, corner: usize) -> Option<usize> {
+        let (row, is_owned) = self.row_and_ownership(samples, sample, corner);
+        is_owned.then_some(row)
+    }
+
+    /// Likewise without a branch. The row means nothing unless the task owns it.
+    #[inline(always)]
+    fn row_and_ownership(
+        &self,
+        samples: &Samples<R>,
+        sample: usize,
+        corner: usize,
+    ) -> (usize, bool) {
         // `OUTSIDE` stays beyond any count.
         let index = samples.corners[corner][sample].wrapping_sub(self.pixels.start);
-        let row = (samples.row[sample]).wrapping_add(corner / 2);
-        (index < self.pixels.len() && row & (self.row_sets - 1) == self.row_set).then_some(index)
+        let row = samples.row[sample].wrapping_add(corner / 2);
+        (index, (index < self.pixels.len()) & (row & (self.row_sets - 1) == self.row_set))
     }
 }
 
-/// Adds the gradient of each masked sample to those of its four pixels that the task owns.
+/// Adds the gradient of each masked sample to those of its four pixels that the task owns. The rows
+/// of `from` are read as far as the pitch of the sums.
 ///
 /// # Safety
 /// No thread writes these rows of `from`, and no other thread uses the task's part of the sums.
@@ -358,7 +453,7 @@ pub(crate) unsafe fn scatter<S: Simd>(
     s: S,
     to: &MapGradient<S::R>,
     samples: &Samples<S::R>,
-    from: Columns<S::R>,
+    from: Matrix<S::R>,
 ) {
     // A copy stays in registers, whatever is stored to the sums.
     let to = &MapGradient { pixels: to.pixels.clone(), ..*to };
@@ -368,10 +463,22 @@ pub(crate) unsafe fn scatter<S: Simd>(
     if count == 0 {
         return;
     }
-    let len = from.channels.len();
+    let len = to.sums.pitch;
     let whole = len - len % S::LANES;
     let sums = to.sums.span(count, len);
-    let from = from.matrix.span(samples.count(), len);
+    let from = from.span(samples.count(), len);
+    // SAFETY: both spans have `len` channels, and the rest are this function's preconditions.
+    unsafe {
+        for channel in whole..len {
+            scatter_one_vector(Scalar(s), to, sums, samples, from, channel);
+        }
+        if whole == S::LANES {
+            scatter_one_vector(s, to, sums, samples, from, 0);
+        }
+    }
+    if whole <= S::LANES {
+        return;
+    }
     for i in 0..samples.count() {
         let grad = from.row(i, len);
         // The chunk was written a step ago, perhaps by another core, and its rows are far apart.
@@ -386,42 +493,60 @@ pub(crate) unsafe fn scatter<S: Simd>(
             prefetch_around(first, [width * sums.pitch, sums.pitch], len);
         }
         for which in 0..4 {
-            let weight = samples.weights[which][i];
-            if let Some(index) = to.row_of(samples, i, which) {
-                let to = sums.row(index, len);
+            let Some(index) = to.row_of(samples, i, which) else { continue };
+            let weight = s.splat(samples.weights[which][i]);
+            let row = sums.row(index, len);
+            let mut channel = 0;
+            while channel < whole {
                 // SAFETY: both rows are in their spans with `len` channels, and the test above
                 // shows that this task owns the pixel.
-                unsafe {
-                    add_scaled(s, weight, grad, to, 0..whole);
-                    if whole < len {
-                        add_scaled(Scalar(s), weight, grad, to, whole..len);
-                    }
-                }
+                unsafe { add_scaled(s, weight, s.load(grad.add(channel)), row.add(channel)) };
+                channel += S::LANES;
             }
         }
     }
 }
 
-/// `to += weight * from`.
+/// [`scatter`] for the one vector at `channel`. A corner that the task does not own goes to a spare
+/// pixel, as a mispredicted branch would cost more than its sum.
 ///
 /// # Safety
-/// `from` is readable and `to` is writable at these channels, which are whole vectors.
+/// As for [`scatter`]. `sums` spans those of `to`, and its rows and those of `from` have that vector.
 #[inline(always)]
-unsafe fn add_scaled<L: Lanes>(
+unsafe fn scatter_one_vector<L: Lanes>(
     s: L,
-    weight: L::R,
-    from: *const L::R,
-    to: *mut L::R,
-    channels: Range<usize>,
+    to: &MapGradient<L::R>,
+    sums: MatrixSpan<L::R>,
+    samples: &Samples<L::R>,
+    from: MatrixSpan<L::R>,
+    channel: usize,
 ) {
-    let weight = s.splat(weight);
-    let mut channel = channels.start;
-    while channel < channels.end {
-        // SAFETY: this vector lies within `channels`, which both pixels have.
+    let mut spares = [s.zero(); 4];
+    let spares = spares.as_mut_ptr();
+    for i in 0..samples.count() {
+        // SAFETY: each address is of a spare vector, or of one in a row that this task owns.
         unsafe {
-            let to = to.add(channel);
-            s.store(to, s.fma(weight, s.load(from.add(channel)), s.load(to)));
+            let grad = s.load(from.row(i, channel + L::LANES).add(channel));
+            for which in 0..4 {
+                let (row, is_owned) = to.row_and_ownership(samples, i, which);
+                let own =
+                    sums.start.wrapping_add(row.wrapping_mul(sums.pitch).wrapping_add(channel));
+                if is_owned {
+                    sums.bounds.check(own, L::LANES);
+                }
+                let pixel = select_unpredictable(is_owned, own, spares.add(which).cast());
+                add_scaled(s, s.splat(samples.weights[which][i]), grad, pixel);
+            }
         }
-        channel += L::LANES;
     }
+}
+
+/// `to += weight * grad`.
+///
+/// # Safety
+/// A vector is writable at `to`.
+#[inline(always)]
+unsafe fn add_scaled<L: Lanes>(s: L, weight: L::V, grad: L::V, to: *mut L::R) {
+    // SAFETY: the vector is writable, by this function's precondition.
+    unsafe { s.store(to, s.fma(weight, grad, s.load(to))) }
 }

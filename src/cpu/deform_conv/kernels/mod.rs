@@ -13,6 +13,7 @@ pub(super) use gemm::{Gemm, ROWS};
 pub(super) use gemv::BatchedGemv;
 pub(super) use locate::{MAX_PIXELS, MAX_TILE, Samples, TapPlace, TileOrigins};
 
+use super::matrix::Matrix;
 use crate::cpu::simd::Simd;
 use crate::cpu::simd::dispatch::{Compute, Instance, KernelTable, entries};
 use crate::dtype::Element;
@@ -22,6 +23,7 @@ use crate::options::Isa;
 #[allow(clippy::missing_safety_doc)]
 pub(super) trait ConvKernels<R: 'static>: Sync {
     fn isa(&self) -> Isa;
+    fn lanes(&self) -> usize;
     /// The columns in one panel of a [`Gemm`].
     fn panel_width(&self) -> usize;
     fn locate(&self, origins: &TileOrigins, tap: TapPlace, samples: &mut Samples<R>);
@@ -35,7 +37,7 @@ pub(super) trait ConvKernels<R: 'static>: Sync {
         of: Columns<R>,
         to: &mut SampleGradients<R>,
     );
-    unsafe fn scatter(&self, to: &MapGradient<R>, samples: &Samples<R>, from: Columns<R>);
+    unsafe fn scatter(&self, to: &MapGradient<R>, samples: &Samples<R>, from: Matrix<R>);
 }
 
 /// The kernels see only scratch, so they are the same for every dtype.
@@ -48,6 +50,10 @@ impl<R: Compute> KernelTable<R> for dyn ConvKernels<R> {
 impl<S: Simd<R: Compute>> ConvKernels<S::R> for Instance<S, S::R> {
     fn isa(&self) -> Isa {
         S::ISA
+    }
+
+    fn lanes(&self) -> usize {
+        S::LANES
     }
 
     fn panel_width(&self) -> usize {
@@ -72,7 +78,7 @@ impl<S: Simd<R: Compute>> ConvKernels<S::R> for Instance<S, S::R> {
             of: Columns<S::R>,
             to: &mut SampleGradients<S::R>
         ) => bilinear::differentiate(s, map, samples, of, to);
-        scatter(to: &MapGradient<S::R>, samples: &Samples<S::R>, from: Columns<S::R>)
+        scatter(to: &MapGradient<S::R>, samples: &Samples<S::R>, from: Matrix<S::R>)
             => bilinear::scatter(s, to, samples, from);
     }
 }
