@@ -188,6 +188,21 @@ def pooling_inputs(work: Pooling, seed: int = 0) -> tuple[np.ndarray, np.ndarray
     return rng.standard_normal(work.shape, dtype=np.float32), rois
 
 
+def crop_rows(work: Pooling, rois: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The boxes as normalised (y1, x1, y2, x2), and their images."""
+    last = np.tile(np.maximum(np.array(work.shape[2:]) - 1, 1), 2)
+    # Just inside the image, so that rounding decides no sample on its border.
+    boxes = np.clip(rois[:, [2, 1, 4, 3]] * work.spatial_scale / last, 1e-5, 1 - 1e-5)
+    return boxes.astype(np.float32), rois[:, 0].astype(np.int32)
+
+
+def rotated_rois(rois: np.ndarray) -> np.ndarray:
+    """The boxes, each turned by some angle."""
+    near, far = rois[:, 1:3], rois[:, 3:]
+    degrees = np.random.default_rng(2).uniform(-180, 180, (len(rois), 1))
+    return np.hstack([rois[:, :1], (near + far) / 2, far - near, degrees]).astype(np.float32)
+
+
 def pyramid_inputs(seed: int = 0) -> tuple[list[np.ndarray], np.ndarray]:
     """The maps of the `pyramid` row from fine to coarse, and its boxes."""
     first, rois = pooling_inputs(PYRAMID, seed)

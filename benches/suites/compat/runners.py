@@ -14,7 +14,7 @@ import numpy as np
 from harness.measure import CORES, Call, Job
 from suites.deform_conv import runners as convolutions
 from suites.roi_align.runners import inputs
-from suites.roi_align_rotated.runners import rotated_rois
+from workloads import rotated_rois
 
 
 def prepare(on_roikit: bool) -> None:
@@ -70,7 +70,7 @@ def mmcv(job: Job, layer: str, on_roikit: bool) -> Call:
     work, _, rois, _ = inputs(job.row)
     module = getattr(ops, layer)(work.pooled, work.spatial_scale, work.sampling_ratio)
     if layer == "RoIAlignRotated":
-        rois = rotated_rois(job.row)
+        rois = rotated_rois(inputs(job.row).rois)
         rois[:, 5] = np.radians(rois[:, 5])
     if layer == "DeformRoIPool":
         # With offsets of zero, as a model begins, RoIAlign can check the result.
@@ -86,4 +86,4 @@ def detectron2(job: Job, layer: str, on_roikit: bool) -> Call:
         return convolution_call(job, layers.deform_conv.modulated_deform_conv)
     work = inputs(job.row).work
     module = layers.ROIAlignRotated((work.pooled,) * 2, work.spatial_scale, work.sampling_ratio)
-    return pooling_call(job, module, rotated_rois(job.row))
+    return pooling_call(job, module, rotated_rois(inputs(job.row).rois))

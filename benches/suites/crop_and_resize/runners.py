@@ -6,23 +6,15 @@ import numpy as np
 
 from harness.measure import CORES, Call, Job
 from suites.roi_align.runners import ROUNDING, as_nchw, inputs, pooling_call, stored
-
-
-def crop_rows(row: str) -> tuple[np.ndarray, np.ndarray]:
-    """The row's boxes as normalised (y1, x1, y2, x2), and their images."""
-    work, _, rois, _ = inputs(row)
-    last = np.tile(np.maximum(np.array(work.shape[2:]) - 1, 1), 2)
-    # Just inside the image, so that rounding decides no sample on its border.
-    boxes = np.clip(rois[:, [2, 1, 4, 3]] * work.spatial_scale / last, 1e-5, 1 - 1e-5)
-    return boxes.astype(np.float32), rois[:, 0].astype(np.int32)
+from workloads import crop_rows
 
 
 def roikit(job: Job) -> Call:
     import roikit
 
-    rows = crop_rows(job.row)
+    work, image, rois, grad = inputs(job.row)
+    rows = crop_rows(work, rois)
     if job.direction == "boxes":
-        work, image, _, grad = inputs(job.row)
         real = "float32" if work.dtype == "uint8" else work.dtype
         arrays = stored(grad, job.layout, real), stored(image, job.layout, work.dtype), *rows
         out = np.full_like(rows[0], np.nan)
@@ -44,10 +36,10 @@ def tensorflow(job: Job, threads: int = CORES) -> Call | None:
     if job.layout != "NHWC":
         return None
     tf.config.threading.set_intra_op_parallelism_threads(threads)
-    work, image, _, grad = inputs(job.row)
+    work, image, rois, grad = inputs(job.row)
     image = tf.constant(stored(image, "NHWC", "uint8" if work.dtype == "uint8" else "float32"))
     grad = tf.constant(stored(grad, "NHWC"))
-    rows = dict(zip(["boxes", "box_ind"], map(tf.constant, crop_rows(job.row))))
+    rows = dict(zip(["boxes", "box_ind"], map(tf.constant, crop_rows(work, rois))))
     size, shape, latest = tf.constant(work.bins), tf.shape(image), [None]
 
     def run() -> None:
