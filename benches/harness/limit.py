@@ -29,7 +29,8 @@ def library() -> ctypes.CDLL:
 def lines(size: int) -> np.ndarray:
     """Aligned cache lines that hold `size` bytes, with their pages already mapped."""
     count = -(-size // LINE)
-    storage = np.ones((count + 1) * LINE, np.uint8)
+    # Random, as some CPUs store zeros faster than other values.
+    storage = np.random.default_rng(0).integers(256, size=(count + 1) * LINE, dtype=np.uint8)
     return storage[-storage.ctypes.data % LINE :][: count * LINE].reshape(count, LINE)
 
 
