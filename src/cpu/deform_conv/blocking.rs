@@ -76,8 +76,10 @@ impl Blocking {
     pub fn new<R>(conv: &DeformConv, direction: Direction, limit: Option<usize>) -> Self {
         let elements = |bytes: usize| limit.unwrap_or(bytes) / size_of::<R>();
         let width = conv.moved_by(0).len();
-        let pitch =
-            if 2 * width * size_of::<R>() <= LINE { width.max(1) } else { pitch::<R>(width) };
+        let padded = pitch::<R>(width);
+        let fits =
+            padded.saturating_mul(conv.offset_groups) <= WINDOW_BYTES / size_of::<R>() / MIN_WINDOW;
+        let pitch = if fits && 2 * width * size_of::<R>() > LINE { padded } else { width.max(1) };
         let pixels_in = |bytes: usize| elements(bytes) / pitch / conv.offset_groups;
         let pixels = conv.map_pixels();
         // A pass has a quarter of its window on each side as a margin.

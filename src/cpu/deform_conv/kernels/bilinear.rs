@@ -166,7 +166,7 @@ impl<R: Compute> PackedMap<'_, R> {
     }
 }
 
-/// Stores each sample's masked value to a row of `to`, in whole vectors.
+/// Stores each sample's masked value to a row of `to`. The rest of its last vector may be overwritten.
 ///
 /// # Safety
 /// No thread writes the window, and no other thread uses the map's `spill` or these rows of `to`.
