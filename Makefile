@@ -89,9 +89,9 @@ dist: $(foreach env,tools cross nvcc12 dist,$(envs)/$(env)/.ready)
 test-dist: $(foreach env,tools cross dist torch mxnet,$(envs)/$(env)/.ready)
 	$(packages) tests/packages/test_dist.py
 
-# Prints new factors for the CPU cost model.
+# Fits the factors of the CPU cost model to this machine, and writes them into the source.
 fit-costs: $(envs)/fit/.ready
-	ROIKIT_CUDA=0 $(envs)/fit/bin/python tools/fit_costs.py $(ARGS)
+	ROIKIT_CUDA=0 PYTHONPATH=benches $(envs)/fit/bin/python tools/fit_costs.py $(ARGS)
 
 # Records what include/roikit.h and the Python package have gained.
 abi: wheel $(foreach env,torch mxnet caffe2,$(envs)/$(env)/.ready)

@@ -7,7 +7,7 @@ from __future__ import annotations
 import math
 import random
 
-from workloads import Conv, Pooling
+from workloads import HEADS, ROI_ALIGN, Conv, Pooling
 
 # These keep the slowest peer's call within about a second.
 MAX_ELEMENTS = 16e6
@@ -75,6 +75,23 @@ def random_pooling(row: str) -> Pooling:
             and work.num_rois * channels * math.prod(samples) <= MAX_SAMPLES
         ):
             return work
+
+
+def random_head(row: str) -> Pooling:
+    """One of the detector heads, with each of its sizes changed."""
+    draws = Draws(row)
+    head = ROI_ALIGN[draws.choice(HEADS)]
+    images, channels, *size = head.shape
+    zoom, stretch = draws.uniform(0.3, 1.2), draws.uniform(0.5, 1.5)
+    channels = draws.choice([channels, channels // 2, draws.channels(channels)])
+    return head._replace(
+        shape=(images, channels, *(round(zoom * side) for side in size)),
+        num_rois=draws.choice([head.num_rois, draws.size(2, 2 * head.num_rois)]),
+        pooled=draws.choice([head.pooled, draws.size(2, 14)]),
+        sampling_ratio=4 if row.startswith("deform_pool") else draws.choice([0, 2, 2]),
+        side=(stretch * head.side[0], stretch * head.side[1]),
+        past_line=draws.choice([None, 0]),
+    )
 
 
 def random_conv(row: str) -> Conv:

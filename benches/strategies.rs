@@ -103,7 +103,8 @@ struct Job<'a, T> {
 impl<'a, T: Element> Job<'a, T> {
     fn new([operator, pass, layout]: [&'a str; 3], numbers: &[f32], value: T) -> Self {
         let (&[scale, ref sizes @ ..], rois) = numbers.split_first_chunk::<12>().unwrap();
-        let [boxes, n, c, h, w, rows, cols, ratio, groups, classes, past_line] = sizes.map(|size| size as usize);
+        let [boxes, n, c, h, w, rows, cols, ratio, groups, classes, past_line] =
+            sizes.map(|size| size as usize);
         let (images, rois) = match operator {
             "crop_and_resize" => rois.split_at(boxes),
             _ => (&[][..], rois),
@@ -153,7 +154,14 @@ impl<'a, T: Element> Job<'a, T> {
                 match output {
                     Some(to) => roikit::crop_and_resize(map, rois, images, params, to, options),
                     None => roikit::crop_and_resize_backward(
-                        bins, Some(map), rois, images, params, by_map, by_coordinates, options,
+                        bins,
+                        Some(map),
+                        rois,
+                        images,
+                        params,
+                        by_map,
+                        by_coordinates,
+                        options,
                     ),
                 }
             }
@@ -167,7 +175,15 @@ impl<'a, T: Element> Job<'a, T> {
                 match output {
                     Some(to) => roikit::deform_psroi_pool(map, rois, offsets, params, to, options),
                     None => roikit::deform_psroi_pool_backward(
-                        bins, Some(map), rois, offsets, params, by_map, None, by_coordinates, options,
+                        bins,
+                        Some(map),
+                        rois,
+                        offsets,
+                        params,
+                        by_map,
+                        None,
+                        by_coordinates,
+                        options,
                     ),
                 }
             }
@@ -184,12 +200,21 @@ impl<'a, T: Element> Job<'a, T> {
             }
             operator => {
                 let is_max = operator == "roi_align_max";
-                let params =
-                    &self.params.mode(if is_max { RoiAlignMode::OnnxMax } else { RoiAlignMode::Avg });
+                let params = &self.params.mode(if is_max {
+                    RoiAlignMode::OnnxMax
+                } else {
+                    RoiAlignMode::Avg
+                });
                 match output {
                     Some(to) => roikit::roi_align(map, rois, params, to, options),
                     None => roikit::roi_align_backward(
-                        bins, Some(map), rois, params, by_map, by_coordinates, options,
+                        bins,
+                        Some(map),
+                        rois,
+                        params,
+                        by_map,
+                        by_coordinates,
+                        options,
                     ),
                 }
             }

@@ -50,29 +50,18 @@ pub enum Strategy {
     Packed,
     /// For bins with adjacent channels: as `Packed`, but by rows of bins and not by boxes.
     Rows,
-    /// Forward only: vectors across channels, packing each box's footprint by itself.
+    /// Not backward: vectors across channels, packing each box's footprint by itself.
     Footprints,
-    /// Forward only: vectors across channels that are adjacent in the caller's memory.
-    InPlace,
     /// Vectors along x, for few channels.
     Lines,
-    /// One element at a time, for few channels under sparse samples. Takes any strides.
-    Scalar,
-    /// Box by box, making taps as it goes, for boxes that are little work each or need no packing.
+    /// On the caller's own memory, in the caller's order. It takes any strides.
     Direct,
 }
 
 impl Strategy {
     /// Every strategy.
-    pub const ALL: &[Self] = &[
-        Self::Packed,
-        Self::Rows,
-        Self::Footprints,
-        Self::InPlace,
-        Self::Lines,
-        Self::Scalar,
-        Self::Direct,
-    ];
+    pub const ALL: &[Self] =
+        &[Self::Packed, Self::Rows, Self::Footprints, Self::Lines, Self::Direct];
 }
 
 /// Overrides for choices that the CPU engines make by estimate.
@@ -84,8 +73,6 @@ pub struct Tuning {
     pub always_parallel: bool,
     /// Write even a tiny output with non-temporal stores.
     pub always_stream: bool,
-    /// Record what the cost model counted, for `last_cost_quantities`.
-    pub itemize_costs: bool,
     /// Bytes that a window of the map or a tile of bins may take, to make small cases split.
     pub scratch_limit: Option<usize>,
 }

@@ -70,7 +70,7 @@ def vector_loops(listing: str) -> Iterator[Loop]:
 def main() -> None:
     kernels: dict[str, list[Loop]] = defaultdict(list)
     for name, listing in FUNCTION.findall(sys.stdin.read()):
-        if kernel := KERNEL.search(name):
+        if (kernel := KERNEL.search(name)) and "OneLane" not in name:
             kernels["::".join(kernel.groups())] += vector_loops(listing)
     print(f"{'kernel':32}{'loops':>8}{'most products':>16}{'loops that spill':>20}")
     faults = []

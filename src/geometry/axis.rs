@@ -18,6 +18,28 @@ pub(super) fn interpolate<R: Real>(position: R, size: usize) -> (u32, Option<R>)
     ((low as usize).min(size - 1) as u32, is_between.then_some(clamped - R::of(low)))
 }
 
+/// Up to this size, f32 holds the place of each pixel of an axis, and of each edge between two, exactly.
+pub(super) const MAX_EXACT_SIZE: usize = 1 << 23;
+
+/// As [`interpolate`], in steps that vectors have. The `last` pixel is below [`MAX_EXACT_SIZE`], and a
+/// clamped position has a fraction of zero.
+#[inline(always)]
+pub(super) fn split<R: Real>(position: R, last: R) -> (i32, R) {
+    let clamped = if position < last { position } else { last };
+    let clamped = if clamped > R::ZERO { clamped } else { R::ZERO };
+    let clamped = if clamped < R::of(MAX_EXACT_SIZE as u32) { clamped } else { R::ZERO };
+    // SAFETY: the last two comparisons are false of NaN, so this is a number from 0 to 2^23.
+    let low = unsafe { clamped.to_i32_unchecked() };
+    (low, clamped - R::of(low))
+}
+
+/// Bounds the taps of one bin. Each sample gives two, but samples between the same pixels share them.
+#[inline]
+pub(crate) fn most_taps_in<R: Real>(samples: usize, bin_size: R) -> usize {
+    let gaps = (bin_size.into_f64().abs() as usize).saturating_add(4);
+    samples.min(gaps).saturating_mul(2)
+}
+
 /// A box along one axis, in map pixels.
 #[derive(Clone, Copy)]
 pub(crate) struct BinAxis<R> {
@@ -66,8 +88,9 @@ impl<R: Real> BinAxis<R> {
     /// Bounds the taps of all the bins. Adaptive samples are as far apart between bins as within one.
     #[inline]
     pub fn most_taps(&self) -> usize {
-        let samples = (self.samples as usize).saturating_mul(self.bins);
-        samples.min(self.size.saturating_mul(4).saturating_add(256 * self.bins)).saturating_mul(2)
+        let adaptive =
+            self.size.saturating_mul(4).saturating_add(256 * self.bins).saturating_mul(2);
+        most_taps_in(self.samples as usize, self.bin_size).saturating_mul(self.bins).min(adaptive)
     }
 
     #[inline(always)]
@@ -85,15 +108,24 @@ impl<R: Real> BinAxis<R> {
         (R::of(sample) + R::HALF) * self.bin_size / R::of(self.samples)
     }
 
-    /// The samples of a bin from `low` to `high`. Bisection finds them in time that hardly depends
-    /// on the size of the box.
+    /// The samples of a bin from `low` to `high`.
     pub fn samples_within(&self, bin: usize, low: R, high: R) -> Range<u32> {
-        let rising = self.bin_size >= R::ZERO;
         let at = |sample| self.position(bin, sample);
-        let early = |sample| if rising { at(sample) < low } else { at(sample) > high };
-        let in_time = |sample| if rising { at(sample) <= high } else { at(sample) >= low };
-        count_leading(self.samples, early)..count_leading(self.samples, in_time)
+        samples_within(self.samples, at, self.bin_size >= R::ZERO, [low, high])
     }
+}
+
+/// Those of `count` samples that are from `low` to `high`, if their positions are `rising` or else fall.
+/// Bisection finds them in time that hardly depends on the size of the box.
+pub(super) fn samples_within<R: Real>(
+    count: u32,
+    at: impl Fn(u32) -> R,
+    rising: bool,
+    [low, high]: [R; 2],
+) -> Range<u32> {
+    let early = |sample| if rising { at(sample) < low } else { at(sample) > high };
+    let in_time = |sample| if rising { at(sample) <= high } else { at(sample) >= low };
+    count_leading(count, early)..count_leading(count, in_time)
 }
 
 /// How many of `0..count` pass a test that never passes again once it has failed.

@@ -1,5 +1,5 @@
-//! The way from a box to the pixels that it reads, which operators and engines share. It is scalar
-//! code.
+//! The way from a box to the pixels that it reads, which operators and engines share. It names no
+//! instruction set.
 //!
 //! Bilinear sampling on an axis-aligned grid is *separable*: for each bin and channel, it computes
 //! `sum over x of wx[x] * (sum over y of wy[y] * map[y, x])`. Tests against the map's edge, clamping
@@ -9,7 +9,6 @@
 pub(crate) mod attention;
 pub(crate) mod axis;
 pub(crate) mod convolution;
-mod mean;
 pub(crate) mod overlap;
 pub(crate) mod paste;
 pub(crate) mod patch;
@@ -18,7 +17,9 @@ pub(crate) mod points;
 mod pooling;
 mod rect;
 pub(crate) mod rois;
+pub(crate) mod samples;
 pub(crate) mod table;
+mod tap_lists;
 pub(crate) mod taps;
 
 pub(crate) use pooling::{Derivatives, Extent, Group, Pooling};

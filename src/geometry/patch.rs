@@ -35,7 +35,7 @@ impl Owner {
 }
 
 /// How a patch's bins are described.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind<P> {
     /// A list of y taps for each row of bins, and one of x taps for each column.
     Grid,

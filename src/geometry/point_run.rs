@@ -2,7 +2,8 @@
 //! [`Walk`](super::points::Walk) it has no branches, so the compiler makes them a vector at a time. They
 //! have the same bits, but a sample off the map stays in its place, with no weight.
 
-use super::points::{FEW_SAMPLES, Points};
+use super::axis::{MAX_EXACT_SIZE, split};
+use super::points::{Corner, FEW_SAMPLES, Point, Points};
 use crate::dtype::Real;
 
 const SIDE: usize = FEW_SAMPLES as usize;
@@ -10,8 +11,6 @@ const SIDE: usize = FEW_SAMPLES as usize;
 const LEN: usize = SIDE * SIDE;
 /// Points are made this many at a time.
 const CHUNK: usize = 8;
-/// Up to this size, f32 holds the place of each pixel exactly.
-const MAX_SIZE: usize = 1 << 24;
 
 impl<R: Real> Points<R> {
     /// Whether a [`PointRun`] can make these points.
@@ -19,7 +18,7 @@ impl<R: Real> Points<R> {
     pub fn fit_a_run(&self) -> bool {
         let [y, x] = &self.axes;
         [y, x].iter().all(|axis| {
-            (1..=FEW_SAMPLES).contains(&axis.samples) && (1..=MAX_SIZE).contains(&axis.size)
+            (1..=FEW_SAMPLES).contains(&axis.samples) && (1..=MAX_EXACT_SIZE).contains(&axis.size)
         })
     }
 }
@@ -28,14 +27,26 @@ pub(crate) struct PointRun<R> {
     /// Each sample's y and x along its box's own axes.
     own: [[R; LEN]; 2],
     /// The y and x of each sample's first pixel.
-    pub pixels: [[i32; LEN]; 2],
+    pixels: [[i32; LEN]; 2],
     /// Those of its four corners, in row-major order. A corner with no weight names no pixel.
-    pub weights: [[R; LEN]; 4],
+    weights: [[R; LEN]; 4],
 }
 
 impl<R: Real> PointRun<R> {
     pub fn new() -> Self {
         Self { own: [[R::ZERO; LEN]; 2], pixels: [[0; LEN]; 2], weights: [[R::ZERO; LEN]; 4] }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> Point<R> {
+        let index = index % LEN;
+        let [y, x] = [self.pixels[0][index] as u32, self.pixels[1][index] as u32];
+        let corner = |i: usize| Corner {
+            y: y + i as u32 / 2,
+            x: x + i as u32 % 2,
+            weight: self.weights[i][index],
+        };
+        [corner(0), corner(1), corner(2), corner(3)]
     }
 
     /// Makes the points of as many of `bins` as fit, bin after bin, and returns how many bins those are.
@@ -75,8 +86,8 @@ impl<R: Real> PointRun<R> {
     #[inline(always)]
     fn locate(&mut self, points: &Points<R>, len: usize) {
         let share = points.share();
-        let height = R::of(points.axes[0].size.min(MAX_SIZE) as i32);
-        let width = R::of(points.axes[1].size.min(MAX_SIZE) as i32);
+        let height = R::of(points.axes[0].size.min(MAX_EXACT_SIZE) as i32);
+        let width = R::of(points.axes[1].size.min(MAX_EXACT_SIZE) as i32);
         for i in 0..len {
             let [y, x] = points.rotation.apply(self.own[0][i], self.own[1][i]);
             let is_on_map = (y >= -R::ONE) & (y <= height) & (x >= -R::ONE) & (x <= width);
@@ -91,14 +102,4 @@ impl<R: Real> PointRun<R> {
             self.weights[3][i] = dy * dx * share;
         }
     }
-}
-
-/// The pixel at or before a position that is clamped from 0 to `last`, and the way from it to the next.
-#[inline(always)]
-fn split<R: Real>(position: R, last: R) -> (i32, R) {
-    let clamped = if position > R::ZERO { position } else { R::ZERO };
-    let clamped = if clamped < last { clamped } else { last };
-    // SAFETY: both comparisons are false of NaN, and `locate` keeps `last` within 2^24.
-    let low = unsafe { clamped.to_i32_unchecked() };
-    (low, clamped - R::of(low))
 }

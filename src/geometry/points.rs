@@ -89,6 +89,12 @@ impl<R: Real> Points<R> {
         along(0) * along(1)
     }
 
+    /// Whether no point has a corner beyond a map of this height and width.
+    #[inline(always)]
+    pub fn are_within(&self, [height, width]: [usize; 2]) -> bool {
+        self.axes[0].size <= height && self.axes[1].size <= width
+    }
+
     /// How many of a point's corners make one value to be summed or compared.
     pub fn corners_in_value(&self) -> usize {
         if self.reduction == Reduction::MaxOfCorners { 1 } else { 4 }

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use super::patch::Owner;
+use super::patch::{Kind, Owner};
 use super::rect::Rect;
+use super::samples::Rule;
 use super::table::Table;
 use crate::dtype::Real;
 use crate::error::Result;
 
-/// Some bins of every box, and the run of channels that they read. Each channel of the map is in
-/// exactly one group, and so is each element of a box's output.
+/// Some bins of every box, and the run of channels that they read. All groups have as many channels. Each
+/// channel of the map is in exactly one group, and so is each element of a box's output.
 #[derive(Clone, Debug)]
 pub(crate) struct Group {
     pub first_channel: usize,
@@ -35,9 +36,11 @@ pub(crate) struct Extent {
     pub image: usize,
     /// Holds every row of pixels that the box reads.
     pub rows: Range<usize>,
-    /// The most samples on the map along a side of one bin.
-    pub samples: usize,
-    /// The most taps in all the box's lists. Each sample makes up to two.
+    /// About how many rows and columns of pixels the box spans.
+    pub sides: [f64; 2],
+    /// The most samples on the map down and across one bin.
+    pub samples: [usize; 2],
+    /// The most taps in all the box's lists.
     pub taps: usize,
 }
 
@@ -57,7 +60,7 @@ impl Extent {
 /// The engines assert that all which is described lies inside the tensors, but they rely on this to
 /// keep threads from writing to the same element:
 /// - no two groups share a channel of the map, or an element of a box's output;
-/// - `describe(roi, ..)` adds at most one patch to each group, and its owner is `roi`.
+/// - `describe(roi, ..)` adds exactly one patch to each group, and its owner is `roi`.
 pub(crate) unsafe trait Pooling: Sync {
     fn num_rois(&self) -> usize;
 
@@ -67,9 +70,14 @@ pub(crate) unsafe trait Pooling: Sync {
 
     fn group(&self, index: usize) -> Group;
 
-    /// The most lists of taps that one box makes for a group.
-    fn lists_in(&self, group: &Group) -> usize {
-        group.bins.rows.len() + group.bins.cols.len()
+    /// That of all the patches.
+    fn kind(&self) -> Kind<()> {
+        Kind::Grid
+    }
+
+    /// That of all the lists of taps.
+    fn rule(&self) -> Rule {
+        Rule::RoiAlign
     }
 
     /// Checks one box as [`describe`](Self::describe) does, and bounds its taps.
@@ -85,7 +93,8 @@ pub(crate) unsafe trait Pooling: Sync {
         false
     }
 
-    /// Checks one box, and adds a patch to `table` for each group.
+    /// Checks one box, and adds a patch to `table` for each group. Only an operator with [`Derivatives`] is
+    /// given a table whose taps have slopes.
     fn describe<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()>;
 }
 
@@ -94,9 +103,6 @@ pub(crate) trait Derivatives: Pooling {
     /// Whether each bin has a variable of its own along each axis. Otherwise all the bins of a box have
     /// the same two, its edges.
     const BY_BIN: bool = false;
-
-    /// As [`describe`](Pooling::describe), with [sloped taps](super::taps::Sloped).
-    fn describe_slopes<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()>;
 
     /// The element of the boxes or offsets that is a variable along y (`axis` 0) or x (1). The bin is
     /// counted among the box's.

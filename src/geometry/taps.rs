@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-/// One pixel's share in a bin, along one axis. The weight is never zero, so a pixel that is NaN
-/// or infinite reaches only the bins that sample beside it.
+/// One pixel's share in a bin, along one axis. A pixel without weight or slope has no tap, so one that
+/// is NaN or infinite reaches only the bins that sample beside it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tap<R> {
     pub index: u32,
@@ -11,10 +11,6 @@ pub(crate) struct Tap<R> {
     pub bin: u32,
     pub weight: R,
 }
-
-/// One pixel's taps in a list for derivatives: its share in the bin's value, and then that share's
-/// derivatives by two variables which move the samples along this axis. Some of them may be zero.
-pub(crate) type Sloped<R> = [Tap<R>; 3];
 
 /// Consecutive lists of taps: one for each row of bins, or one for each column.
 #[derive(Clone, Copy)]

@@ -10,7 +10,8 @@ use crate::dtype::{DType, Real};
 use crate::error::{Result, fail};
 use crate::geometry::patch::Owner;
 use crate::geometry::rois::{are_near, check_coordinate};
-use crate::geometry::table::{Moving, OnPixel, Table};
+use crate::geometry::samples::{Rate, Rule, Samples};
+use crate::geometry::table::Table;
 use crate::geometry::{Derivatives, Extent, Group, Pooling};
 use crate::gpu::abi::{CropArgs, View, kernels};
 use crate::gpu::{self, GatherKernels, Plan, Queue, ScatterKernels};
@@ -230,56 +231,29 @@ impl<R: Real> CropAxis<R> {
         Self { start, step, samples, size }
     }
 
-    /// One list for each sample, from `add(table, sample, position)` if it is within the image.
+    /// Adds a list for each sample, and returns their numbers. The variables of the slopes are the box's
+    /// two edges.
     #[inline(always)]
-    fn lists(
-        &self,
-        table: &mut Table<R>,
-        add: impl Fn(&mut Table<R>, usize, R) -> Result<()>,
-    ) -> Result<Range<usize>> {
-        let within = R::ZERO..=if self.size > 0 { last_pixel(self.size) } else { -R::ONE };
-        table.lists(
-            self.samples,
-            #[inline(always)]
-            |table, sample| {
-                let position = self.start + R::of(sample as u32) * self.step;
-                if within.contains(&position) { add(table, sample, position) } else { Ok(()) }
-            },
-        )
-    }
-
-    #[inline(always)]
-    fn taps(&self, table: &mut Table<R>, method: CropMethod) -> Result<Range<usize>> {
-        let nearest = |position: R| R::of(position.into_f64().round());
-        match method {
-            CropMethod::Bilinear => self.lists(
-                table,
-                #[inline(always)]
-                |table, _, position| table.rising_samples(1, |_| position, self.size, R::ONE),
-            ),
-            CropMethod::Nearest => self.lists(table, |table, _, position| {
-                table.rising_samples(1, |_| nearest(position), self.size, R::ONE)
-            }),
-        }
-    }
-
-    /// With the derivatives by the box's two edges.
-    #[inline(always)]
-    fn sloped_taps(&self, table: &mut Table<R>) -> Result<Range<usize>> {
+    fn lists(&self, table: &mut Table<R>, method: CropMethod) -> Result<Range<usize>> {
+        let first = table.lists.len();
         let last = last_pixel::<R>(self.size);
-        self.lists(
-            table,
-            #[inline(always)]
-            |table, sample, position| {
-                let along = match self.samples {
-                    1 => R::HALF,
-                    samples => R::of(sample as u32) / R::of(samples as u32 - 1),
-                };
-                let moving =
-                    |_| Moving { position, rates: [(R::ONE - along) * last, along * last] };
-                table.sloped_samples(1, moving, self.size, R::ONE, OnPixel::Flat)
-            },
-        )
+        for sample in 0..self.samples as u32 {
+            let mut origin = self.start + R::of(sample) * self.step;
+            if method == CropMethod::Nearest && (R::ZERO..=last).contains(&origin) {
+                origin = R::of(origin.into_f64().round());
+            }
+            table.lists.push(
+                Samples { origin, span: R::ZERO, count: 1, size: self.size },
+                || {
+                    let along = match self.samples {
+                        1 => R::HALF,
+                        samples => R::of(sample) / R::of(samples as u32 - 1),
+                    };
+                    [Rate::even((R::ONE - along) * last), Rate::even(along * last)]
+                },
+            )?;
+        }
+        Ok(first..first + self.samples)
     }
 }
 
@@ -353,7 +327,12 @@ unsafe impl Pooling for Crop<'_> {
         let (owner, [y, x]) = self.locate::<R>(roi, Rounding::Values)?;
         let rows = Extent::rows_between(y.start, y.start + R::of(y.samples as u32 - 1) * y.step);
         let taps = 2 * (y.samples + x.samples);
-        Ok(Extent { map: 0, image: owner.sheet.image, rows, samples: 1, taps })
+        let sides = [y, x].map(|axis| axis.step.into_f64().abs() * (axis.samples - 1) as f64);
+        Ok(Extent { map: 0, image: owner.sheet.image, rows, sides, samples: [1, 1], taps })
+    }
+
+    fn rule(&self) -> Rule {
+        Rule::Crop
     }
 
     fn fill<R: Real>(&self) -> R {
@@ -362,22 +341,20 @@ unsafe impl Pooling for Crop<'_> {
     }
 
     fn describe<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {
-        let (owner, [y, x]) = self.locate::<R>(roi, Rounding::Values)?;
-        let ys = y.taps(table, self.params.method)?;
-        let xs = x.taps(table, self.params.method)?;
+        // As in TensorFlow, nearest sampling borrows the derivative of bilinear sampling.
+        let (rounding, method) = match table.lists.has_slopes() {
+            true => (Rounding::BoxGradient, CropMethod::Bilinear),
+            false => (Rounding::Values, self.params.method),
+        };
+        let (owner, [y, x]) = self.locate::<R>(roi, rounding)?;
+        let ys = y.lists(table, method)?;
+        let xs = x.lists(table, method)?;
         table.grid(owner, ys, xs)
     }
 }
 
-/// By the boxes. As in TensorFlow, nearest sampling borrows the derivative of bilinear sampling.
+/// By the boxes.
 impl Derivatives for Crop<'_> {
-    fn describe_slopes<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {
-        let (owner, [y, x]) = self.locate::<R>(roi, Rounding::BoxGradient)?;
-        let ys = y.sloped_taps(table)?;
-        let xs = x.sloped_taps(table)?;
-        table.grid(owner, ys, xs)
-    }
-
     /// The columns are y1, x1, y2, x2.
     fn element(&self, owner: &Owner, _: [usize; 2], axis: usize, edge: usize) -> [usize; 4] {
         [owner.roi, 2 * edge + axis, 0, 0]

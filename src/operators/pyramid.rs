@@ -342,6 +342,7 @@ unsafe impl Pooling for Pyramid<'_> {
         Group::whole(self.shapes[0][1], self.params.pooled_size)
     }
 
+    #[inline(always)]
     fn extent<R: Real>(&self, roi: usize) -> Result<Extent> {
         self.on_its_map(roi, |boxes| boxes.extent::<R>(roi))
     }

@@ -11,9 +11,10 @@ use crate::cpu;
 use crate::dtype::{DType, Real};
 use crate::error::{Result, fail};
 use crate::geometry::axis::BinAxis;
-use crate::geometry::patch::Owner;
+use crate::geometry::patch::{Kind, Owner};
 use crate::geometry::points::{Points, Reduction, Rotation};
 use crate::geometry::rois::{Place, Rois};
+use crate::geometry::samples::Rate;
 use crate::geometry::table::Table;
 use crate::geometry::{Derivatives, Extent, Group, Pooling, Rect};
 use crate::gpu::abi::{MAX_MAPS, RoiAlignArgs, View, kernels};
@@ -345,6 +346,28 @@ impl<'a> RoiAlign<'a> {
         0..self.params.groups().min(self.shape[1])
     }
 
+    /// Adds a list for each bin along an axis, and returns the number of the first. The variables of the
+    /// slopes are the box's two edges.
+    #[inline(always)]
+    fn lists<R: Real>(
+        &self,
+        table: &mut Table<R>,
+        axis: &BinAxis<R>,
+        widened: bool,
+    ) -> Result<usize> {
+        let first = table.lists.len();
+        for bin in 0..axis.bins {
+            table.lists.push(axis.samples_of(bin), || {
+                let scale = R::of(self.params.spatial_scale);
+                // A widened box follows its first edge alone.
+                let per_span = if widened { R::ZERO } else { scale / R::of(axis.bins as u32) };
+                let by_second = Rate { at_origin: R::of(bin as u32) * per_span, per_span };
+                [Rate { at_origin: scale - by_second.at_origin, per_span: -per_span }, by_second]
+            })?;
+        }
+        Ok(first)
+    }
+
     /// Adds each group's share of a box's lists as a patch.
     #[inline(always)]
     fn grids<R: Real>(
@@ -354,9 +377,6 @@ impl<'a> RoiAlign<'a> {
         [ys, xs]: [usize; 2],
     ) -> Result<()> {
         let [rows, cols] = self.params.pooled_size;
-        if self.groups().is_empty() {
-            return Ok(());
-        }
         if !self.params.position_sensitive {
             return table.grid(owner, ys..ys + rows, xs..xs + cols);
         }
@@ -404,9 +424,14 @@ unsafe impl Pooling for RoiAlign<'_> {
             map: self.map,
             image: owner.sheet.image,
             rows,
-            samples: y.most_on_map().max(x.most_on_map()),
+            sides: [y, x].map(|axis| (axis.end() - axis.start).into_f64().abs()),
+            samples: [y.most_on_map(), x.most_on_map()],
             taps: if self.takes_maximum() { 0 } else { y.most_taps() + x.most_taps() },
         })
+    }
+
+    fn kind(&self) -> Kind<()> {
+        if self.takes_maximum() { Kind::Points(()) } else { Kind::Grid }
     }
 
     fn takes_maximum(&self) -> bool {
@@ -414,11 +439,12 @@ unsafe impl Pooling for RoiAlign<'_> {
     }
 
     fn describe<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {
-        let (owner, axes, _) = self.locate::<R>(roi)?;
+        let (owner, axes, widened) = self.locate::<R>(roi)?;
         let reduction = match self.params.mode {
             RoiAlignMode::Avg => {
-                let lists = [axes[0].taps(table)?.start, axes[1].taps(table)?.start];
-                return self.grids(table, owner, lists);
+                let ys = self.lists(table, &axes[0], widened[0])?;
+                let xs = self.lists(table, &axes[1], widened[1])?;
+                return self.grids(table, owner, [ys, xs]);
             }
             RoiAlignMode::Max => Reduction::Max,
             RoiAlignMode::OnnxMax => Reduction::MaxOfCorners,
@@ -434,21 +460,6 @@ unsafe impl Pooling for RoiAlign<'_> {
 
 /// By the boxes. The number of adaptive samples counts as a constant.
 impl Derivatives for RoiAlign<'_> {
-    fn describe_slopes<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {
-        let (owner, axes, widened) = self.locate::<R>(roi)?;
-        let scale = R::of(self.params.spatial_scale);
-        let mut lists = [0; 2];
-        for axis in 0..2 {
-            // A widened box follows its first edge alone.
-            let rates = match widened[axis] {
-                true => [[scale, scale], [R::ZERO, R::ZERO]],
-                false => [[scale, R::ZERO], [R::ZERO, scale]],
-            };
-            lists[axis] = axes[axis].sloped_taps(table, rates)?.start;
-        }
-        self.grids(table, owner, lists)
-    }
-
     /// The columns are x1, y1, x2, y2.
     fn element(&self, owner: &Owner, _: [usize; 2], axis: usize, edge: usize) -> [usize; 4] {
         [owner.roi, self.rois.first_column() + 2 * edge + 1 - axis, 0, 0]

@@ -8,7 +8,7 @@ use crate::cpu;
 use crate::dtype::{DType, Real};
 use crate::error::Result;
 use crate::geometry::axis::BinAxis;
-use crate::geometry::patch::Owner;
+use crate::geometry::patch::{Kind, Owner};
 use crate::geometry::points::{Points, Reduction, Rotation};
 use crate::geometry::rois::{Place, Rois};
 use crate::geometry::table::Table;
@@ -196,7 +196,11 @@ unsafe impl Pooling for Rotated<'_> {
         Group::whole(self.shape[1], self.params.pooled_size)
     }
 
-    /// It has points, and so no taps to bound.
+    fn kind(&self) -> Kind<()> {
+        Kind::Points(())
+    }
+
+    #[inline(always)]
     fn extent<R: Real>(&self, roi: usize) -> Result<Extent> {
         let Some(RotatedBox { image, axes, center: [y, _], .. }) = self.locate::<R>(roi)? else {
             return Ok(Extent::default());
@@ -204,8 +208,10 @@ unsafe impl Pooling for Rotated<'_> {
         // No sample is further from the center than half of both sides together.
         let reach = R::of(axes[0].start.into_f64().abs() + axes[1].start.into_f64().abs());
         let rows = Extent::rows_between(y - reach, y + reach);
-        let samples = axes[0].samples.max(axes[1].samples) as usize;
-        Ok(Extent { image, rows, samples, ..Extent::default() })
+        // On average over the angles.
+        let sides = [reach.into_f64() * 4.0 / std::f64::consts::PI; 2];
+        let samples = axes.map(|axis| axis.samples as usize);
+        Ok(Extent { image, rows, sides, samples, ..Extent::default() })
     }
 
     fn describe<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {

@@ -28,18 +28,19 @@ fn slabs_are_rotated_to_any_16_byte_alignment() {
     let upright = RoiAlignParams::new([3, 4]).sampling_ratio(2);
     let deformed = DeformPsroiPoolParams::new([2, 3]).trans_std(0.1);
     // One slab, a last slab of one line, and several. The first has more bins than pixels.
-    let operators: [&dyn Operator; 4] = [
+    let operators: [&dyn Operator; 3] = [
         &roi_align::Case::scattered([1, 32, 5, 6], 9, upright),
         &roi_align::Case::scattered([2, 160, 9, 17], 4, upright),
         &roi_align::Case::scattered([1, 288, 4, 5], 8, upright),
-        &deform_pool::Case::scattered([1, 96, 6, 7], 8, deformed).moved(1, 0, F32),
     ];
-    for (operator, dtype) in
-        operators.into_iter().flat_map(|each| [F32, F16, F64].map(|dtype| (each, dtype)))
-    {
-        for (call, cpu) in Call::both(operator, dtype)
-            .iter()
-            .flat_map(|call| streaming(Strategy::Rows).map(move |cpu| (call, cpu)))
+    let moved = deform_pool::Case::scattered([1, 96, 6, 7], 8, deformed).moved(1, 0, F32);
+    for dtype in [F32, F16, F64] {
+        // Bins that are moved one by one form no rows backward.
+        let [moved_forward, _] = Call::both(&moved, dtype);
+        let calls = operators.map(|operator| Call::both(operator, dtype));
+        let calls = calls.iter().flatten().chain([&moved_forward]);
+        for (call, cpu) in
+            calls.flat_map(|call| streaming(Strategy::Rows).map(move |cpu| (call, cpu)))
         {
             let aligned = &call.check(&cpu, Plan::NHWC)[0];
             for bytes in [[16, 16], [32, 48], [48, 0], [0, 32], [8, 8]] {

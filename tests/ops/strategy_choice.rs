@@ -53,25 +53,11 @@ fn halves_are_not_read_directly_where_software_converts_them() {
 
 #[test]
 fn one_heavy_box_is_shared_among_the_threads() {
-    let params = RoiAlignParams::new([14, 14]).sampling_ratio(2);
-    let case = roi_align::Case::new([1, 1024, 16, 16], &[[0.0, 1.2, 2.3, 13.4, 14.5]], params);
+    let params = RoiAlignParams::new([28, 28]).sampling_ratio(4);
+    let case = roi_align::Case::new([1, 2048, 16, 16], &[[0.0, 1.2, 2.3, 13.4, 14.5]], params);
     for isa in available() {
         assert!(!goes_directly(&case, F32, Plan::NHWC, isa), "{isa}");
         assert_eq!(last_dispatch().threads, 2, "{isa}");
-    }
-}
-
-/// Only the first box is sampled. The last has too many points for the direct kernel.
-#[test]
-fn a_large_box_outside_the_sample_counts() {
-    let params = RoiAlignRotatedParams::new([5, 5]).sampling_ratio(0);
-    let mut rois = [[0.0, 32.0, 32.0, 9.0, 9.0, 30.0]; 8];
-    for (side, expected) in [(9.0, true), (50.0, false)] {
-        rois[7][3..5].fill(side);
-        let case = rotated::Case::new([1, 256, 64, 64], &rois, params);
-        for isa in available() {
-            assert_eq!(goes_directly(&case, F32, Plan::NHWC, isa), expected, "side {side}, {isa}");
-        }
     }
 }
 

@@ -2,53 +2,35 @@
 
 from __future__ import annotations
 
-import json
-import subprocess
-from pathlib import Path
-from typing import Any, Iterator
+from typing import Iterator
 
 from harness.measure import Bench, Job
 from harness.report import figure, ratio
+from harness.strategies import Case, Outcome, measure
 from suites.roi_align.suite import COLUMNS, OURS, grid, has_isa, speedups
 from suites.roi_align.suite import PEERS as ROI_ALIGN_PEERS
-from workloads import GROWTH, SWEEP, pooling_inputs
+from workloads import GROWTH, SWEEP
 
 ROWS = tuple(SWEEP)
 SMOKE_ROWS = ("4 boxes",)
 PEERS = {"torchvision": ROI_ALIGN_PEERS["torchvision"]._replace(seconds=0.03)}
 
 
-def strategies(bench: Bench, jobs: list[Job], isa: str) -> dict[Job, dict[str, Any]]:
-    """What `strategies.rs` finds for each job."""
-    lines = []
-    for job in jobs:
-        work = SWEEP[job.row]
-        _, rois = pooling_inputs(work._replace(shape=(work.shape[0], 0, *work.shape[2:])))
-        how = job.direction, job.layout, work.dtype, isa, 0 if bench.smoke else 0.1
-        sizes = *work.shape, work.pooled, work.spatial_scale, work.sampling_ratio
-        lines.append(" ".join(map(str, [*how, *sizes, *rois.flat])))
-    output = subprocess.check_output(
-        ["cargo", "bench", "--quiet", "--bench", "strategies"],
-        input="\n".join(lines),
-        cwd=Path(__file__).parents[3],
-        text=True,
-    )
-    return dict(zip(jobs, map(json.loads, output.splitlines())))
+def strategies(bench: Bench, jobs: list[Job], isa: str) -> dict[Job, Outcome]:
+    cases = [Case("roi_align", SWEEP[job.row], job.direction, job.layout) for job in jobs]
+    return dict(zip(jobs, measure(cases, isa, 0 if bench.smoke else 0.1)))
 
 
-def choice(found: dict[str, Any]) -> str:
-    excess = found["ms"][found["chosen"]] / min(found["ms"].values())
-    best = min(found["ms"], key=found["ms"].get)
-    if best == found["chosen"]:
-        return best
-    return f"{found['chosen']}, {ratio(excess)} of {best}"
+def choice(found: Outcome) -> str:
+    if found.best == found.chosen:
+        return found.best
+    return f"{found.chosen}, {ratio(found.excess(found.chosen))} of {found.best}"
 
 
-def growth(found: dict[Job, dict[str, Any]]) -> str:
+def growth(found: dict[Job, Outcome]) -> str:
     def cell(job: Job) -> str:
-        return (
-            f"{figure(found[job]['ms'][found[job]['chosen']])}, {found[job]['scratch'] / 1e6:.1f}"
-        )
+        outcome = found[job]
+        return f"{figure(outcome.trials[outcome.chosen].ms)}, {outcome.scratch / 1e6:.1f}"
 
     return grid("Growth: ms, and peak scratch in MB", list(GROWTH), cell)
 

@@ -123,7 +123,7 @@ impl<'a, R: Compute> Gather<'a, R> {
             && call.pixels.saturating_mul(call.pitch(call.channels)) <= call.map_limit();
         let packs = match call.context.tuning.strategy {
             Some(Strategy::Packed) => fits,
-            Some(Strategy::InPlace) => false,
+            Some(Strategy::Direct) => false,
             _ => fits && pays,
         };
         if packs {
@@ -142,7 +142,7 @@ impl<'a, R: Compute> Gather<'a, R> {
         let kernels = table(call.context.isa, call.value.dtype());
         Self {
             call,
-            strategy: Strategy::InPlace,
+            strategy: Strategy::Direct,
             shares_planes: false,
             kernels,
             threads: threads.min(tasks),
@@ -240,7 +240,7 @@ impl<'a, R: Compute> Gather<'a, R> {
                 .read_only();
         }
         let zeros = workspace.zeros.span(0, call.slab_pitch()).cast_const().cast();
-        let is_cold = self.strategy == Strategy::InPlace && call.is_cold();
+        let is_cold = self.strategy == Strategy::Direct && call.is_cold();
         Pixels { kernels: self.kernels, row, channels: call.channels, zeros, is_cold }
     }
 }

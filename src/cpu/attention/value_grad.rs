@@ -63,15 +63,15 @@ impl<'a, R: Compute> ValueGrad<'a, R> {
         let whole = Call::<R>::pixels_of(BlockMut::of_output(output, 0), 0, 0..1, 0..call.channels);
         let applies = call.is_like_scratch(&whole) && !output.accumulates();
         let pays = match call.context.tuning.strategy {
-            Some(forced @ (Strategy::Packed | Strategy::InPlace)) => forced == Strategy::InPlace,
+            Some(forced @ (Strategy::Packed | Strategy::Direct)) => forced == Strategy::Direct,
             _ => call.points_per_pixel() < IN_PLACE_BELOW_POINTS_PER_PIXEL,
         };
-        let strategy = if applies && pays { Strategy::InPlace } else { Strategy::Packed };
+        let strategy = if applies && pays { Strategy::Direct } else { Strategy::Packed };
         let runs = bands::runs(call.levels, call.pixels)?;
         let overlap = runs.iter().map(|run| run.levels.len()).max().unwrap_or(0);
         let carries = call.queries.saturating_mul(call.points).saturating_mul(overlap) > MAX_TERMS;
         let most_pixels = match strategy {
-            Strategy::InPlace if !carries => call.pixels,
+            Strategy::Direct if !carries => call.pixels,
             _ => (call.map_limit() / call.slab_pitch()).max(1),
         };
 
@@ -101,7 +101,7 @@ impl<'a, R: Compute> ValueGrad<'a, R> {
         let pixels = self.bands.iter().map(|band| band.pixels.len()).max().unwrap_or(0);
         let pixels = pixels + SPARE_PIXELS;
         let pitch = self.call.slab_pitch();
-        let sums = pitch * if self.strategy == Strategy::InPlace { SPARE_PIXELS } else { pixels };
+        let sums = pitch * if self.strategy == Strategy::Direct { SPARE_PIXELS } else { pixels };
         let lengths = Lengths { sums, ..Lengths::default() };
         match self.carries {
             true => Lengths {
@@ -129,7 +129,7 @@ impl<'a, R: Compute> ValueGrad<'a, R> {
         assert!(point_grads.is_none() || self.takes_whole_planes());
         let call = self.call;
         let slabs = call.slabs();
-        if self.strategy == Strategy::InPlace {
+        if self.strategy == Strategy::Direct {
             zero_images(call.context, self.output, self.store, |_| true);
         }
         let workspaces = &mut workspaces[..self.threads];
@@ -161,7 +161,7 @@ impl<'a, R: Compute> ValueGrad<'a, R> {
         let pitch = call.pitch(channels.len());
         let image = BlockMut::of_output(self.output, plane.image);
         let target = Call::<R>::pixels_of(image, plane.head, pixels.clone(), channels.clone());
-        let in_place = (self.strategy == Strategy::InPlace).then_some(target);
+        let in_place = (self.strategy == Strategy::Direct).then_some(target);
         let carries = self.carries.then_some([workspace.totals, workspace.counts]);
         let regions = BandRegions { sums: workspace.sums, carries };
         // SAFETY: scratch is this thread's own.

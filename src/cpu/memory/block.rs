@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::bounds::Bounds;
-use super::window::Window;
+use super::window::{Tile, Window};
 use crate::checker::Output;
 use crate::cpu::simd::{LINE, MAX_LANES};
 use crate::geometry::{Group, Rect};
@@ -64,6 +64,13 @@ impl BlockMut {
     #[inline]
     pub fn in_scratch<R>(data: *mut R, shape: [usize; 3], strides: [isize; 3]) -> Self {
         Self { data: data.cast(), element_size: size_of::<R>(), shape, strides }
+    }
+
+    /// The bins of a tile, with `cols` in each row.
+    #[inline]
+    pub fn of_tile<R>(tile: &Tile<R>, cols: usize) -> Self {
+        let [down, along] = tile.pitches;
+        Self::in_scratch(tile.data, [tile.channels, tile.rows.len(), cols], [1, down, along])
     }
 
     /// The block as the rows of a map from `top` on.

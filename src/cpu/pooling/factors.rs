@@ -1,13 +1,10 @@
-//! The factors of the cost model: cycles for one of each thing that a strategy does. A *line* is a
-//! cache line's worth of channels.
+//! The factors of the cost model: cycles, at 3 GHz, for one of each thing that a strategy does. A *line* is a
+//! cache line's worth of channels, and a *block* the vectors of channels that are in registers together.
 //!
-//! They are a least-squares fit to the times of forced strategies on random shapes, on one Zen 5 core
-//! under AVX-512 and AVX2, corrected where the benchmark's `sweep` suite found a poor choice on
-//! Skylake. `make fit-costs` fits them anew, except those that choose the direct strategy. Backward, the
-//! choice of a strategy decides the order of the sums, so changing a factor can change the last bits of
-//! a gradient.
+//! `make fit-costs` writes the numbers. The choice of a strategy decides the order of a gradient's sums, so
+//! a new fit can change its last bits.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 
 macro_rules! factors {
     ($($name:ident = $cycles:literal, $doc:literal;)*) => {
@@ -30,118 +27,135 @@ macro_rules! factors {
 }
 
 factors! {
-    // For both directions.
-    Point = 40.0, "Making a sample point, for each slab.";
-    TapPerBlock = 1.2, "A pair of taps, for each block of registers.";
-    TapPerVector = 0.88, "A pair of taps, for each vector of channels.";
-    RaggedChannel = 2.5, "Moving a channel that is left over from whole vectors.";
-    ShortRow = 5.0, "Transposing a channel's row that is shorter than a vector.";
-    StridedElement = 3.0, "Moving an element that is adjacent to no other.";
-    SortedRow = 200.0, "Sorting a row of bins, which one thread does while the others wait.";
-    RowsFetch = 0.3, "A line that a row of bins fetches from L2.";
-    LinesColumn = 1.9, "A vector that is transposed or given x taps.";
-    LinesArea = 0.04, "A pixel of a footprint.";
+    // Any strategy.
+    Call = 6290.0, "Checking and planning a call.";
+    Wake = 109000.0, "Waking other threads.";
+    ListSample = 26.9, "A sample in a list of taps, for the value and for each slope.";
+    FarBin = 5.64, "A line of bins beyond the last-level cache.";
+    Zero = 2.1, "A line of a map's gradient.";
+    RunPoint = 15.4, "Making a point, among a vector of them.";
+    WalkedPoint = 85.4, "Making a point by itself.";
+    CornerTap = 1.98, "Reading a point's corner, for each block.";
+    CornerVector = 1.12, "The same, for each vector.";
+    AddedCornerTap = 8.99, "Adding to a point's corner, for each block.";
+    AddedCornerVector = 0.354, "The same, for each vector.";
+    SlopeBin = 22.6, "Starting on a bin's slopes, for each block.";
+    SlopeTap = 0.256, "A pair of taps with slopes, for each block.";
+    SlopeVector = 1.81, "The same, for each vector.";
+    StridedElement = 4.14, "Moving an element by itself.";
 
-    // Choosing the direct strategy.
-    SortedPatch = 1100.0, "Storing, sorting and surveying a patch, mostly on one thread.";
-    SurveyedRow = 4.0, "Surveying a row of a patch's footprint.";
-    DirectPatch = 60.0, "Starting on a patch.";
-    DirectPoint = 8.0, "Making a sample point, among a vector of them.";
-    DirectBin = 12.0, "Starting on a bin, for each block of channels.";
-    DirectTap = 1.5, "A pair of taps, for each block of channels.";
-    DirectLoad = 0.6, "A pair of taps, for each vector or single channel.";
+    // The direct strategy.
+    DirectPatch = 209.0, "Starting on a patch that is read.";
+    ZonePatch = 130.0, "Starting on a patch that is added to a zone.";
+    FarZero = 3.48, "Clearing a line of a zone beyond the last-level cache.";
+    DirectRun = 14.1, "Starting on a run of bins.";
+    DirectBin = 1.5, "Storing or reading a vector of a bin.";
+    SharedBin = 2.37, "A block of a bin, in a box that reaches two zones.";
+    DirectTap = 1.08, "A pair of taps, for each block.";
+    DirectLoad = 0.835, "Reading it, for each vector.";
+    DirectAdd = 1.34, "Adding to it, for each vector.";
+    VectorFetch = 1.46, "A line of adjacent channels that a patch fetches from beyond L2.";
+    VectorFar = 7.05, "The same again, from beyond the last-level cache.";
+    ElementFetch = 0.231, "Any other line that a patch fetches from beyond L2.";
+    ElementFar = 28.6, "The same again, from beyond the last-level cache.";
 
-    // Choosing it forward, where channels are adjacent and fill a vector. These are fitted to the times
-    // of both ways on a thousand random shapes, on two EPYC cores under AVX2.
-    VectorDirectPatch = 380.0, "Checking and describing a patch.";
-    VectorDirectTap = 5.5, "A pair of taps, for each block of channels.";
-    VectorDirectFar = 2.2, "A line that a patch fetches from beyond the last-level cache.";
-    VectorSortedRow = 200.0, "Sorting and starting on a row of bins.";
-    VectorSortedTap = 1.9, "A pair of taps, for each vector of channels.";
-    VectorSortedFetch = 4.7, "The first read of a line of the map.";
-
-    // Forward.
-    StoreAdjacentBin = 1.3, "Storing a line of a bin whose channels are adjacent.";
-    StorePlanarBin = 7.5, "Storing a line of a bin, with a transpose.";
-    RaggedPixel = 10.0, "Packing a pixel whose adjacent channels are not whole vectors.";
-    PackedVisit = 500.0, "Starting on a patch, for each slab.";
-    PackedFetch = 0.6, "A line that a patch fetches from L2.";
-    PackedAdjacent = 9.5, "Packing a line of adjacent channels.";
-    PackedPlanar = 10.0, "Packing a line, with a transpose.";
-    PackedFar = 5.8, "Packing a line that comes from beyond the last-level cache.";
-    RowsVisit = 230.0, "Starting on a patch, for each slab.";
-    RowsAdjacent = 7.6, "Packing a line of adjacent channels.";
-    RowsPlanar = 10.0, "Packing a line, with a transpose.";
-    RowsFar = 2.2, "Packing a line that comes from beyond the last-level cache.";
-    FootprintsVisit = 1000.0, "Starting on a patch, for each slab.";
-    FootprintsFetch = 1.5, "A line that a patch fetches from L2.";
-    FootprintsFirstTouch = 2.9, "The first read of a line of the map.";
-    FootprintsAdjacent = 2.4, "Packing a line of adjacent channels.";
-    FootprintsPlanar = 4.1, "Packing a line, with a transpose.";
-    FootprintsFar = 4.2, "Packing a line that comes from beyond the last-level cache.";
-    InPlaceVisit = 600.0, "Starting on a patch, for each slab.";
-    InPlaceFetch = 1.1, "A line that a patch fetches from L2.";
-    InPlaceEviction = 0.8, "The same again, as pixels of 1,024 channels leave few in L2.";
-    InPlaceFirstTouch = 2.4, "The first read of a line of the map.";
-    InPlaceSplitLoad = 0.4, "A line's worth of loads that straddle cache lines.";
-    LinesVisit = 750.0, "Starting on a patch, for each slab.";
-    LinesTap = 2.2, "A vector that a y tap reads.";
-    LinesBin = 1.1, "Storing an element of the output.";
-    LinesFirstTouch = 0.2, "The first read of an element of the map.";
-    ScalarVisit = 800.0, "Starting on a patch, for each slab.";
-    ScalarTapPerSlab = 1.0, "A pair of taps, for each slab.";
-    ScalarTap = 1.0, "A pair of taps, for each channel.";
-    ScalarBin = 1.1, "Storing an element of the output.";
-    ScalarFirstTouch = 0.1, "The first read of an element of the map.";
-
-    // Backward.
-    BackVisit = 700.0, "Starting on a patch, for each slab.";
-    BackRowsVisit = 200.0, "Starting on a patch, for each slab.";
-    BackStoreAdjacent = 13.0, "Storing a line of a pixel whose channels are adjacent.";
-    BackStorePlanar = 17.4, "Storing a line of a pixel, with a transpose.";
-    BackStoreFar = 4.6, "The same again, for a gradient that is larger than the last-level cache.";
-    BackStoreElement = 1.7, "Storing an element in a run of them.";
-    BackStoreStrided = 70.0, "Storing an element by itself.";
-    BackPackedAdjacentBin = 6.9, "Packing a line of a bin whose channels are adjacent.";
-    BackPackedPlanarBin = 6.8, "Packing a line of a bin, with a transpose.";
-    BackPackedFetch = 1.0, "A line that a patch fetches from L2.";
-    BackPackedEviction = 14.0, "A line of a ring buffer that leaves the caches before it is stored.";
-    BackRowsBin = 2.5, "Reading a line of a bin.";
-    BackLinesTap = 2.9, "A vector that a y tap adds to.";
-    BackLinesBin = 1.9, "Reading an element of the output's gradient.";
-    BackScalarTapPerSlab = 1.4, "A pair of taps, for each slab.";
-    BackScalarTap = 0.4, "A pair of taps, for each channel.";
+    // The strategies that sort.
+    SortedPatch = 388.0, "Storing and sorting a patch.";
+    SurveyedRow = 9.08, "Surveying a row of its footprint.";
+    OrderedTap = 22.5, "Putting one of its x taps in the order of the pixels.";
+    SortedRun = 112.0, "Sorting a run of bins.";
+    Task = 532.0, "Starting on a slab of a sheet.";
+    Visit = 374.0, "Starting on a slab of a patch.";
+    Run = 35.5, "Starting on a run of bins, for each block.";
+    GatherVector = 1.0, "Reading a pair of taps, for each vector.";
+    ScatterTap = 2.52, "Adding a bin's x tap, for each block.";
+    ScatterVector = 1.3, "Adding to a pixel, for each vector.";
+    RingFetch = 2.21, "A line that a patch fetches from a ring buffer beyond L2.";
+    RowsBin = 0.984, "A line of a bin that passes no tile.";
+    PackAdjacent = 5.34, "Packing a line of adjacent channels.";
+    PackPlanar = 6.5, "Packing a line, with a transpose.";
+    StoreAdjacent = 5.57, "Storing a line of adjacent elements.";
+    StorePlanar = 6.94, "Storing a line, with a transpose.";
+    ShortRow = 11.6, "Transposing a channel's row that is shorter than a vector.";
+    FarRun = 243.0, "A channel's row of sums, among zeros beyond the last-level cache.";
+    FarPixel = 3.97, "Packing or storing a line beyond the last-level cache.";
+    LinesVisit = 405.0, "Starting on a vector's worth of a patch's rows of bins.";
+    LinesRun = 28.3, "Starting on one of those rows.";
+    LinesLoad = 0.553, "A vector that a y tap reads.";
+    LinesAdd = 6.09, "A vector that a y tap adds to.";
+    LinesColumn = 2.88, "A vector that is transposed or given an x tap.";
+    LinesBin = 0.122, "Storing or reading an element of a bin.";
 }
 
 /// A number for each of [`CostFactor::ALL`].
 type Quantities = [f64; CostFactor::ALL.len()];
 
 thread_local! {
-    static QUANTITIES: RefCell<Quantities> = const { RefCell::new([0.0; _]) };
+    static LAST: Cell<Quantities> = const { Cell::new([0.0; _]) };
 }
 
-/// What the cost model has counted on this thread since this was last asked, in calls that were told
-/// to itemize their costs. There is a number for each of [`CostFactor::ALL`].
+/// What the cost model counted on the busiest thread of this thread's latest pooling call, for each of
+/// [`CostFactor::ALL`].
 pub fn last_cost_quantities() -> Vec<f64> {
-    QUANTITIES.replace([0.0; _]).into()
+    LAST.get().into()
 }
 
-/// The estimate for one strategy on one sheet, as it is added up.
+/// The estimate for one strategy, as it is added up. A factor is either always shared among the threads,
+/// or always serial.
 pub(super) struct Bill {
-    pub cycles: f64,
-    itemize: bool,
+    quantities: Quantities,
+    /// A bit for each factor that is serial.
+    serial: u64,
+    serial_cycles: f64,
+    shared_cycles: f64,
+    threads: f64,
+}
+
+impl Default for Bill {
+    fn default() -> Self {
+        const { assert!(CostFactor::ALL.len() <= u64::BITS as usize) };
+        Self {
+            quantities: [0.0; _],
+            serial: 0,
+            serial_cycles: 0.0,
+            shared_cycles: 0.0,
+            threads: 1.0,
+        }
+    }
 }
 
 impl Bill {
-    pub fn new(itemize: bool) -> Self {
-        Self { cycles: 0.0, itemize }
+    #[inline]
+    pub fn add(&mut self, factor: CostFactor, quantity: f64) {
+        self.quantities[factor as usize] += quantity;
+        self.shared_cycles += factor.cycles() * quantity;
     }
 
     #[inline]
-    pub fn add(&mut self, factor: CostFactor, quantity: f64) {
-        self.cycles += factor.cycles() * quantity;
-        if self.itemize {
-            QUANTITIES.with_borrow_mut(|quantities| quantities[factor as usize] += quantity);
-        }
+    pub fn add_serial(&mut self, factor: CostFactor, quantity: f64) {
+        self.quantities[factor as usize] += quantity;
+        self.serial |= 1 << factor as usize;
+        self.serial_cycles += factor.cycles() * quantity;
+    }
+
+    pub fn shared_cycles(&self) -> f64 {
+        self.shared_cycles
+    }
+
+    pub fn share_among(&mut self, threads: f64) {
+        self.threads = threads;
+        self.add_serial(CostFactor::Wake, f64::from(threads > 1.0));
+    }
+
+    /// The cycles from the start of the call to its end.
+    pub fn elapsed(&self) -> f64 {
+        self.serial_cycles + self.shared_cycles / self.threads
+    }
+
+    /// Keeps the quantities for [`last_cost_quantities`].
+    pub fn record(&self) {
+        let share =
+            |factor: usize| if self.serial >> factor & 1 == 1 { 1.0 } else { 1.0 / self.threads };
+        LAST.set(std::array::from_fn(|factor| self.quantities[factor] * share(factor)));
     }
 }

@@ -13,7 +13,7 @@ use crate::options::{Isa, Options, Strategy, Tuning};
 use crate::tensor::Device;
 
 /// Cycles of work that pay for waking one more thread, which takes some tens of microseconds.
-const CYCLES_PER_THREAD: f64 = 200e3;
+pub(crate) const CYCLES_PER_THREAD: f64 = 200e3;
 
 /// The instruction set for calls that name none.
 pub(crate) fn default_isa() -> Result<Isa> {

@@ -19,7 +19,7 @@ use crate::options::Isa;
 /// The kernels for the instruction set `S`, on memory that holds `T`.
 pub(crate) struct Instance<S, T>(pub S, PhantomData<T>);
 
-impl<S: Simd, T: Element> Instance<S, T> {
+impl<S: Simd, T> Instance<S, T> {
     pub fn new(simd: S) -> &'static Self {
         const { assert!(size_of::<S>() == 0) };
         // Leaks nothing: the value has no size.

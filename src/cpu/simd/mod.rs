@@ -63,12 +63,6 @@ pub(crate) trait Lanes: Copy {
         unsafe { self.store(at, vector) }
     }
 
-    /// [`LANES`](Self::LANES), where the type has no name.
-    #[inline(always)]
-    fn lanes(self) -> usize {
-        Self::LANES
-    }
-
     #[inline(always)]
     fn zero(self) -> Self::V {
         self.splat(Self::R::ZERO)

@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
-use super::axes::{Aligned, BoxAxis, OnMap, Rounded};
+use super::axes::{Aligned, BoxAxis, Rounded};
 use super::{DeformPsroiPoolParams, OFFSET, ROIS, count_classes};
 use crate::checker::Checked;
 use crate::dtype::{DType, Real, with_real};
 use crate::error::{Result, try_collect};
-use crate::geometry::patch::Owner;
+use crate::geometry::axis::most_taps_in;
+use crate::geometry::patch::{Kind, Owner};
 use crate::geometry::rois::Rois;
-use crate::geometry::table::{Moving, Table};
+use crate::geometry::samples::{Rate, Rule};
+use crate::geometry::table::Table;
 use crate::geometry::{Derivatives, Extent, Group, Pooling, Rect};
 use crate::tensor::Tensor;
 
@@ -73,7 +75,7 @@ impl<'a> DeformPool<'a> {
     /// With `true`, a bin with a NaN offset has one tap of weight NaN, in place of none. That is for
     /// the forward pass alone: backward, it would spoil a pixel that the bin never read.
     pub fn with_nan_bins(self, nan_bins: bool) -> Self {
-        Self { nan_bins, ..self }
+        Self { nan_bins: nan_bins && !self.shape[2..].contains(&0), ..self }
     }
 
     /// A map with no channels has no groups, and so no classes.
@@ -101,46 +103,45 @@ impl<'a> DeformPool<'a> {
 
     #[inline(always)]
     fn offset_of(&self, roi: usize, class: usize, axis: usize, bin: [usize; 2]) -> f64 {
-        self.offset.map_or(0.0, |offset| offset.get(self.offset_index(roi, class, axis, bin)))
+        let Some(offset) = self.offset else { return 0.0 };
+        offset.get(self.offset_index(roi, class, axis, bin))
     }
 
-    /// Adds each group's patch, with sloped taps if `SLOPES`.
-    fn patches<R: Real, A: BoxAxis<R>, const SLOPES: bool>(
-        &self,
-        roi: usize,
-        table: &mut Table<R>,
-    ) -> Result<()> {
+    /// Adds each group's patch.
+    fn patches<R: Real, A: BoxAxis<R>>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {
         let (image, axes) = self.locate::<R, A>(roi)?;
         let mut owner = Owner::new(roi, image);
         for class in 0..self.classes() {
             for rows in &self.cuts[0].groups {
                 for cols in &self.cuts[1].groups {
-                    let ys = table.current_list();
-                    for (index, axis) in axes.iter().enumerate() {
-                        for bin in Rect::of(rows, cols).places() {
-                            let offset = |axis| self.offset_of(roi, class, axis, bin);
-                            let OnMap { count, position, weight, rate, size } =
-                                axis.on_map(bin[index], R::of(offset(index)));
-                            if SLOPES {
-                                let rates = [rate, R::ZERO];
-                                let moving = |i| Moving { position: position(i), rates };
-                                table.sloped_samples(count, moving, size, weight, A::ON_PIXEL)?;
-                            } else if count != 0 {
-                                table.rising_samples(count, position, size, weight)?;
-                            } else if self.nan_bins
-                                && size != 0
-                                && [0, 1].map(offset).into_iter().any(f64::is_nan)
-                            {
-                                table.tap(0, R::of(f32::NAN))?;
-                            }
-                            table.end_list()?;
-                        }
-                    }
-                    let xs = ys + rows.len() * cols.len();
-                    let end = table.current_list();
-                    table.loose_bins(owner, [rows.len(), cols.len()], ys..xs, xs..end)?;
+                    let bins = Rect::of(rows, cols);
+                    self.lists::<R, 0>(table, &axes[0], [roi, class], &bins)?;
+                    self.lists::<R, 1>(table, &axes[1], [roi, class], &bins)?;
+                    table.loose_bins(owner, [rows.len(), cols.len()])?;
                     owner.sheet.group += 1;
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a list along y (`AXIS` 0) or x (1) for each of a box's bins.
+    #[inline(always)]
+    fn lists<R: Real, const AXIS: usize>(
+        &self,
+        table: &mut Table<R>,
+        axis: &impl BoxAxis<R>,
+        [roi, class]: [usize; 2],
+        bins: &Rect,
+    ) -> Result<()> {
+        for bin in bins.places() {
+            let offset = self.offset_of(roi, class, AXIS, bin);
+            let samples = axis.samples_of(bin[AXIS], R::of(offset));
+            let is_nan = || offset.is_nan() || self.offset_of(roi, class, 1 - AXIS, bin).is_nan();
+            if self.nan_bins && samples.size != 0 && is_nan() {
+                table.lists.push_tap(0, R::of(f32::NAN))?;
+            } else {
+                table.lists.push(samples, || [Rate::even(axis.rate()); 2])?;
             }
         }
         Ok(())
@@ -158,25 +159,30 @@ unsafe impl Pooling for DeformPool<'_> {
         self.classes() * self.params.group_size.pow(2)
     }
 
-    fn lists_in(&self, group: &Group) -> usize {
-        2 * group.bins.rows.len() * group.bins.cols.len()
+    fn kind(&self) -> Kind<()> {
+        Kind::Loose
+    }
+
+    fn rule(&self) -> Rule {
+        if self.params.aligned { Rule::RoiAlign } else { Rule::Deformable }
     }
 
     /// Offsets can move a bin anywhere.
+    #[inline(always)]
     fn extent<R: Real>(&self, roi: usize) -> Result<Extent> {
         let place = self.rois.place(roi, self.shape[0], R::of(self.params.spatial_scale))?;
-        let image = place.map_or(0, |place| place.image);
-        let samples = match self.params.sample_per_part {
-            0 => {
-                let (_, [y, x]) = self.locate::<R, Aligned<R>>(roi)?;
-                y.unmoved.most_on_map().max(x.unmoved.most_on_map()).max(1)
-            }
-            fixed => fixed,
+        let (image, [x1, y1, x2, y2]) = place.map_or((0, [R::ZERO; 4]), |at| (at.image, at.scaled));
+        let sides = [y2 - y1, x2 - x1].map(|side| side.into_f64().abs());
+        let bins = match self.params.aligned {
+            true => self.locate::<R, Aligned<R>>(roi)?.1.map(|axis| axis.bin()),
+            false => self.locate::<R, Rounded<R>>(roi)?.1.map(|axis| axis.bin()),
         };
+        let samples = bins[0].0.max(bins[1].0).max(1);
+        let [down, across] = bins.map(|(_, size)| most_taps_in(samples, size));
         let [rows, cols] = self.params.pooled_size;
         // Each bin of each class has a list along each axis.
-        let taps = (2 * rows * cols * 2).saturating_mul(samples).saturating_mul(self.classes());
-        Ok(Extent { map: 0, image, rows: 0..self.shape[2], samples, taps })
+        let taps = (down + across).saturating_mul(rows * cols).saturating_mul(self.classes());
+        Ok(Extent { map: 0, image, rows: 0..self.shape[2], sides, samples: [samples; 2], taps })
     }
 
     /// Groups are numbered by class, then row, then column.
@@ -199,8 +205,8 @@ unsafe impl Pooling for DeformPool<'_> {
 
     fn describe<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {
         match self.params.aligned {
-            true => self.patches::<R, Aligned<R>, false>(roi, table),
-            false => self.patches::<R, Rounded<R>, false>(roi, table),
+            true => self.patches::<R, Aligned<R>>(roi, table),
+            false => self.patches::<R, Rounded<R>>(roi, table),
         }
     }
 }
@@ -208,13 +214,6 @@ unsafe impl Pooling for DeformPool<'_> {
 /// By the offsets.
 impl Derivatives for DeformPool<'_> {
     const BY_BIN: bool = true;
-
-    fn describe_slopes<R: Real>(&self, roi: usize, table: &mut Table<R>) -> Result<()> {
-        match self.params.aligned {
-            true => self.patches::<R, Aligned<R>, true>(roi, table),
-            false => self.patches::<R, Rounded<R>, true>(roi, table),
-        }
-    }
 
     #[inline]
     fn element(&self, owner: &Owner, bin: [usize; 2], axis: usize, _: usize) -> [usize; 4] {

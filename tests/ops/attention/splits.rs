@@ -19,7 +19,7 @@ fn both_strategies_run_on_every_isa_and_dtype() {
     let plans = [Plan::NCHW, Plan::write(Layout::SlicedNchw, Layout::SlicedNchw), Plan::NHWC];
     for (turn, case) in cases().iter().enumerate() {
         for call in FLOATS.into_iter().flat_map(|dtype| Call::both(case, dtype)) {
-            for cpu in forcing(Strategy::Packed).chain(forcing(Strategy::InPlace)) {
+            for cpu in forcing(Strategy::Packed).chain(forcing(Strategy::Direct)) {
                 for plan in plans {
                     call.check(&cpu, plan.adding(turn % 3 == 1));
                     assert!(cpu.was_obeyed(call.inputs[0].dtype), "{call:?} {cpu:?}");
@@ -35,7 +35,7 @@ fn whole_vectors_give_the_same_bits_under_both_strategies() {
     let cases = cases();
     for case in cases.iter().filter(|case| case.channels % 16 == 0) {
         for call in [F32, F64].into_iter().flat_map(|dtype| Call::both(case, dtype)) {
-            for (packed, in_place) in forcing(Strategy::Packed).zip(forcing(Strategy::InPlace)) {
+            for (packed, in_place) in forcing(Strategy::Packed).zip(forcing(Strategy::Direct)) {
                 let [packed, in_place] = [packed, in_place].map(|cpu| call.run(&cpu, Plan::NCHW));
                 packed.iter().zip(&in_place).for_each(|(a, b)| a.assert_same_bits(b, &call));
             }
@@ -45,7 +45,7 @@ fn whole_vectors_give_the_same_bits_under_both_strategies() {
 
 #[test]
 fn many_queries_pack_the_value_and_few_read_it_in_place() {
-    for (queries, strategy) in [(400, Strategy::Packed), (10, Strategy::InPlace)] {
+    for (queries, strategy) in [(400, Strategy::Packed), (10, Strategy::Direct)] {
         for call in Call::both(&Case::new(&[[20, 20]], 32, queries, 4), F32) {
             call.check(&Cpu::default(), Plan::NCHW);
             let used = Strategy::ALL.iter().filter(|&&each| last_dispatch().used(each));

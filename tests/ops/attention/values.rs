@@ -147,7 +147,7 @@ fn a_pixel_under_any_number_of_queries_keeps_its_accuracy_on_cpu_and_gpu() {
     let call = equal_terms(&case);
     call.check(&*plain_target(), Plan::NCHW);
     let alone = call.check(&Cpu::parallel(1), Plan::NCHW);
-    for strategy in [Strategy::Packed, Strategy::InPlace].map(Some) {
+    for strategy in [Strategy::Packed, Strategy::Direct].map(Some) {
         let cpu = Cpu::parallel(3);
         let cpu = Cpu { tuning: Tuning { strategy, ..cpu.tuning }, ..cpu };
         call.run(&cpu, Plan::NCHW)[0].assert_same_bits(&alone[0], &call);

@@ -66,6 +66,19 @@ fn a_nan_offset_makes_its_bin_nan_and_adds_no_gradient_on_cpu_and_gpu() {
     check_everywhere(&backward, |grads| assert!(grads[0].largest() > 0.0));
 }
 
+#[test]
+fn a_nan_offset_reads_nothing_from_a_map_without_pixels() {
+    for shape in [[1, 3, 0, 8], [1, 3, 7, 0]] {
+        let offset = Some(Array::from_fn(F32, &[1, 2, 2, 2], |_| f64::NAN));
+        let rois = Array::rows(F32, &[[0.0, 1.0, 1.0, 6.0, 5.0]]);
+        let case = Case { shape, rois, offset, params: params([2, 2], 2) };
+        let [forward, _] = Call::both(&case, F32);
+        for target in targets() {
+            assert_eq!(forward.run(&*target, Plan::NCHW)[0].values, [0.0; 12], "{target:?}");
+        }
+    }
+}
+
 /// In floating point, 1 / 49 * 49 is below 1.
 #[test]
 fn each_bin_has_its_own_offset_on_cpu_and_gpu() {

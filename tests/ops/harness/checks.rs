@@ -51,8 +51,7 @@ pub fn every_strategy_runs_on_every_isa_and_dtype(cases: &[impl Operator]) {
             if needs_taps && !cases[0].has_taps() {
                 continue;
             }
-            let forward_only =
-                matches!(cpu.tuning.strategy, Some(Strategy::Footprints | Strategy::InPlace));
+            let forward_only = cpu.tuning.strategy == Some(Strategy::Footprints);
             for direction in 0..if forward_only { 1 } else { 2 } {
                 let ran = calls.iter().any(|both| {
                     DENSE.into_iter().any(|plan| {

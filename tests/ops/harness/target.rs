@@ -79,13 +79,8 @@ impl Cpu {
                 {
                     // Rows are never split to fit: they would only give way to another strategy.
                     let scratch_limit = scratch_limit.filter(|_| strategy != Some(Strategy::Rows));
-                    let tuning = Tuning {
-                        strategy,
-                        always_parallel: true,
-                        scratch_limit,
-                        always_stream,
-                        ..Tuning::default()
-                    };
+                    let tuning =
+                        Tuning { strategy, always_parallel: true, scratch_limit, always_stream };
                     all.push(Self { isa: Some(isa), threads, tuning });
                 }
             }

@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use roikit::testing::Strategy;
 use roikit::{DType, Device, RoiAlignParams, Tensor, TensorMut};
 
 use crate::harness::Cpu;
@@ -41,7 +42,10 @@ pub fn while_a_call_is_held(threads: usize, body: impl FnOnce()) {
         let caller = scope.spawn(|| {
             let rois = Tensor::new(&[0.0f32, 0.0, 7.0, 7.0], &[1, 4]).unwrap();
             let output = TensorMut::new(&mut pooled, &[1, SHAPE[1], 1, 1]).unwrap();
-            let options = Cpu::parallel(threads).options();
+            // This strategy shares one box's channels among the threads.
+            let mut cpu = Cpu::parallel(threads);
+            cpu.tuning.strategy = Some(Strategy::Packed);
+            let options = cpu.options();
             roikit::roi_align(map, rois, &RoiAlignParams::new([1, 1]), output, &options).unwrap();
         });
         while HELD.load(SeqCst) < threads {

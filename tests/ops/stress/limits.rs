@@ -261,7 +261,7 @@ fn assert_attention_reaches_past_2_to_the_31(bits: &mut [u16]) {
     for call in Call::both(&case, F16) {
         let floats = &call.inputs[..call.inputs.len() - 1];
         let arrays = [floats, &call.expected].concat();
-        let turns = (0..arrays.len()).flat_map(|i| [(i, Strategy::Packed), (i, Strategy::InPlace)]);
+        let turns = (0..arrays.len()).flat_map(|i| [(i, Strategy::Packed), (i, Strategy::Direct)]);
         for (chosen, strategy) in turns {
             let mut owners: Vec<_> =
                 arrays.iter().map(|array| Stretched::new(array, 1, false)).collect();

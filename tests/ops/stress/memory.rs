@@ -1,7 +1,7 @@
 //! Long runs, and too little memory.
 
 use roikit::DType::F32;
-use roikit::{ErrorKind, Result, RoiAlignParams};
+use roikit::{DeformPsroiPoolParams, ErrorKind, Result, RoiAlignParams};
 
 use super::gate::while_a_call_is_held;
 use super::{
@@ -9,8 +9,8 @@ use super::{
     with_pasting,
 };
 use crate::harness::process::{isolated, left_allocated, watch_allocations};
-use crate::harness::{Body, Buffers, Call, Cpu, Plan, Target};
-use crate::roi_align;
+use crate::harness::{Array, Body, Buffers, Call, Cpu, Plan, Target};
+use crate::{deform_pool, roi_align};
 
 /// Makes each call this many times, every eighth of them on two threads.
 #[derive(Debug)]
@@ -80,7 +80,19 @@ fn scratch_does_not_grow_with_the_number_of_boxes_on_an_empty_map() {
     });
 }
 
-/// The bad row is one of those that the choice of strategy is estimated from.
+/// Two taps for each sample would take 50 MB.
+#[test]
+fn scratch_does_not_grow_with_samples_between_the_same_pixels() {
+    isolated(&[&[]], |_| {
+        let params = DeformPsroiPoolParams::new([64, 64]).sample_per_part(256);
+        let rois = Array::rows(F32, &[[0.0, 1.0, 1.0, 7.0, 6.0]]);
+        let case = deform_pool::Case { shape: [1, 1, 9, 9], rois, offset: None, params };
+        for call in Call::both(&case, F32) {
+            assert!(call.run(&Watched, Plan::NCHW)[0].largest() > 0.0);
+        }
+    });
+}
+
 #[test]
 fn scratch_does_not_grow_with_the_boxes_before_a_bad_row() {
     isolated(&[&[]], |_| {

@@ -1,108 +1,79 @@
-//! The direct strategy, forward: a task is a batch of boxes.
+//! The direct engine, forward: a task is a batch of boxes.
 
-use super::batches::{self, Batches, Bounds, OwnTable};
-use super::choice::{self, Pass};
-use super::tiled::{Tiled, tile_len};
-use crate::checker::{FEATURES, Forward};
+use super::batches::{self, Batcher, assert_within};
+use crate::checker::Output;
 use crate::cpu::memory::block::BlockMut;
-use crate::cpu::memory::non_temporal::Store;
-use crate::cpu::memory::transfers::Transfers;
-use crate::cpu::pooling::forward::long_taps::{has_long_taps, may_have_long_taps};
-use crate::cpu::pooling::kernels::{Batch, Kernels, reads_in_place};
-use crate::cpu::runtime::context::Context;
+use crate::cpu::memory::non_temporal::{Backlog, Store};
+use crate::cpu::memory::prefetch::Lookahead;
+use crate::cpu::pooling::call::Call;
+use crate::cpu::pooling::long_taps::{has_long_taps, may_have_long_taps};
+use crate::cpu::pooling::plan::Plan;
+use crate::cpu::pooling::tiles::{Access, Tiles};
 use crate::cpu::runtime::parallel;
 use crate::cpu::runtime::scratch::with_scratch;
-use crate::cpu::simd::dispatch::{Compute, table};
-use crate::dtype::DType;
+use crate::cpu::simd::dispatch::Compute;
 use crate::error::{Result, TryGrow};
-use crate::geometry::Pooling;
 use crate::geometry::patch::Kind;
-use crate::options::{Isa, Strategy};
 
-/// Returns whether it took the call.
-pub(crate) fn try_pool<R: Compute>(
-    context: &Context,
-    geometry: &impl Pooling,
-    call: &Forward,
-) -> Result<bool> {
-    let maps = call.list(FEATURES);
-    let output = call.output();
-    let pooled = output.view();
-    let [_, channels, ..] = maps[0].dims();
-    let dtype = maps[0].dtype();
-    assert!(maps.iter().all(|map| map.dtype() == dtype && map.dims()[1] == channels));
-    assert_eq!(pooled.dtype(), dtype.result());
-    let kernels = table::<R, dyn Kernels<R>>(context.isa, dtype);
-    if pooled.is_empty() {
-        batches::only_check::<R>(context, geometry, kernels.isa())?;
-        return Ok(true);
-    }
-    let Some(mut shapes) = batches::shapes(geometry, maps.iter(), pooled, kernels.lanes()) else {
-        return Ok(false);
-    };
-    shapes.adjacent &= reads_in_place(dtype);
-    shapes.widens_slowly = dtype == DType::F16 && kernels.isa() == Isa::Portable;
-    let Some(estimate) = choice::estimate::<R>(context, geometry, shapes, Pass::Forward)? else {
-        return Ok(false);
-    };
-    let (Bounds { samples, taps_in_a_box, .. }, _) =
-        batches::check_boxes::<R, ()>(context, geometry, drop)?;
-    let batches = Batches::new(geometry, channels, pooled, taps_in_a_box)?;
-    if batches.are_too_large::<R>(context) {
-        return Ok(false);
-    }
+/// So that the threads finish close together.
+const TASKS_PER_THREAD: usize = 8;
 
-    let boxes = geometry.num_rois();
-    let threads = context.threads(estimate.cycles + batches.describing(boxes)).min(boxes);
-    let size = batches.boxes.min(boxes.div_ceil(threads));
-    context.record(kernels.isa(), threads, [Strategy::Direct].into_iter());
-    let fill = geometry.fill::<R>();
-    let transfers = table::<R, dyn Transfers<R>>(context.isa, pooled.dtype());
+pub(in crate::cpu::pooling) fn run<R: Compute>(
+    call: &Call<R>,
+    plan: &Plan,
+    output: Output,
+) -> Result<()> {
+    let boxes = call.num_boxes;
+    let threads = batches::count_threads(call, plan, boxes);
+    batches::record(call, threads);
+    let kernels = call.direct_kernels();
     let store = if output.accumulates() { Store::Add } else { Store::Write };
-    let may_tile = estimate.has_points || may_have_long_taps(samples);
-    let tile_len = if may_tile { tile_len::<R>(pooled.dims()[3]) } else { 0 };
-    with_scratch(threads, [tile_len; 2], |regions| {
+    let may_be_long = may_have_long_taps(plan.totals.most_samples);
+    // A patch that the direct kernels leave goes through a tile.
+    let needs_tiles = may_be_long || call.has_points();
+    let lengths =
+        Tiles::lengths(call, if needs_tiles { call.tile_len(plan.slabs.width) } else { 0 });
+    with_scratch(threads, lengths, |regions| {
         let mut states = Vec::new();
-        for &mut tiles in regions {
-            states.try_push((batches.table::<R>()?, Tiled { kernels, transfers, tiles }))?;
-        }
+        regions.iter().try_for_each(|&own| states.try_push((Batcher::new(call, plan)?, own)))?;
+        let tasks = if threads == 1 { 1 } else { threads * TASKS_PER_THREAD };
+        let size = states[0].0.size.min(boxes.div_ceil(tasks));
         parallel::run(
-            context,
+            call.context,
             &mut states,
             boxes.div_ceil(size),
-            |(OwnTable(table), tiled), task| {
-                batches::describe(geometry, task * size..boxes.min((task + 1) * size), table);
-                let batch = &Batch { table, groups: &batches.groups, maps, pooled };
-                // SAFETY: the dtypes were asserted above, vectors are used only across adjacent channels,
-                // and each box is in one batch.
-                unsafe {
-                    let has_long = may_have_long_taps(samples)
-                        && table.patches().any(|patch| has_long_taps(&patch));
-                    match (estimate.has_points, shapes.adjacent) {
-                        _ if has_long => {}
-                        (false, true) => return kernels.gather_direct(batch, output, fill),
-                        (false, false) => return kernels.gather_direct_scalar(batch, output, fill),
-                        (true, true) => kernels.gather_points(batch, output),
-                        (true, false) => kernels.gather_points_scalar(batch, output),
+            |(batcher, regions), task| {
+                let batch = &batcher.describe(task * size..boxes.min((task + 1) * size));
+                let is_long =
+                    may_be_long && batch.table.patches().any(|patch| has_long_taps(&patch));
+                if !is_long {
+                    // SAFETY: the kernels suit the call's tensors, and each box is in one batch.
+                    unsafe { kernels.gather_direct(batch, output, call.fill) };
+                }
+                if !is_long && !call.has_points() {
+                    return;
+                }
+                let (backlog, lookahead) = (&Backlog::default(), &Lookahead::default());
+                let tiles = Tiles::new(call, *regions, backlog);
+                for patch in batch.table.patches() {
+                    if !is_long && matches!(patch.kind, Kind::Points(points) if points.fit_a_run())
+                    {
+                        continue;
                     }
-                    for index in 0..table.len() {
-                        let patch = &table.patch(index);
-                        if !matches!(patch.kind, Kind::Points(points) if points.fit_a_run()) {
-                            let group = batch.group_of(patch);
-                            let bins = BlockMut::of_output(output, patch.owner.roi).made_by(group);
-                            tiled.pool(
-                                patch,
-                                batch.map_of(patch, group),
-                                bins,
-                                store,
-                                fill,
-                                shapes.adjacent,
-                            );
-                        }
+                    let group = batch.group_of(&patch);
+                    let map = batch.map_of(&patch, group);
+                    let bins = BlockMut::of_output(output, patch.owner.roi).made_by(group);
+                    assert_within(&patch, map);
+                    for slab in (0..plan.slabs.count()).map(|slab| plan.slabs.get(slab)) {
+                        let source = Access::to_map(call, map.channels(slab.clone()));
+                        // SAFETY: the patch was just checked against both tensors, and its box is this task's.
+                        unsafe {
+                            tiles.pool(&patch, source, bins.channels(slab), store, lookahead)
+                        };
                     }
                 }
             },
         );
-        Ok(true)
+        Ok(())
     })?
 }

@@ -1,25 +1,29 @@
-//! The sums of one zone of a gradient, under the direct strategy.
+//! The sums of one zone of a gradient, in the direct engine.
 
 use std::ops::Range;
 
 use crate::checker::Output;
 use crate::cpu::carry::{MAX_TERMS, carry, settle};
 use crate::cpu::memory::block::BlockMut;
-use crate::cpu::memory::non_temporal::{Backlog, Store};
-use crate::cpu::memory::transfers::Transfers;
+use crate::cpu::memory::non_temporal::Store;
 use crate::cpu::memory::unpack::Staging;
 use crate::cpu::memory::window::Pixels;
-use crate::cpu::pooling::backward::crowding::terms_per_row;
+use crate::cpu::pooling::boxes::Reach;
+use crate::cpu::pooling::call::Call;
+use crate::cpu::pooling::crowding::terms_per_row;
 use crate::cpu::pooling::kernels::Target;
 use crate::cpu::runtime::scratch::{Region, Regions};
 use crate::dtype::Real;
-use crate::error::{Result, try_collect};
 use crate::geometry::patch::{Kind, Patch};
 use crate::geometry::{Group, Rect, intersect};
 
+/// A zone with shorter runs than this would share much of its cache lines with its neighbours.
+const SHORT_RUN: usize = 1024;
+
 /// Some rows of some images of one map's gradient.
 pub(super) struct Zone<'a> {
-    pub map: usize,
+    /// Those of the maps before this one.
+    pub earlier_images: usize,
     pub gradient: Output<'a>,
     pub images: Range<usize>,
     pub rows: Range<usize>,
@@ -38,7 +42,18 @@ impl Zone<'_> {
 
     /// Otherwise it is summed in scratch, and rounded or added to the gradient once.
     pub fn is_summed_in_place<R: Real>(&self) -> bool {
-        self.gradient.view().dtype() == R::DTYPE && !self.gradient.accumulates()
+        let view = self.gradient.view();
+        let run = self.rows.len() * view.steps()[2].unsigned_abs();
+        let is_apart = self.rows.len() == view.dims()[2] || run >= SHORT_RUN;
+        view.dtype() == R::DTYPE && !self.gradient.accumulates() && is_apart
+    }
+
+    #[inline]
+    pub fn meets(&self, Reach { image, rows }: &Reach) -> bool {
+        // One branch, as each would be mispredicted.
+        self.images.contains(&image.wrapping_sub(self.earlier_images))
+            & ((rows.start as usize) < self.rows.end)
+            & (self.rows.start < rows.end as usize)
     }
 
     #[inline]
@@ -49,31 +64,21 @@ impl Zone<'_> {
 
 /// What is known of one row of one group.
 #[derive(Clone, Copy, Default)]
-struct RowCount {
+pub(super) struct RowCount {
     /// The most terms that one of its pixels can have taken since it was last carried.
     terms: u32,
-    /// Where its totals end in their region, or 0 if it has never been carried.
-    totals_end: u32,
-}
-
-/// A count for each `[image][group][row]` of a zone.
-pub(super) struct Carries(Vec<RowCount>);
-
-impl Carries {
-    pub fn new(rows: usize) -> Result<Self> {
-        Ok(Self(try_collect((0..rows).map(|_| RowCount::default()))?))
-    }
+    /// How many rows had totals once it got its own, or 0 if it has never been carried.
+    rank: u32,
 }
 
 pub(super) struct ZoneSums<'a, R: 'static> {
+    call: &'a Call<'a, R>,
     zone: &'a Zone<'a>,
-    groups: &'a [Group],
-    transfers: &'static dyn Transfers<R>,
     /// `None` if the zone is summed in place.
     scratch: Option<Region<'a, R>>,
     totals: Region<'a, R>,
-    totals_used: usize,
-    staging: Region<'a, R>,
+    carried_rows: u32,
+    /// For each `[image][group][row]`.
     counts: &'a mut [RowCount],
 }
 
@@ -81,29 +86,25 @@ impl<'a, R: Real> ZoneSums<'a, R> {
     /// Starts from zeros.
     ///
     /// # Safety
-    /// While this lives, no other thread uses the zone or the regions. `transfers` are for the gradient's
-    /// dtype, and the groups lie inside its channels.
+    /// The zone is in one of the call's gradients. While this lives, no other thread uses it or the regions.
     pub unsafe fn new(
+        call: &'a Call<'a, R>,
         zone: &'a Zone<'a>,
-        groups: &'a [Group],
-        transfers: &'static dyn Transfers<R>,
-        [scratch, totals, staging]: Regions<'a, R, 3>,
-        carries: &'a mut Carries,
+        [scratch, totals]: Regions<'a, R, 2>,
+        counts: &'a mut [RowCount],
     ) -> Self {
         let scratch = (!zone.is_summed_in_place::<R>()).then_some(scratch);
         // SAFETY: the region and the zone are this value's alone.
         unsafe {
             match scratch {
                 Some(scratch) => scratch.span(0, zone.len()).write_bytes(0, zone.len()),
-                None => zone
-                    .images
-                    .clone()
-                    .for_each(|image| transfers.zero(zone.block(image), Store::Write)),
+                None => (zone.images.clone())
+                    .for_each(|image| call.map_transfers.zero(zone.block(image), Store::Write)),
             }
         }
-        let counts = &mut carries.0[..zone.count_rows() * groups.len()];
+        let counts = &mut counts[..zone.count_rows() * call.groups.len()];
         counts.fill(RowCount::default());
-        Self { zone, groups, transfers, scratch, totals, totals_used: 0, staging, counts }
+        Self { call, zone, scratch, totals, carried_rows: 0, counts }
     }
 
     /// The sums of one image. In scratch they are planar, unless the gradient's channels are adjacent.
@@ -135,7 +136,7 @@ impl<'a, R: Real> ZoneSums<'a, R> {
         let id = patch.owner.sheet;
         let rows = self.zone.rows.clone();
         let first =
-            ((id.image - self.zone.images.start) * self.groups.len() + id.group) * rows.len();
+            ((id.image - self.zone.images.start) * self.call.groups.len() + id.group) * rows.len();
         if let Kind::Points(points) = patch.kind {
             let footprint = points.footprint(&Rect::of_size(patch.size));
             let terms = terms_per_row(patch, &footprint);
@@ -163,16 +164,17 @@ impl<'a, R: Real> ZoneSums<'a, R> {
     #[inline(never)]
     fn with_totals(&mut self, index: usize, update: impl Fn(&mut [R], &mut [R])) {
         let rows = self.zone.rows.len();
-        let image = self.zone.images.start + index / rows / self.groups.len();
-        let sums = self.target(image, &self.groups[index / rows % self.groups.len()]).sums;
+        let image = self.zone.images.start + index / rows / self.call.groups.len();
+        let sums =
+            self.target(image, &self.call.groups[index / rows % self.call.groups.len()]).sums;
         let [channels, _, cols] = sums.shape;
         let len = channels * cols;
-        let is_new = self.counts[index].totals_end == 0;
+        let is_new = self.counts[index].rank == 0;
         if is_new {
-            self.totals_used += len;
-            self.counts[index].totals_end = self.totals_used as u32;
+            self.carried_rows += 1;
+            self.counts[index].rank = self.carried_rows;
         }
-        let start = self.totals.span(self.counts[index].totals_end as usize - len, len);
+        let start = self.totals.span((self.counts[index].rank as usize - 1) * len, len);
         // SAFETY: this part of the region is this row's alone.
         let totals = unsafe { std::slice::from_raw_parts_mut(start, len) };
         if is_new {
@@ -194,9 +196,9 @@ impl<'a, R: Real> ZoneSums<'a, R> {
     }
 
     /// Completes the sums, and stores them if they are in scratch.
-    pub fn finish(mut self) {
-        for index in 0..if self.totals_used > 0 { self.counts.len() } else { 0 } {
-            if self.counts[index].totals_end > 0 {
+    pub fn finish(mut self, staging: Staging<R>) {
+        for index in 0..if self.carried_rows > 0 { self.counts.len() } else { 0 } {
+            if self.counts[index].rank > 0 {
                 self.with_totals(index, |sums, totals| settle(sums, totals));
             }
         }
@@ -204,8 +206,6 @@ impl<'a, R: Real> ZoneSums<'a, R> {
             return;
         }
         let store = if self.zone.gradient.accumulates() { Store::Add } else { Store::Write };
-        // Nothing is streamed, so nothing is left in the backlog.
-        let staging = Staging { region: self.staging, backlog: &Backlog::default() };
         for image in self.zone.images.clone() {
             let block = self.zone.block(image);
             let sums = self.of_image(image);
@@ -214,7 +214,7 @@ impl<'a, R: Real> ZoneSums<'a, R> {
                 let from = Pixels { start: sums.at(first, 0, 0), pitch };
                 // SAFETY: these channels' sums are dense pixels of `pitch`, and the block is in the zone.
                 unsafe {
-                    self.transfers.unpack(
+                    self.call.map_transfers.unpack(
                         from,
                         block.channels(first..first + pitch),
                         store,

@@ -1,72 +1,52 @@
 //! Register blocking across channels.
 
-/// Runs `$body` for blocks of `$n` vectors of channels from `$first` on, as many at a time as the
-/// registers allow if each needs `$sums` vectors of sums. If the channels are not whole vectors, the
-/// last overlaps the one before.
+use std::array::from_fn;
+
+use crate::cpu::simd::{Lanes, MAX_LANES};
+use crate::dtype::Real;
+
+/// Runs `$body` for blocks of `$n` vectors of channels from `$first` on, with up to `$most` vectors in a
+/// block, or three if they have one lane. The channels are at least a vector. If they are not whole vectors,
+/// the last overlaps the one before, and its first `$repeated` lanes have had their turn.
 macro_rules! channel_blocks {
-    ($S:ident, $channels:expr, sums: $sums:expr, |$n:ident, $first:ident| $body:expr) => {{
+    ($L:ident, $channels:expr, most: $most:expr, |$n:ident, $first:ident, $repeated:pat_param| $body:expr) => {{
         let channels = $channels;
         let mut done = 0;
-        if const { $S::SUM_VECTORS >= 16 * $sums } {
-            while channels - done >= 16 * $S::LANES {
-                const $n: usize = 16;
-                let $first = done;
-                $body;
-                done += $n * $S::LANES;
-            }
-        }
-        while $S::LANES > 1 && channels - done >= 8 * $S::LANES {
-            const $n: usize = 8;
-            let $first = done;
-            $body;
-            done += $n * $S::LANES;
-        }
-        while channels - done >= 4 * $S::LANES {
-            const $n: usize = 4;
-            let $first = done;
-            $body;
-            done += $n * $S::LANES;
-        }
+        channel_blocks!(@ 16 if $L::LANES > 1 && $most >= 16, $L, done..channels, |$n, $first, $repeated| $body);
+        channel_blocks!(@ 8 if $L::LANES > 1 && $most >= 8, $L, done..channels, |$n, $first, $repeated| $body);
+        channel_blocks!(@ 4 if $L::LANES > 1, $L, done..channels, |$n, $first, $repeated| $body);
+        channel_blocks!(@ 3 if $L::LANES == 1, $L, done..channels, |$n, $first, $repeated| $body);
         while done < channels {
             const $n: usize = 1;
-            let $first = done.min(channels - $S::LANES);
+            let $first = if $L::LANES == 1 { done } else { done.min(channels - $L::LANES) };
+            let $repeated = done - $first;
             $body;
-            done += $S::LANES;
+            done += $L::LANES;
         }
     }};
+    // As many blocks of one size as are left.
+    (@ $size:literal if $fits:expr, $L:ident, $done:ident..$channels:ident,
+     |$n:ident, $first:ident, $repeated:pat_param| $body:expr) => {
+        if const { $fits } {
+            while $channels - $done >= $size * $L::LANES {
+                const $n: usize = $size;
+                let ($first, $repeated) = ($done, 0);
+                $body;
+                $done += $size * $L::LANES;
+            }
+        }
+    };
 }
 pub(super) use channel_blocks;
 
-/// Runs `$body` with `$l` as lanes and `$n` of them, for blocks that cover each channel once, from
-/// `$first` on. Whole vectors are taken if channels are `$adjacent`, and the rest up to three at a time.
-macro_rules! exact_blocks {
-    ($s:ident: $S:ident, $adjacent:expr, $channels:expr, |$l:ident, $n:ident, $first:ident| $body:expr) => {{
-        let channels = $channels;
-        let mut $first = 0;
-        if $adjacent {
-            let $l = $s;
-            while channels - $first >= 4 * $S::LANES {
-                const $n: usize = 4;
-                $body;
-                $first += $n * $S::LANES;
-            }
-            while channels - $first >= $S::LANES {
-                const $n: usize = 1;
-                $body;
-                $first += $S::LANES;
-            }
-        }
-        let $l = Scalar($s);
-        while channels - $first >= 3 {
-            const $n: usize = 3;
-            $body;
-            $first += $n;
-        }
-        while channels > $first {
-            const $n: usize = 1;
-            $body;
-            $first += $n;
-        }
-    }};
+/// `vector` with -0.0, which adds nothing to any number, in its first `repeated` lanes.
+#[inline(always)]
+pub(super) fn without_repeats<L: Lanes>(l: L, vector: L::V, repeated: usize) -> L::V {
+    if repeated == 0 {
+        return vector;
+    }
+    let lanes: [L::R; MAX_LANES] = from_fn(|lane| Real::of(lane as i32));
+    // SAFETY: the array has a vector.
+    let lanes = unsafe { l.load(lanes.as_ptr()) };
+    l.if_top(lanes, l.splat(Real::of(repeated as i32)), vector, l.splat(-L::R::ZERO))
 }
-pub(super) use exact_blocks;

@@ -3,13 +3,16 @@
 
 use std::ops::Range;
 
-use super::channel_blocks::exact_blocks;
+use super::channel_blocks::{channel_blocks, without_repeats};
+use super::points;
+use super::results::Results;
 use crate::checker::Output;
 use crate::cpu::memory::block::{Block, BlockMut};
-use crate::cpu::simd::{Lanes, Scalar, Simd};
+use crate::cpu::simd::Lanes;
 use crate::dtype::{Element, Real};
 use crate::geometry::Group;
-use crate::geometry::patch::Patch;
+use crate::geometry::patch::{Kind, Patch};
+use crate::geometry::point_run::PointRun;
 use crate::geometry::table::Table;
 use crate::geometry::taps::Tap;
 use crate::tensor::Tensor;
@@ -56,7 +59,7 @@ impl<R: Real> Batch<'_, R> {
 
 /// A tap's pixel, on an axis of `size` pixels.
 #[inline(always)]
-fn pixel<R>(tap: &Tap<R>, size: usize) -> usize {
+pub(super) fn pixel<R>(tap: &Tap<R>, size: usize) -> usize {
     assert!((tap.index as usize) < size);
     tap.index as usize
 }
@@ -64,12 +67,12 @@ fn pixel<R>(tap: &Tap<R>, size: usize) -> usize {
 /// Runs `$body` for each bin of a patch. It is built a second time for bins of two taps
 /// each way, as crops have, with the loops over them unrolled.
 macro_rules! for_each_bin {
-    ($patch:expr, |$row:ident, $col:ident, $ys:ident, $xs:ident| $body:expr) => {
-        for $row in 0..$patch.size[0] {
+    ($patch:expr, |$bin:ident, $ys:ident, $xs:ident| $body:expr) => {
+        for row in 0..$patch.size[0] {
             for run in 0..$patch.runs() {
-                let ($ys, lists) = $patch.run($row, run);
+                let ($ys, lists) = $patch.run(row, run);
                 for (step, $xs) in lists.iter().enumerate() {
-                    let $col = run + step;
+                    let $bin = [row, run + step];
                     if let (&[y0, y1], &[x0, x1]) = ($ys, $xs) {
                         let ($ys, $xs) = (&[y0, y1], &[x0, x1]);
                         $body
@@ -82,18 +85,18 @@ macro_rules! for_each_bin {
     };
 }
 
-/// Runs `$body` for each block of channels of each bin. Where channels are `$adjacent`, a bin's blocks
-/// follow each other; otherwise a block's bins do, so that few planes are in use at a time.
+/// Runs `$body` for each block of channels of each bin. With vectors, a bin's blocks follow each other;
+/// otherwise a block's bins do, so that few planes are in use at a time.
 macro_rules! for_each_bin_and_block {
-    ($s:ident: $S:ident, $adjacent:expr, $channels:expr, $patch:expr,
-     |$l:ident, $n:ident, $first:ident, $row:ident, $col:ident, $ys:ident, $xs:ident| $body:expr) => {
-        if $adjacent {
-            for_each_bin!($patch, |$row, $col, $ys, $xs| {
-                exact_blocks!($s: $S, true, $channels, |$l, $n, $first| $body)
+    ($L:ident, $channels:expr, $patch:expr,
+     |$n:ident, $first:ident, $repeated:ident, $bin:ident, $ys:ident, $xs:ident| $body:expr) => {
+        if const { $L::LANES > 1 } {
+            for_each_bin!($patch, |$bin, $ys, $xs| {
+                channel_blocks!($L, $channels, most: 4, |$n, $first, $repeated| $body)
             })
         } else {
-            exact_blocks!($s: $S, false, $channels, |$l, $n, $first| {
-                for_each_bin!($patch, |$row, $col, $ys, $xs| $body)
+            channel_blocks!($L, $channels, most: 4, |$n, $first, $repeated| {
+                for_each_bin!($patch, |$bin, $ys, $xs| $body)
             })
         }
     };
@@ -129,54 +132,48 @@ unsafe fn sum_bin<L: Lanes, T: Element, const N: usize>(
     sums
 }
 
-/// Pools a batch of patches with taps into `output`.
+/// Pools a batch into `output`, except for those patches whose points do not
+/// [fit a run](crate::geometry::points::Points::fit_a_run).
 ///
 /// # Safety
 /// The maps hold `T`. The output is the batch's `pooled`, holds `O`, and no other thread uses the bins of
-/// these boxes. If `ADJACENT`, so are the channels of both.
+/// these boxes. Unless there is one lane, a group's channels are adjacent in both and at least a vector.
 #[inline(always)]
-unsafe fn gather_to<S: Simd, T: Element, O: Element, const ADJACENT: bool>(
-    s: S,
-    batch: &Batch<S::R>,
+pub(super) unsafe fn gather<L: Lanes, T: Element, O: Element>(
+    l: L,
+    batch: &Batch<L::R>,
     output: Output,
-    fill: S::R,
+    fill: L::R,
 ) {
     let accumulates = output.accumulates();
-    for index in 0..batch.table.len() {
-        let patch = batch.table.patch(index);
+    let mut run = None;
+    for patch in batch.table.patches() {
         let group = batch.group_of(&patch);
-        let map = &batch.map_of(&patch, group).known_adjacent(ADJACENT);
-        let bins =
-            BlockMut::of_output(output, patch.owner.roi).made_by(group).known_adjacent(ADJACENT);
-        // SAFETY: the patch was just checked against both tensors, and each block is among its channels.
-        for_each_bin_and_block!(s: S, ADJACENT, group.channels, patch, |l, N, first, row, col, ys, xs| unsafe {
-            let sums = match ys.is_empty() || xs.is_empty() {
-                true => [l.splat(fill); N],
-                false => sum_bin::<_, T, N>(l, map, first, ys, xs),
-            };
-            for (n, sum) in sums.into_iter().enumerate() {
-                let at = bins.at_mut::<O>(first + n * l.lanes(), row, col);
-                l.store(at, if accumulates { l.add(l.load(at), sum) } else { sum });
+        let map = &batch.map_of(&patch, group).known_adjacent(L::LANES > 1);
+        let bins = BlockMut::of_output(output, patch.owner.roi).made_by(group);
+        let to = &Results { bins: bins.known_adjacent(L::LANES > 1), accumulates };
+        // SAFETY: the patch is checked against both tensors, and each block is among its channels.
+        unsafe {
+            match patch.kind {
+                Kind::Points(points) if const { T::DTYPE.is_float() } && points.fit_a_run() => {
+                    assert!(points.are_within([map.shape[1], map.shape[2]]));
+                    let run = run.get_or_insert_with(PointRun::new);
+                    points::gather_runs::<L, T, O>(l, run, points, 0, &map.window(), to, None);
+                }
+                Kind::Points(_) => {}
+                _ => for_each_bin_and_block!(
+                    L,
+                    group.channels,
+                    patch,
+                    |N, first, repeated, bin, ys, xs| {
+                        let sums = match ys.is_empty() || xs.is_empty() {
+                            true => [l.splat(fill); N],
+                            false => sum_bin::<L, T, N>(l, map, first, ys, xs),
+                        };
+                        to.store::<L, O, N>(l, bin, first, repeated, sums);
+                    }
+                ),
             }
-        });
-    }
-}
-
-/// # Safety
-/// As for [`gather_to`], with an output of `T` if that is a floating-point type and otherwise of `S::R`.
-#[inline(always)]
-pub(super) unsafe fn gather<S: Simd, T: Element, const ADJACENT: bool>(
-    s: S,
-    batch: &Batch<S::R>,
-    output: Output,
-    fill: S::R,
-) {
-    // SAFETY: each arm names the output's type.
-    unsafe {
-        if const { T::DTYPE.is_float() } {
-            gather_to::<S, T, T, ADJACENT>(s, batch, output, fill)
-        } else {
-            gather_to::<S, T, S::R, ADJACENT>(s, batch, output, fill)
         }
     }
 }
@@ -193,23 +190,24 @@ pub(crate) struct Target {
 ///
 /// # Safety
 /// `bins` hold `T` and have the patch's size and the target's channels. No other thread uses the target.
-/// If `ADJACENT`, so are the channels of both.
+/// Unless there is one lane, the channels of both are adjacent and at least a vector.
 #[inline(always)]
-pub(super) unsafe fn scatter<S: Simd, T: Element, const ADJACENT: bool>(
-    s: S,
-    patch: &Patch<S::R>,
+pub(super) unsafe fn scatter<L: Lanes, T: Element>(
+    l: L,
+    patch: &Patch<L::R>,
     bins: &Block,
     target: &Target,
 ) {
-    let bins = bins.known_adjacent(ADJACENT);
-    let sums = target.sums.known_adjacent(ADJACENT);
+    let bins = bins.known_adjacent(L::LANES > 1);
+    let sums = target.sums.known_adjacent(L::LANES > 1);
     let [channels, height, width] = sums.shape;
     let top = target.rows.start;
     // SAFETY: each row and column is tested against the target's, and each block is among its channels.
-    for_each_bin_and_block!(s: S, ADJACENT, channels, patch, |l, N, first, row, col, ys, xs| unsafe {
+    for_each_bin_and_block!(L, channels, patch, |N, first, repeated, bin, ys, xs| unsafe {
         let mut gradients = [l.zero(); N];
         for (n, gradient) in gradients.iter_mut().enumerate() {
-            *gradient = l.load(bins.at::<T>(first + n * l.lanes(), row, col));
+            let at = bins.at::<T>(first + n * L::LANES, bin[0], bin[1]);
+            *gradient = without_repeats(l, l.load(at), repeated);
         }
         for &y in ys {
             let row = (y.index as usize).wrapping_sub(top);
@@ -219,7 +217,7 @@ pub(super) unsafe fn scatter<S: Simd, T: Element, const ADJACENT: bool>(
             for &x in xs {
                 let weight = l.splat(y.weight * x.weight);
                 for (n, gradient) in gradients.into_iter().enumerate() {
-                    let at = sums.at_mut::<S::R>(first + n * l.lanes(), row, pixel(&x, width));
+                    let at = sums.at_mut::<L::R>(first + n * L::LANES, row, pixel(&x, width));
                     l.store(at, l.fma(weight, gradient, l.load(at)));
                 }
             }

@@ -26,6 +26,15 @@ pub(crate) struct Gather<'a, R> {
     pub lookahead: &'a Lookahead,
 }
 
+impl<R> Gather<'_, R> {
+    /// Does a bin's share of the stores and prefetches that overlap with the sums.
+    #[inline(always)]
+    pub(super) fn step<S: Lanes>(&self, s: S) {
+        self.backlog.step::<S, 8>(s);
+        self.lookahead.step();
+    }
+}
+
 /// A run of bins that share their y taps.
 #[derive(Clone, Copy)]
 pub(crate) struct Row<'a, R> {
@@ -189,16 +198,16 @@ unsafe fn sum_block<S: Lanes, T: Element, O: Element, const Y: usize, const N: u
 }
 
 /// # Safety
-/// The window holds the row's pixels as `T`, with the job's channels. They are at least a vector,
-/// and adjacent unless it has one lane. The row's bins are writable as `O`.
+/// The window holds the row's pixels as `T`, with the job's channels. They are whole vectors,
+/// and adjacent unless there is one lane. The row's bins are writable as `O`.
 #[inline(always)]
 unsafe fn sum_row<S: Lanes, T: Element, O: Element>(s: S, job: GatherRows<S::R>, row: Row<S::R>) {
     // With several y taps, each vector of channels has a column's sum as well as the bin's.
     macro_rules! sum {
         ($y:expr) => {
-            // SAFETY: `channel_blocks` stays within the job's channels, which are at least a
-            // vector, and `$y` is the number of y taps or `ANY`.
-            channel_blocks!(S, job.channels, sums: if $y == 1 { 1 } else { 2 }, |N, first| unsafe {
+            // SAFETY: `channel_blocks` stays within the job's channels, and `$y` is the number of y taps
+            // or `ANY`.
+            channel_blocks!(S, job.channels, most: if $y == 1 { S::SUM_VECTORS } else { 8 }, |N, first, _| unsafe {
                 sum_block::<S, T, O, { $y }, N>(s, job, row, first)
             })
         };
@@ -207,8 +216,7 @@ unsafe fn sum_row<S: Lanes, T: Element, O: Element>(s: S, job: GatherRows<S::R>,
         1 => sum!(1),
         2 => sum!(2),
         3 => sum!(3),
-        // Widening four rows of bytes at once needs more registers than NEON has left.
-        4 if const { T::DTYPE.is_float() || S::LANES == 1 } => sum!(4),
+        4 => sum!(4),
         _ => sum!(ANY),
     }
 }

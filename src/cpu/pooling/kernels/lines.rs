@@ -133,8 +133,7 @@ pub(crate) unsafe fn gather<S: Simd, T: Element>(s: S, job: &Lines<S::R>, fill: 
 /// Adds the tile to the window's rows that are within `clip`.
 ///
 /// # Safety
-/// The window holds `cols` of those rows of the footprint, and they make at least a vector. Each
-/// row is followed by a spare vector.
+/// The window holds `cols` of those rows of the footprint. Each row is followed by a spare vector.
 #[inline(always)]
 pub(crate) unsafe fn scatter<S: Simd>(s: S, job: &Lines<S::R>, clip: &Range<usize>) {
     let (lines, columns) = job.split_scratch();

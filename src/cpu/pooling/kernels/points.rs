@@ -2,12 +2,16 @@
 
 use super::channel_blocks::channel_blocks;
 use super::gather::Gather;
+use super::results::Results;
 use super::scatter::Scatter;
 use crate::cpu::carry::{MAX_TERMS, carry, settle};
+use crate::cpu::memory::block::BlockMut;
 use crate::cpu::memory::window::Window;
 use crate::cpu::simd::{Lanes, MAX_SLAB};
 use crate::dtype::{Element, Real};
-use crate::geometry::points::{Corner, Point, Points};
+use crate::geometry::Rect;
+use crate::geometry::point_run::PointRun;
+use crate::geometry::points::{Corner, Point, Points, Reduction};
 
 /// Points that are made at a time. Sums rest in the tile between batches.
 const BATCH: usize = 32;
@@ -67,14 +71,81 @@ unsafe fn add_corners<S: Lanes, T: Element, const N: usize>(
 
 /// Which of two zeros is a maximum depends on the order of the points, which differs between kernels.
 #[inline(always)]
-pub(super) fn without_negative_zeros<S: Lanes, const N: usize>(
-    s: S,
-    mut maxima: [S::V; N],
-) -> [S::V; N] {
+fn without_negative_zeros<S: Lanes, const N: usize>(s: S, mut maxima: [S::V; N]) -> [S::V; N] {
     for maximum in &mut maxima {
         *maximum = s.add(*maximum, s.zero());
     }
     maxima
+}
+
+/// One bin's result for `N` vectors of channels, from some points of the run.
+///
+/// # Safety
+/// The window holds the points' pixels and these channels as `T`.
+#[inline(always)]
+unsafe fn reduce<S: Lanes, T: Element, const N: usize>(
+    s: S,
+    window: &Window,
+    channel: usize,
+    run: &PointRun<S::R>,
+    points: std::ops::Range<usize>,
+    reduction: Reduction,
+) -> [S::V; N] {
+    let mut tops = [s.splat(S::R::of(f32::NEG_INFINITY)); N];
+    let mut sums = [s.zero(); N];
+    for point in points {
+        for (index, corner) in run.get(point).into_iter().enumerate() {
+            // SAFETY: the window holds this corner.
+            sums = unsafe { add_corners::<S, T, N>(s, window, &[corner], channel, sums) };
+            if reduction == Reduction::MaxOfCorners || reduction == Reduction::Max && index == 3 {
+                for (top, sum) in tops.iter_mut().zip(&mut sums) {
+                    *top = s.if_top(*sum, *top, *sum, *top);
+                    *sum = s.zero();
+                }
+            }
+        }
+    }
+    if reduction == Reduction::Mean { sums } else { without_negative_zeros(s, tops) }
+}
+
+/// Pools points that [fit a run](Points::fit_a_run), from the patch's row `first_row` on. It steps
+/// the `job` after each bin, and gives the bits of a [walk](Points::walk).
+///
+/// # Safety
+/// The window holds the points' pixels as `T`, and the results are as [`Results::store`] needs. Both have
+/// the same channels, which are adjacent and at least a vector unless there is one lane.
+#[inline(always)]
+pub(super) unsafe fn gather_runs<S: Lanes, T: Element, O: Element>(
+    s: S,
+    run: &mut PointRun<S::R>,
+    points: &Points<S::R>,
+    first_row: usize,
+    window: &Window,
+    to: &Results,
+    job: Option<&Gather<S::R>>,
+) {
+    let [channels, rows, cols] = to.bins.shape;
+    let in_bin = (points.axes[0].samples * points.axes[1].samples) as usize;
+    let mut unmade = Rect::of(&(first_row..first_row + rows), &(0..cols)).places();
+    let mut unstored = Rect::of_size([rows, cols]).places();
+    while unmade.len() > 0 {
+        for (slot, bin) in (0..run.fill(points, &mut unmade)).zip(&mut unstored) {
+            // SAFETY: each block is among the channels.
+            channel_blocks!(S, channels, most: 4, |N, first, repeated| unsafe {
+                let own = slot * in_bin..(slot + 1) * in_bin;
+                // Each arm is built by itself, and then has no tests between its terms.
+                let results = match points.reduction {
+                    Reduction::Mean => reduce::<S, T, N>(s, window, first, run, own, Reduction::Mean),
+                    Reduction::Max => reduce::<S, T, N>(s, window, first, run, own, Reduction::Max),
+                    _ => reduce::<S, T, N>(s, window, first, run, own, Reduction::MaxOfCorners),
+                };
+                to.store::<S, O, N>(s, bin, first, repeated, results);
+            });
+            if let Some(job) = job {
+                job.step(s);
+            }
+        }
+    }
 }
 
 /// # Safety
@@ -82,6 +153,15 @@ pub(super) fn without_negative_zeros<S: Lanes, const N: usize>(
 #[inline(always)]
 pub(crate) unsafe fn gather<S: Lanes, T: Element>(s: S, job: &Gather<S::R>, points: &Points<S::R>) {
     let window = job.window;
+    if points.fit_a_run() {
+        let to =
+            &Results { bins: BlockMut::of_tile(&job.tile, job.patch.size[1]), accumulates: false };
+        let (run, first_row) = (&mut PointRun::new(), job.tile.rows.start);
+        // SAFETY: the window and the tile are as that function needs them.
+        return unsafe {
+            gather_runs::<S, T, S::R>(s, run, points, first_row, &window, to, Some(job))
+        };
+    }
     let takes_max = points.takes_max();
     let together = points.corners_in_value();
     let mut room = [Point::default(); BATCH];
@@ -99,7 +179,7 @@ pub(crate) unsafe fn gather<S: Lanes, T: Element>(s: S, job: &Gather<S::R>, poin
                 let batch = walk.next(&mut room);
                 // SAFETY: the footprint holds every corner, and the tile's bin has whole vectors of
                 // channels.
-                channel_blocks!(S, job.tile.channels, sums: 2, |N, channel| unsafe {
+                channel_blocks!(S, job.tile.channels, most: 8, |N, channel, _| unsafe {
                     let mut results = if first { [start; N] } else { load(s, bin.add(channel)) };
                     for point in batch {
                         if !takes_max {
@@ -124,8 +204,7 @@ pub(crate) unsafe fn gather<S: Lanes, T: Element>(s: S, job: &Gather<S::R>, poin
                 if !takes_max && batches % BATCHES_PER_CARRY == 0 {
                     carry(sums(), totals.get_or_insert([S::R::ZERO; MAX_SLAB]));
                 }
-                job.backlog.step::<S, 8>(s);
-                job.lookahead.step();
+                job.step(s);
             }
             if let Some(totals) = &totals {
                 settle(sums(), totals);
@@ -159,7 +238,7 @@ pub(crate) unsafe fn scatter<S: Lanes, T: Element>(
                 let batch = walk.next(&mut room);
                 // SAFETY: corners are tested against the clip, within which the window holds the
                 // footprint. Both tiles have this bin, in whole vectors.
-                channel_blocks!(S, job.tile.channels, sums: 2, |N, channel| unsafe {
+                channel_blocks!(S, job.tile.channels, most: 8, |N, channel, _| unsafe {
                     let bin = bin.add(channel);
                     for corners in batch.as_flattened().chunks(together) {
                         job.lookahead.step();
@@ -186,10 +265,7 @@ pub(crate) unsafe fn scatter<S: Lanes, T: Element>(
                             let y = corner.y as usize;
                             let x = corner.x as usize;
                             let weight = s.splat(corner.weight);
-                            if corner.weight != S::R::ZERO
-                                && clip.rows.contains(&y)
-                                && clip.cols.contains(&x)
-                            {
+                            if corner.weight != S::R::ZERO && clip.contains(&y) {
                                 for (n, share) in shares.into_iter().enumerate() {
                                     let offset = (channel + n * S::LANES) as isize * across;
                                     let at = window.pixel::<S::R>(y, x).offset(offset);

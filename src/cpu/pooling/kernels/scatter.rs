@@ -10,17 +10,16 @@ use crate::cpu::memory::vectors::convert;
 use crate::cpu::memory::window::{Tile, Window};
 use crate::cpu::simd::{LINE, Lanes, Simd, prefetch};
 use crate::dtype::{Element, Real};
-use crate::geometry::Rect;
 use crate::geometry::patch::Patch;
 use crate::geometry::taps::Tap;
 
-/// Add some rows of a patch's bins from a tile to the pixels of a window that are within `clip`.
+/// Add some rows of a patch's bins from a tile to the rows of a window that are within `clip`.
 /// The patch's x taps are ordered by pixel.
 pub(crate) struct Scatter<'a, R> {
     pub patch: &'a Patch<'a, R>,
     pub tile: Tile<R>,
     pub window: Window,
-    pub clip: &'a Rect,
+    pub clip: &'a Range<usize>,
     pub lookahead: &'a Lookahead,
     pub maxima: Option<Maxima<R>>,
 }
@@ -44,6 +43,7 @@ pub(crate) struct ScatterRows<'a> {
     pub window: Window,
     /// The rows of pixels to add to.
     pub clip: &'a Range<usize>,
+    pub unwrap: Option<Unwrap>,
 }
 
 /// A slab that runs past a bin's last channel and goes on with its first. Each row of bins is copied to
@@ -95,7 +95,7 @@ impl Unwrap {
 const MAX_ROWS: usize = 4;
 
 /// One row of bins, and some of the rows of pixels that it reaches.
-struct Pass<'a, T, R> {
+struct RowUpdate<'a, T, R> {
     from: *const T,
     /// Elements from these bins to those that are prefetched as they are read.
     ahead: Option<isize>,
@@ -112,7 +112,7 @@ struct Pass<'a, T, R> {
 unsafe fn add_block<S: Lanes, T: Element, const Y: usize, const N: usize>(
     s: S,
     job: &ScatterRows,
-    pass: &Pass<T, S::R>,
+    pass: &RowUpdate<T, S::R>,
     channel: usize,
 ) {
     let from = pass.from.wrapping_add(channel);
@@ -184,13 +184,14 @@ unsafe fn add_row<S: Lanes, T: Element>(
     xs: &[Tap<S::R>],
 ) {
     let targets = [(std::ptr::null_mut(), S::R::ZERO); MAX_ROWS];
-    let mut pass = Pass { from: job.from.cast::<T>().wrapping_offset(place), ahead, xs, targets };
+    let mut pass =
+        RowUpdate { from: job.from.cast::<T>().wrapping_offset(place), ahead, xs, targets };
     let mut ys = ys.iter().filter(|y| job.clip.contains(&(y.index as usize)));
     macro_rules! add {
         ($y:expr) => {
             // SAFETY: the channels are whole vectors, so the blocks do not overlap or pass their
             // end, and `$y` targets were just set.
-            channel_blocks!(S, job.channels, sums: 1, |N, first| unsafe {
+            channel_blocks!(S, job.channels, most: S::SUM_VECTORS, |N, first, _| unsafe {
                 add_block::<S, T, { $y }, N>(s, job, &pass, first)
             })
         };
@@ -211,20 +212,6 @@ unsafe fn add_row<S: Lanes, T: Element>(
     }
 }
 
-/// The taps, ordered by pixel, that name one of `cols`.
-#[inline(always)]
-fn within<'a, R>(
-    taps: &'a [Tap<R>],
-    footprint: &Range<usize>,
-    cols: &Range<usize>,
-) -> &'a [Tap<R>] {
-    if cols.start <= footprint.start && footprint.end <= cols.end {
-        return taps;
-    }
-    let below = |bound: usize| taps.partition_point(|tap| (tap.index as usize) < bound);
-    &taps[below(cols.start)..below(cols.end)]
-}
-
 /// # Safety
 /// As for [`add_row`], for the patch's footprint and the tile.
 #[inline(always)]
@@ -234,16 +221,14 @@ pub(crate) unsafe fn scatter<S: Lanes>(s: S, job: &Scatter<S::R>) {
     let channels = tile.channels;
     let [down, pitch] = tile.pitches;
     let spread =
-        &ScatterRows { from, bounds: tile.bounds, channels, pitch, window, clip: &clip.rows };
+        &ScatterRows { from, bounds: tile.bounds, channels, pitch, window, clip, unwrap: None };
     for (slot, index) in tile.rows.clone().enumerate() {
         for col in 0..patch.runs() {
             lookahead.step();
             let (ys, xs) = patch.run(index, col);
-            let xs = within(xs.flat(), &patch.footprint.cols, &clip.cols);
             let place = slot as isize * down + col as isize * pitch;
-            // SAFETY: the x taps were cut to the clip's columns, and `place` is of a bin of the
-            // tile.
-            unsafe { add_row::<S, S::R>(s, spread, place, None, ys, xs) }
+            // SAFETY: the run's taps are within the footprint, and `place` is of a bin of the tile.
+            unsafe { add_row::<S, S::R>(s, spread, place, None, ys, xs.flat()) }
         }
     }
 }
@@ -257,7 +242,6 @@ pub(crate) unsafe fn scatter<S: Lanes>(s: S, job: &Scatter<S::R>) {
 pub(crate) unsafe fn scatter_rows<S: Simd, T: Element>(
     s: S,
     job: &ScatterRows,
-    unwrap: Option<Unwrap>,
     rows: &[Row<S::R>],
     count: usize,
 ) {
@@ -268,7 +252,7 @@ pub(crate) unsafe fn scatter_rows<S: Simd, T: Element>(
         // SAFETY: the window holds the clipped pixels of each of these rows, and `place` is of its
         // bins, of which it has one for each list.
         unsafe {
-            let (job, place, ahead) = match unwrap {
+            let (job, place, ahead) = match job.unwrap {
                 Some(unwrap) => {
                     (&unwrap.copy::<S, T>(s, job, row.place, ahead, row.xs.len()), 0, None)
                 }

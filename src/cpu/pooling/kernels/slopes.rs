@@ -6,244 +6,204 @@
 //!
 //! ```text
 //! product[y, x] = Σc gradient[c] · (map[c, y, x] - level[c])
-//! by a variable along y = Σx wx · (Σy slope · product[y, x])
-//! by a variable along x = Σx slope · (Σy wy · product[y, x])
+//! by a variable along y = Σy slope · (Σx wx · product[y, x])
+//! by a variable along x = Σy wy · (Σx slope · product[y, x])
 //! ```
 //!
 //! Slopes add up to zero, so the level, which is the bin's first pixel, changes only the rounding. Without
 //! it, a faint texture on a bright image would be lost in that of the products.
 
-use std::ops::Range;
-
-use super::channel_blocks::exact_blocks;
+use super::channel_blocks::{channel_blocks, without_repeats};
+use super::direct::pixel;
 use crate::cpu::carry::MAX_TERMS;
 use crate::cpu::memory::block::Block;
 use crate::cpu::memory::prefetch::Lookahead;
 use crate::cpu::memory::window::Window;
-use crate::cpu::simd::{LINE, Lanes, MAX_LANES, Scalar, Simd, prefetch};
+use crate::cpu::simd::{Lanes, MAX_LANES};
 use crate::dtype::{Element, Real};
 use crate::geometry::patch::Patch;
-use crate::geometry::taps::Sloped;
+use crate::geometry::taps::Tap;
 
-/// The most taps along an axis that are summed in `R`. Longer sums go on in f64.
+/// The most terms along an axis that are summed in `R`. Longer sums go on in f64.
 const BLOCK: usize = MAX_TERMS / 8;
 
-/// For y and for x, the gradient by each of two variables.
-pub(crate) type Totals = [[f64; 2]; 2];
+/// The gradient by one variable along y, and by one along x.
+pub(crate) type SlopeSums = [f64; 2];
 
-/// Some rows of a patch whose taps are [`Sloped`].
+/// Some rows of a patch whose taps have slopes.
 pub(crate) struct Slopes<'a, R> {
     pub patch: &'a Patch<'a, R>,
-    pub rows: Range<usize>,
+    pub first_row: usize,
     pub window: Window,
     /// The height and width of the map, which each tap is checked against.
     pub map_size: [usize; 2],
     /// The gradient of those rows of bins.
     pub gradient: Block,
+    /// Whether each bin has a variable along each axis, and so its own totals. Otherwise all share two.
+    pub by_bin: bool,
     pub lookahead: &'a Lookahead,
 }
 
-/// `N` vectors of channels of one bin.
-struct Bin<L: Lanes, const N: usize> {
-    first_channel: usize,
-    gradients: [L::V; N],
-    negated_levels: [L::V; N],
+/// For each variable, the sums along y and x that are yet to be added to its totals. A list has `K` taps
+/// for each pixel, and the first is no slope, so the first pair is not used.
+struct Sums<L: Lanes, const K: usize> {
+    pairs: [[L::V; 2]; K],
+    terms: usize,
 }
 
-/// Prefetches the counterpart of a block's vector `n` in the next block of channels, once for each line.
-/// That block is read only after all the bins of this one, which is too late for the hardware to follow.
-#[inline(always)]
-fn prefetch_next_block<L: Lanes, T, const N: usize>(vector: *const T, n: usize) {
-    if N > 1 && L::LANES > 1 && (n * L::LANES * size_of::<T>()).is_multiple_of(LINE) {
-        prefetch(vector.wrapping_add(N * L::LANES));
+impl<L: Lanes, const K: usize> Sums<L, K> {
+    #[inline(always)]
+    fn new(l: L) -> Self {
+        Self { pairs: [[l.zero(); 2]; K], terms: 0 }
+    }
+
+    #[inline(always)]
+    fn move_to(&mut self, l: L, totals: &mut [SlopeSums]) {
+        for k in 1..K {
+            for (total, sum) in totals[k - 1].iter_mut().zip(self.pairs[k]) {
+                let mut lanes = [L::R::ZERO; MAX_LANES];
+                // SAFETY: `lanes` has room for a vector.
+                unsafe { l.store(lanes.as_mut_ptr(), sum) };
+                for half in [8, 4, 2, 1].into_iter().filter(|&half| half < L::LANES) {
+                    (0..half).for_each(|lane| lanes[lane] += lanes[half + lane]);
+                }
+                *total += f64::of(lanes[0]);
+            }
+        }
+        *self = Self::new(l);
     }
 }
 
-/// `N` vectors of a pixel's channels, from `first` on.
+/// Adds the terms of one bin, for `N` vectors of channels from `first` on. It has taps along both axes.
 ///
 /// # Safety
-/// The window holds `T`, has these channels, and has them adjacent unless there is one lane. The patch
-/// names the pixel.
+/// As for [`add`]; the channels are among the job's.
 #[inline(always)]
-unsafe fn load_pixel<L: Lanes, T: Element, const N: usize>(
+unsafe fn add_block<L: Lanes, T: Element, const N: usize, const K: usize>(
     l: L,
     job: &Slopes<L::R>,
-    first: usize,
-    [y, x]: [&Sloped<L::R>; 2],
-) -> [L::V; N] {
-    let [row, col] = [y[0].index as usize, x[0].index as usize];
-    assert!(row < job.map_size[0] && col < job.map_size[1]);
-    let pixel = job.window.pixel::<T>(row, col);
-    let across = job.window.channel_step::<L>();
-    let mut values = [l.zero(); N];
-    for (n, value) in values.iter_mut().enumerate() {
-        let at = pixel.wrapping_offset((first + n * L::LANES) as isize * across);
+    (first, gradients): (usize, [L::V; N]),
+    [ys, xs]: [&[[Tap<L::R>; K]]; 2],
+    sums: &mut Sums<L, K>,
+    totals: &mut [SlopeSums],
+) {
+    let Slopes { window, map_size: [height, width], .. } = *job;
+    let across = window.channel_step::<L>();
+    let row_of = |y| window.row::<T>(pixel(y, height)).wrapping_offset(first as isize * across);
+    let at = |row: *mut T, x, n: usize| {
+        let offset =
+            pixel(x, width) as isize * window.strides[2] + (n * L::LANES) as isize * across;
+        window.bounds.check(row.wrapping_offset(offset), L::LANES)
+    };
+    let mut negated_levels = [l.zero(); N];
+    for (n, level) in negated_levels.iter_mut().enumerate() {
         // SAFETY: the window holds each pixel of the map that the patch names.
-        *value = unsafe { l.load(job.window.bounds.check(at, L::LANES)) };
-        prefetch_next_block::<L, T, N>(at, n);
+        let value = unsafe { l.load(at(row_of(&ys[0][0]), &xs[0][0], n)) };
+        *level = l.mul(value, l.splat(-L::R::ONE));
     }
-    values
-}
-
-/// Adds one bin's terms for `N` vectors of channels to `sums`, for `VARIABLES` along each axis.
-///
-/// # Safety
-/// The window holds `T`, has these channels, and has them adjacent unless there is one lane.
-#[inline(always)]
-unsafe fn add_bin<L: Lanes, T: Element, const N: usize, const VARIABLES: usize>(
-    l: L,
-    job: &Slopes<L::R>,
-    bin: &Bin<L, N>,
-    [ys, xs]: [&[Sloped<L::R>]; 2],
-    sums: &mut [[L::V; VARIABLES]; 2],
-) {
-    for x in xs {
-        let mut column = l.zero();
-        let mut column_slopes = [l.zero(); VARIABLES];
-        for y in ys {
-            // SAFETY: the window is as `load_pixel` needs, and the taps are the patch's.
-            let values = unsafe { load_pixel::<L, T, N>(l, job, bin.first_channel, [y, x]) };
-            let mut product = l.zero();
-            for (n, &gradient) in bin.gradients.iter().enumerate() {
-                let rise = l.add(values[n], bin.negated_levels[n]);
-                product =
-                    if n == 0 { l.mul(gradient, rise) } else { l.fma(gradient, rise, product) };
-            }
-            column = l.fma(l.splat(y[0].weight), product, column);
-            for (variable, slope) in column_slopes.iter_mut().enumerate() {
-                *slope = l.fma(l.splat(y[1 + variable].weight), product, *slope);
-            }
-        }
-        for variable in 0..VARIABLES {
-            let [by_y, by_x] = [sums[0][variable], sums[1][variable]];
-            sums[0][variable] = l.fma(l.splat(x[0].weight), column_slopes[variable], by_y);
-            sums[1][variable] = l.fma(l.splat(x[1 + variable].weight), column, by_x);
-        }
-    }
-}
-
-/// Moves `sums` into `totals`.
-#[inline(always)]
-fn flush<L: Lanes, const VARIABLES: usize>(
-    l: L,
-    sums: &mut [[L::V; VARIABLES]; 2],
-    totals: &mut Totals,
-) {
-    for axis in 0..2 {
-        for variable in 0..VARIABLES {
-            let mut lanes = [L::R::ZERO; MAX_LANES];
-            // SAFETY: `lanes` has room for a vector.
-            unsafe {
-                l.store(lanes.as_mut_ptr(), std::mem::replace(&mut sums[axis][variable], l.zero()))
-            };
-            let mut len = L::LANES;
-            while len > 1 {
-                len /= 2;
-                for lane in 0..len {
-                    lanes[lane] += lanes[len + lane];
+    for y in ys {
+        let row = row_of(&y[0]);
+        let mut rest = xs;
+        // One turn, unless the bin has more than a block of taps across.
+        loop {
+            let block;
+            (block, rest) = rest.split_at(rest.len().min(BLOCK));
+            let mut lines = [l.zero(); K];
+            for x in block {
+                let mut product = l.zero();
+                for n in 0..N {
+                    // SAFETY: as above.
+                    let rise = l.add(unsafe { l.load(at(row, &x[0], n)) }, negated_levels[n]);
+                    let gradient = gradients[n];
+                    product =
+                        if n == 0 { l.mul(gradient, rise) } else { l.fma(gradient, rise, product) };
+                }
+                for (line, tap) in lines.iter_mut().zip(x) {
+                    *line = l.fma(l.splat(tap.weight), product, *line);
                 }
             }
-            totals[axis][variable] += f64::of(lanes[0]);
+            for k in 1..K {
+                let [by_y, by_x] = &mut sums.pairs[k];
+                *by_y = l.fma(l.splat(y[k].weight), lines[0], *by_y);
+                *by_x = l.fma(l.splat(y[0].weight), lines[k], *by_x);
+            }
+            sums.terms += 1;
+            if sums.terms == BLOCK {
+                sums.move_to(l, totals);
+            }
+            if rest.is_empty() {
+                break;
+            }
         }
     }
 }
 
 /// # Safety
-/// As for [`add_bin`]. The gradient holds `G`, and is laid out likewise.
+/// As for [`add`].
 #[inline(always)]
-unsafe fn add_block<L: Lanes, T: Element, G: Element, const N: usize, const VARIABLES: usize>(
+unsafe fn add_bins<L: Lanes, T: Element, G: Element, const K: usize>(
     l: L,
     job: &Slopes<L::R>,
-    first: usize,
-    totals: &mut [Totals],
+    totals: &mut [SlopeSums],
 ) {
-    let by_bin = VARIABLES == 1;
-    let cols = job.patch.size[1];
-    let mut sums = [[l.zero(); VARIABLES]; 2];
-    let mut terms = 0;
-    for (slot, row) in job.rows.clone().enumerate() {
+    let by_bin = K == 2;
+    let gradient = job.gradient.known_adjacent(L::LANES > 1);
+    let [channels, rows, cols] = gradient.shape;
+    let sums = &mut Sums::<L, K>::new(l);
+    for row in 0..rows {
         for col in 0..cols {
-            let (ys, xs) = job.patch.taps(row, col);
-            let mut ys = ys.as_chunks().0;
-            let xs = xs.as_chunks().0;
-            let totals = &mut totals[if by_bin { slot * cols + col } else { 0 }];
-            let mut gradients = [l.zero(); N];
-            for (n, gradient) in gradients.iter_mut().enumerate() {
-                let at = job.gradient.at::<G>(first + n * L::LANES, slot, col);
-                // SAFETY: the gradient has this bin and these channels.
-                *gradient = unsafe { l.load(at) };
-                prefetch_next_block::<L, G, N>(at, n);
+            let (ys, xs) = job.patch.taps(job.first_row + row, col);
+            let [ys, xs] = [ys.as_chunks::<K>().0, xs.as_chunks::<K>().0];
+            if ys.is_empty() || xs.is_empty() {
+                continue;
+            }
+            let totals = &mut totals[if by_bin { row * cols + col } else { 0 }..];
+            // SAFETY: each block is among the channels, and the gradient has this bin.
+            channel_blocks!(L, channels, most: 8, |N, first, repeated| unsafe {
+                let mut gradients = [l.zero(); N];
+                for (n, vector) in gradients.iter_mut().enumerate() {
+                    let at = gradient.at::<G>(first + n * L::LANES, row, col);
+                    *vector = without_repeats(l, l.load(at), repeated);
+                }
+                let block = (first, gradients);
+                match [ys, xs] {
+                    // As in crops. The loops over taps are then unrolled.
+                    [[_, _], [_, _]] => add_block::<L, T, N, K>(l, job, block, [&ys[..2], &xs[..2]], sums, totals),
+                    _ => add_block::<L, T, N, K>(l, job, block, [ys, xs], sums, totals),
+                }
+            });
+            if by_bin {
+                sums.move_to(l, totals);
             }
             if L::LANES > 1 {
                 job.lookahead.step();
             }
-            let (Some(y), Some(x)) = (ys.first(), xs.first()) else { continue };
-            // SAFETY: the window is as `load_pixel` needs, and the taps are the patch's.
-            let mut negated_levels = unsafe { load_pixel::<L, T, N>(l, job, first, [y, x]) };
-            for level in &mut negated_levels {
-                *level = l.mul(*level, l.splat(-L::R::ONE));
-            }
-            let bin = &Bin { first_channel: first, gradients, negated_levels };
-            let mut xs_left = xs;
-            // One turn, unless the bin has more than a block of taps along an axis.
-            while !ys.is_empty() {
-                let block = [&ys[..ys.len().min(BLOCK)], &xs_left[..xs_left.len().min(BLOCK)]];
-                // SAFETY: the two functions ask the same of the window.
-                unsafe {
-                    match block {
-                        // As in crops. The loops over taps are then unrolled.
-                        [ys @ [_, _], xs @ [_, _]] if L::LANES == 1 => {
-                            add_bin::<L, T, N, VARIABLES>(
-                                l,
-                                job,
-                                bin,
-                                [&ys[..2], &xs[..2]],
-                                &mut sums,
-                            )
-                        }
-                        _ => add_bin::<L, T, N, VARIABLES>(l, job, bin, block, &mut sums),
-                    }
-                }
-                terms += block[1].len();
-                if by_bin || terms >= BLOCK {
-                    flush(l, &mut sums, totals);
-                    terms = 0;
-                }
-                xs_left = &xs_left[block[1].len()..];
-                if xs_left.is_empty() {
-                    ys = &ys[block[0].len()..];
-                    xs_left = xs;
-                }
-            }
         }
     }
-    if terms > 0 {
-        flush(l, &mut sums, &mut totals[0]);
+    if !by_bin {
+        sums.move_to(l, totals);
     }
 }
 
-/// Adds to `totals`. If `by_bin`, each of the job's bins has its own, with one variable along each axis.
-/// A bin with no taps adds nothing, whatever its gradient is.
+/// Adds to `totals`. A bin with no taps adds nothing, whatever its gradient is.
 ///
 /// # Safety
-/// The window holds `T`, with the gradient's channels. The gradient holds `T` if that is a
-/// floating-point type and otherwise `S::R`. If `ADJACENT`, so are the channels of both.
+/// The window holds the patch's footprint as `T`, with the gradient's channels, and the gradient holds `G`.
+/// Unless there is one lane, the channels of both are adjacent and at least a vector.
 #[inline(always)]
-pub(super) unsafe fn add<S: Simd, T: Element, const ADJACENT: bool>(
-    s: S,
-    job: &Slopes<S::R>,
-    by_bin: bool,
-    totals: &mut [Totals],
+pub(super) unsafe fn add<L: Lanes, T: Element, G: Element>(
+    l: L,
+    job: &Slopes<L::R>,
+    totals: &mut [SlopeSums],
 ) {
-    // SAFETY: each block is among the channels, and each arm names the gradient's type.
-    exact_blocks!(s: S, ADJACENT, job.gradient.shape[0], |l, N, first| unsafe {
-        if const { !T::DTYPE.is_float() } {
-            assert!(!by_bin, "no operator with offsets reads integers");
-            add_block::<_, T, S::R, N, 2>(l, job, first, totals)
-        } else if by_bin {
-            add_block::<_, T, T, N, 1>(l, job, first, totals)
+    // SAFETY: the functions have the same preconditions.
+    unsafe {
+        if !job.by_bin {
+            add_bins::<L, T, G, 3>(l, job, totals)
+        } else if const { T::DTYPE.is_float() } {
+            add_bins::<L, T, G, 2>(l, job, totals)
         } else {
-            add_block::<_, T, T, N, 2>(l, job, first, totals)
+            unreachable!("no operator with offsets reads integers")
         }
-    });
+    }
 }

@@ -1,8 +1,8 @@
 //! Bins with thousands of taps along a side, which are summed in blocks and [carried](carry).
 
+use super::kernels::Gather;
 use crate::cpu::carry::{MAX_TERMS, carry, settle};
 use crate::cpu::memory::window::Tile;
-use crate::cpu::pooling::kernels::Gather;
 use crate::cpu::runtime::scratch::Region;
 use crate::cpu::simd::MAX_SLAB;
 use crate::dtype::Real;
@@ -15,14 +15,14 @@ const BLOCK: usize = MAX_TERMS / 2;
 /// Whether a bin of the patch has too many taps for a plain sum. That depends on the patch alone,
 /// so a box's result is still the same whatever boxes come with it.
 #[inline]
-pub(crate) fn has_long_taps<R>(patch: &Patch<R>) -> bool {
+pub(super) fn has_long_taps<R>(patch: &Patch<R>) -> bool {
     [&patch.ys, &patch.xs]
         .iter()
         .any(|lists| lists.flat().len() > BLOCK && lists.iter().any(|list| list.len() > BLOCK))
 }
 
 /// Whether that can be so of a patch with at most so many samples along a bin's side.
-pub(crate) fn may_have_long_taps(samples: usize) -> bool {
+pub(super) fn may_have_long_taps(samples: usize) -> bool {
     2 * samples > BLOCK
 }
 
@@ -31,7 +31,7 @@ pub(crate) fn may_have_long_taps(samples: usize) -> bool {
 /// # Safety
 /// The job's tile is writable.
 #[inline(never)]
-pub(crate) unsafe fn sum_in_blocks<R: Real>(job: &Gather<R>, kernel: impl Fn(&Gather<R>)) {
+pub(super) unsafe fn sum_in_blocks<R: Real>(job: &Gather<R>, kernel: impl Fn(&Gather<R>)) {
     let channels = job.tile.channels;
     for row in job.tile.rows.clone() {
         for col in 0..job.patch.size[1] {

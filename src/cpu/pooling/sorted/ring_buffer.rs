@@ -14,7 +14,7 @@ use crate::geometry::patch::Patch;
 use crate::geometry::{Rect, union};
 
 /// Which pixels of a sheet its patches touch.
-pub(crate) struct Coverage {
+pub(super) struct Coverage {
     /// Holds all the extents.
     pub bounds: Rect,
     /// For each row of `bounds`, the columns from the first touched to the last.
@@ -84,7 +84,7 @@ const ROW_SKEW: usize = PAGE / 4 + LINE;
 
 /// The layout of a ring buffer in scratch.
 #[derive(Clone, Copy)]
-pub(crate) struct Ring {
+pub(super) struct Ring {
     depth: usize,
     /// The first column.
     left: usize,

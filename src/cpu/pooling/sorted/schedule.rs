@@ -1,22 +1,24 @@
 //! From boxes to patches, in the order that they are visited.
 
-use crate::cpu::runtime::context::Context;
+use std::ops::Range;
+
+use crate::cpu::pooling::boxes::Totals;
+use crate::cpu::pooling::call::Call;
 use crate::cpu::runtime::parallel;
 use crate::cpu::runtime::tasks::part;
+use crate::cpu::simd::dispatch::Compute;
 use crate::cpu::simd::{LINE, prefetch};
 use crate::dtype::Real;
-use crate::error::{Result, TryGrow, try_collect};
+use crate::error::{Error, Result, TryGrow, try_collect};
 use crate::geometry::patch::Patch;
-use crate::geometry::table::{Order, Table};
+use crate::geometry::table::Table;
 
 /// Patches are visited in *strips* of this many rows, by the top of their footprint, and within a
 /// strip in serpentine order, so that each finds much of its footprint in L2. This fixes the order
 /// of the backward sums, so it must not vary with the machine.
 const STRIP: usize = 16;
-/// About what describing one box takes.
-const CYCLES_PER_BOX: f64 = 1500.0;
-/// A table's size is guessed from this many boxes, which spares it most of its reallocations.
-const SAMPLE_BOXES: usize = 16;
+/// About what describing one list of taps, or one patch, takes.
+const CYCLES_PER_LIST: f64 = 50.0;
 
 /// The first row of the strip that a patch is visited in. No later patch reaches above it.
 pub(super) fn strip_top<R>(patch: &Patch<R>) -> usize {
@@ -33,28 +35,31 @@ pub(super) fn prefetch_taps<R>(patch: &Patch<R>) {
     }
 }
 
-/// Checks and describes every box, with a table for each thread. Of several bad rows, the first is
-/// reported.
-pub(super) fn describe<R: Real>(
-    context: &Context,
-    rois: usize,
-    order: Order,
-    describe: &(dyn Fn(usize, &mut Table<R>) -> Result<()> + Sync),
+/// Describes some boxes, which come to these `totals`, with a table for each thread.
+pub(super) fn describe<R: Compute>(
+    call: &Call<R>,
+    rois: Range<usize>,
+    totals: &Totals,
 ) -> Result<Vec<Table<R>>> {
-    let threads = context.threads(rois as f64 * CYCLES_PER_BOX).min(rois.max(1));
-    let mut tables = try_collect((0..threads).map(|_| Table::new(order)))?;
-    parallel::for_each(context, &mut tables, |index, outcome| {
-        let Ok(table) = outcome else { return };
-        let part = part(rois, threads, index);
-        let described = part.clone().try_for_each(|roi| {
-            if roi == part.start + SAMPLE_BOXES {
-                table.expect(part.len() / SAMPLE_BOXES * 9 / 8);
+    let [patches, lists] = [call.groups.len(), call.lists_in_a_box()];
+    let cycles = (rois.len() * (patches + lists)) as f64 * CYCLES_PER_LIST;
+    let threads = call.context.threads(cycles).min(rois.len());
+    let mut tables = try_collect((0..threads).map(|_| Err(Error::out_of_memory())))?;
+    parallel::for_each(call.context, &mut tables, |index, outcome| {
+        let own = part(rois.len(), threads, index);
+        // A local table, as those of neighbouring threads would share a cache line.
+        *outcome = call.new_table().and_then(|mut table| {
+            let taps = (totals.taps / threads).saturating_mul(call.taps_per_pixel());
+            table.reserve(own.len() * patches, own.len() * lists, taps)?;
+            own.into_iter()
+                .try_for_each(|roi| call.boxes.describe(rois.start + roi, &mut table))?;
+            table.lists.flush()?;
+            table.find_footprints()?;
+            if call.is_backward() {
+                table.order_by_pixel();
             }
-            describe(roi, table)
+            Ok(table)
         });
-        if let Err(error) = described {
-            *outcome = Err(error);
-        }
     });
     let mut described = Vec::new();
     tables.into_iter().try_for_each(|table| described.try_push(table?))?;
@@ -74,11 +79,4 @@ pub(super) fn sorted<R: Real>(tables: &[Table<R>]) -> Result<Vec<Patch<'_, R>>> 
     }))?;
     keys.sort_unstable();
     try_collect(keys.into_iter().map(|(.., index)| patches[index].clone()))
-}
-
-/// The patches of each sheet that has any.
-pub(super) fn by_sheet<'a, R>(
-    patches: &'a [Patch<'a, R>],
-) -> impl Iterator<Item = &'a [Patch<'a, R>]> {
-    patches.chunk_by(|a, b| a.owner.sheet == b.owner.sheet)
 }

@@ -1,4 +1,4 @@
-//! When the backward engine must [carry](crate::cpu::carry) a row of its sums, because thousands of
+//! When a backward pass must [carry](crate::cpu::carry) a row of its sums, because thousands of
 //! boxes add to it, or thousands of the bins of one.
 
 use crate::cpu::carry::MAX_TERMS;
@@ -9,7 +9,7 @@ use crate::geometry::patch::{Kind, Patch};
 
 /// A row of pixels that is carried before a patch is added.
 #[derive(Clone, Copy)]
-pub(crate) struct Carry {
+pub(super) struct Carry {
     /// The patch's place among its sheet's.
     pub patch: usize,
     pub row: usize,
@@ -17,7 +17,7 @@ pub(crate) struct Carry {
 
 /// About how many times a patch adds to each row of its footprint, at one of the row's pixels. It is
 /// more than [`MAX_TERMS`] only if the patch must be carried [along the way](rows_between_carries).
-pub(crate) fn terms_per_row<R: Real>(patch: &Patch<R>, footprint: &Rect) -> usize {
+pub(super) fn terms_per_row<R: Real>(patch: &Patch<R>, footprint: &Rect) -> usize {
     let Rect { rows, cols } = footprint;
     match patch.kind {
         _ if footprint.is_empty() => 0,
@@ -44,7 +44,7 @@ fn samples_in_row<R: Real>(patch: &Patch<R>) -> f64 {
 
 /// How many rows of a patch's bins can be added between two carries, even if all fall on one pixel.
 #[inline]
-pub(crate) fn rows_between_carries<R: Real>(patch: &Patch<R>) -> usize {
+pub(super) fn rows_between_carries<R: Real>(patch: &Patch<R>) -> usize {
     let samples = samples_in_row(patch);
     if samples * patch.size[0] as f64 <= MAX_TERMS as f64 {
         return patch.size[0];
@@ -54,7 +54,7 @@ pub(crate) fn rows_between_carries<R: Real>(patch: &Patch<R>) -> usize {
 
 /// The carries for a sheet's patches, in order; in a detector there are none. They depend only on
 /// the patches, so the sums do not change with the split into tasks.
-pub(crate) fn schedule<R: Real>(patches: &[Patch<R>], bounds: &Rect) -> Result<Vec<Carry>> {
+pub(super) fn schedule<R: Real>(patches: &[Patch<R>], bounds: &Rect) -> Result<Vec<Carry>> {
     let mut carries = Vec::new();
     if patches.iter().map(|patch| terms_per_row(patch, &patch.footprint)).sum::<usize>()
         <= MAX_TERMS

@@ -1,4 +1,4 @@
-//! The order of work of the two *rows* strategies.
+//! The order of work of the *Rows* strategy.
 //!
 //! Where a bin's channels are adjacent, as in NHWC, boxes can be taken apart. The rows of bins of all
 //! boxes are then visited in the order of the map's rows, so that the ring buffer is only as deep as
@@ -6,24 +6,11 @@
 
 use std::ops::Range;
 
-use super::kernels::Row;
-use super::ring_buffer::Ring;
-use super::sheet::Sheet;
-use crate::cpu::simd::SLAB_BYTES;
+use crate::cpu::pooling::kernels::Row;
 use crate::dtype::Real;
 use crate::error::{Result, try_collect};
+use crate::geometry::patch::Patch;
 use crate::geometry::taps::reach;
-
-/// A small L1.
-const L1_BYTES: f64 = 32768.0;
-
-/// The width of a slab, if the sheet has taps and whole vectors of channels. It is twice the usual
-/// if the pixels that a row of bins reads then stay in L1.
-pub(super) fn slab_width<R: Real>(sheet: &Sheet<R>) -> Option<usize> {
-    let fits = sheet.work.reached * (2 * SLAB_BYTES) as f64 <= sheet.work.runs * L1_BYTES;
-    (sheet.channels().is_multiple_of(sheet.lanes) && !sheet.is_points())
-        .then(|| sheet.slab_width(if fits { 2 } else { 1 }))
-}
 
 /// The rows of bins whose taps start on one row of pixels.
 #[derive(Clone, Default)]
@@ -43,14 +30,17 @@ pub(super) struct BinRows<'a, R> {
 }
 
 impl<'a, R: Real> BinRows<'a, R> {
-    /// `strides` are those of the tensor of bins.
-    pub fn new(sheet: &Sheet<'a, R>, strides: [isize; 4]) -> Result<Self> {
-        let mut left_to_right = try_collect(sheet.patches.iter().map(|patch| {
+    /// The patches read the `covered` rows. `strides` are those of the tensor of bins.
+    pub fn new(
+        patches: &[Patch<'a, R>],
+        covered: &Range<usize>,
+        strides: [isize; 4],
+    ) -> Result<Self> {
+        let mut left_to_right = try_collect(patches.iter().map(|patch| {
             let cols = &patch.footprint.cols;
             (cols.start + cols.end, patch)
         }))?;
         left_to_right.sort_unstable_by_key(|&(middle, patch)| (middle, patch.owner.roi));
-        let covered = &sheet.coverage.bounds.rows;
         // Calls `take(step, rows of pixels, row)`. A row without taps goes with the first step.
         let for_each_row = |take: &mut dyn FnMut(usize, usize, Row<'a, R>)| {
             for (_, patch) in &left_to_right {
@@ -94,9 +84,8 @@ impl<'a, R: Real> BinRows<'a, R> {
         Ok(Self { rows, steps })
     }
 
-    /// A ring buffer that is as deep as the deepest step.
-    pub fn ring(&self, sheet: &Sheet<R>, pitch: usize) -> Ring {
-        let depth = self.steps.iter().map(|step| step.pixels.len()).max().unwrap_or(0);
-        Ring::new::<R>(depth, &sheet.coverage.bounds.cols, pitch)
+    /// The rows of pixels in the deepest step.
+    pub fn depth(&self) -> usize {
+        self.steps.iter().map(|step| step.pixels.len()).max().unwrap_or(0)
     }
 }
