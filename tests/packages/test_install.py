@@ -52,6 +52,8 @@ def test_the_wheel_and_a_c_program_built_on_it(tmp_path, env, version):
     script = "import roikit; print(roikit.get_include()); print(roikit.get_library())"
     include, library = map(Path, run(python, "-I", "-c", script).splitlines())
     assert library.is_relative_to(tmp_path)
+    script = "import roikit; print(roikit.onnxruntime.library_path())"
+    assert Path(run(python, "-I", "-c", script).strip()).parent == library.parent
     for compiler, source in [("cc", "roi_align.c"), ("c++", "roi_align.cc")]:
         flags = [f"-I{include}", library, f"-Wl,-rpath,{library.parent}", *WARNINGS]
         run(compiler, ROOT / "examples" / source, *flags, "-o", tmp_path / "program")

@@ -66,7 +66,7 @@ __all__ = [
 ]
 __version__ = version()
 
-_HOSTS = ("caffe2", "compat", "mobula", "mxnet", "torch")
+_HOSTS = ("caffe2", "compat", "mobula", "mxnet", "onnxruntime", "torch")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -51,7 +51,7 @@ HOSTS = (
         "torchvision",
         PATCHED,
         "_torchvision",
-        "ROIAlign, deformable convolution and NMS, as by roikit.torch.install()",
+        "ROIAlign, deformable convolution, NMS and pasting, as by roikit.torch.install()",
     ),
     # It imports torchvision, and can serve that only once it is complete itself.
     Host("roikit.torch", PATCHED, "_torchvision", ""),
