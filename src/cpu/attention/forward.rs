@@ -27,7 +27,7 @@ impl<R: Compute> Pass<R> for WeightedSums<'_, R> {
         let call = self.call;
         let Queries { plane, ref range, batching, pixels } = *queries;
         let slabs = call.slabs();
-        for channels in (0..slabs.count()).map(|slab| slabs.get(slab)) {
+        for channels in slabs.iter() {
             let source = pixels.slab(channels.clone());
             let image = BlockMut::of_output(self.output, plane.image);
             let row = call.queries_of(image, plane.head, range.clone(), channels.clone());

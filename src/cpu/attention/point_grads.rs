@@ -55,7 +55,7 @@ impl<R: Compute> PointGrads<'_, R> {
         let image = Block::of(self.grad_output, plane.image);
         let slabs = call.slabs();
         workspace.points.clear_dots();
-        for channels in (0..slabs.count()).map(|slab| slabs.get(slab)) {
+        for channels in slabs.iter() {
             let row = call.queries_of(image, plane.head, queries.clone(), channels.clone());
             // SAFETY: the row is of the output's gradient, and the workspace is this thread's.
             let tile = unsafe { call.grad_tile(row, workspace.tile) };

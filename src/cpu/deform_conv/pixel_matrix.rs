@@ -148,7 +148,7 @@ impl<R: Compute> PixelMatrixMut<R> {
     }
 
     pub fn output_along(isa: Isa, output: Output, axis: usize) -> Self {
-        let store = if output.accumulates() { Store::Add } else { Store::Write };
+        let store = Store::cached(output);
         Self { store, ..Self::new(isa, output.view(), BlockMut::of_output(output, 0), axis) }
     }
 

@@ -25,6 +25,11 @@ pub(crate) enum Store {
 }
 
 impl Store {
+    /// For an `output` that is never streamed to.
+    pub fn cached(output: Output) -> Self {
+        if output.accumulates() { Self::Add } else { Self::Write }
+    }
+
     /// For `output`, in a call that reads or writes `traffic` bytes in all.
     pub fn choose(context: &Context, output: Output, traffic: usize) -> Self {
         let large =

@@ -129,6 +129,10 @@ impl<'a, R: Compute> Call<'a, R> {
         matches!(self.pass, Pass::Backward(_))
     }
 
+    pub fn has_slopes(&self) -> bool {
+        matches!(self.pass, Pass::Slopes { .. })
+    }
+
     /// Whether this is a backward pass that must find the maxima again.
     pub fn has_maxima(&self) -> bool {
         self.is_backward() && !self.features.is_empty()

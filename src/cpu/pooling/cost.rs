@@ -47,7 +47,7 @@ fn walks_points<R: Compute>(call: &Call<R>, work: &Work) -> bool {
 
 /// In a block of the direct kernels, or of those that the engines share.
 fn most_vectors<R: Compute>(call: &Call<R>, work: &Work) -> usize {
-    if walks_points(call, work) || matches!(call.pass, Pass::Slopes { .. }) { 8 } else { 4 }
+    if walks_points(call, work) || call.has_slopes() { 8 } else { 4 }
 }
 
 struct Estimate<'a, R: 'static> {
@@ -144,7 +144,7 @@ impl<R: Compute> Estimate<'_, R> {
         let spanned = if call.kind == Kind::Loose { call.shape[2] as f64 } else { y.pixels + 4.0 };
         let shared = (spanned * call.groups.len() as f64 / work.rows).min(1.0);
         let shared = if call.is_backward() { shared } else { 0.0 };
-        if call.has_points() || matches!(call.pass, Pass::Slopes { .. }) {
+        if call.has_points() || call.has_slopes() {
             self.shared_sums(registers, slabs.count() as f64, 1.0 + shared);
         } else {
             let per_vector = if call.is_backward() { F::DirectAdd } else { F::DirectLoad };
@@ -166,10 +166,12 @@ impl<R: Compute> Estimate<'_, R> {
             bill.add(F::FarZero, zeros * beyond(L3_BYTES, zeros));
             bill.add(F::ListSample, work.list_samples * shared);
             bill.add(F::SharedBin, work.bins * registers.blocks * shared);
-        } else if call.dtype == DType::F16 && call.on_maps.isa() == Isa::Portable {
+        } else if !call.has_slopes()
+            && call.dtype == DType::F16
+            && call.on_maps.isa() == Isa::Portable
+        {
             // Software converts each element as often as it is read.
-            let is_forward = matches!(call.pass, Pass::Forward(_));
-            bill.add(F::StridedElement, work.taps * channels * f64::from(is_forward));
+            bill.add(F::StridedElement, work.taps * channels);
         }
         let [in_a_row, distinct] = match map.steps_by(0, 1) {
             true if channels >= line_len => [x.touched * lines, work.distinct * lines],
@@ -250,7 +252,7 @@ impl<R: Compute> Estimate<'_, R> {
         if call.has_maxima() && !map.steps_by(0, 1) {
             self.transfer(map, work.patches * y.pixels * x.pixels.max(lanes as f64), true);
         }
-        if call.has_points() || matches!(call.pass, Pass::Slopes { .. }) {
+        if call.has_points() || call.has_slopes() {
             return self.shared_sums(
                 Registers::new(slabs, lanes, most_vectors(call, work)),
                 count,

@@ -35,8 +35,8 @@ pub(super) fn plan<R: Compute>(call: &Call<R>, totals: &Totals) -> Plan {
     let work = &Work::new(call, totals);
     // For slopes, the boxes can be sorted in rounds that fit.
     let budget = TableBudget::new(call);
-    let can_sort = budget.holds_rows()
-        && (matches!(call.pass, Pass::Slopes { .. }) || budget.holds(call.num_boxes, totals.taps));
+    let can_sort =
+        budget.holds_rows() && (call.has_slopes() || budget.holds(call.num_boxes, totals.taps));
     let candidates = Strategy::ALL.iter().filter(|&&each| can_sort || each == Strategy::Direct);
     let priced = candidates.filter_map(|&strategy| {
         let width = slab_width(call, work, totals, strategy)?;

@@ -33,6 +33,10 @@ impl Slabs {
         index * self.width..self.channels.min((index + 1) * self.width)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.count()).map(|index| self.get(index))
+    }
+
     /// The two runs of channels in a slab, if all slabs are *rotated* to start `lead` channels later. The
     /// last then wraps around to the first channels; for the others, the second run is empty.
     pub fn rotated(&self, index: usize, lead: usize) -> [Range<usize>; 2] {

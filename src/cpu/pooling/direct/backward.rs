@@ -140,7 +140,7 @@ unsafe fn add_points<R: Compute>(
     let mut all_rows = target.sums.read_only();
     all_rows.shape[1] = usize::MAX;
     assert_within(patch, all_rows);
-    for slab in (0..slabs.count()).map(|slab| slabs.get(slab)) {
+    for slab in slabs.iter() {
         let addend = &Addend {
             patch,
             bins: bins.channels(slab.clone()),

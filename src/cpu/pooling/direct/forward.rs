@@ -27,7 +27,7 @@ pub(in crate::cpu::pooling) fn run<R: Compute>(
     let threads = batches::count_threads(call, plan, boxes);
     batches::record(call, threads);
     let kernels = call.direct_kernels();
-    let store = if output.accumulates() { Store::Add } else { Store::Write };
+    let store = Store::cached(output);
     let may_be_long = may_have_long_taps(plan.totals.most_samples);
     // A patch that the direct kernels leave goes through a tile.
     let needs_tiles = may_be_long || call.has_points();
@@ -64,7 +64,7 @@ pub(in crate::cpu::pooling) fn run<R: Compute>(
                     let map = batch.map_of(&patch, group);
                     let bins = BlockMut::of_output(output, patch.owner.roi).made_by(group);
                     assert_within(&patch, map);
-                    for slab in (0..plan.slabs.count()).map(|slab| plan.slabs.get(slab)) {
+                    for slab in plan.slabs.iter() {
                         let source = Access::to_map(call, map.channels(slab.clone()));
                         // SAFETY: the patch was just checked against both tensors, and its box is this task's.
                         unsafe {

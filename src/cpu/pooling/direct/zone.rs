@@ -205,7 +205,7 @@ impl<'a, R: Real> ZoneSums<'a, R> {
         if self.scratch.is_none() {
             return;
         }
-        let store = if self.zone.gradient.accumulates() { Store::Add } else { Store::Write };
+        let store = Store::cached(self.zone.gradient);
         for image in self.zone.images.clone() {
             let block = self.zone.block(image);
             let sums = self.of_image(image);
