@@ -35,20 +35,21 @@ fn slabs_are_rotated_to_any_16_byte_alignment() {
     ];
     let moved = deform_pool::Case::scattered([1, 96, 6, 7], 8, deformed).moved(1, 0, F32);
     for dtype in [F32, F16, F64] {
-        // Bins that are moved one by one form no rows backward.
-        let [moved_forward, _] = Call::both(&moved, dtype);
+        let [moved_forward, moved_backward] = Call::both(&moved, dtype);
         let calls = operators.map(|operator| Call::both(operator, dtype));
-        let calls = calls.iter().flatten().chain([&moved_forward]);
+        let calls = calls.iter().flatten().chain([&moved_forward, &moved_backward]);
         for (call, cpu) in
             calls.flat_map(|call| streaming(Strategy::Rows).map(move |cpu| (call, cpu)))
         {
+            // Bins that are moved one by one form no rows backward.
+            let has_rows = !std::ptr::eq(call, &moved_backward);
             let aligned = &call.check(&cpu, Plan::NHWC)[0];
             for bytes in [[16, 16], [32, 48], [48, 0], [0, 32], [8, 8]] {
                 let [input, output] = bytes.map(|bytes| shifted(NHWC, bytes / dtype.size()));
                 let plan = Plan::write(input, output);
                 call.run(&cpu, plan)[0].assert_same_bits(aligned, &(call, cpu, plan));
                 assert!(
-                    last_dispatch().used(Strategy::Rows) || bytes[1] % 16 != 0,
+                    last_dispatch().used(Strategy::Rows) == has_rows || bytes[1] % 16 != 0,
                     "{call:?}, {plan:?}"
                 );
             }
